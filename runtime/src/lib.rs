@@ -1,1 +1,65 @@
-//! x
+//! Write sequential code, say what each task reads and writes, and it runs in parallel.
+//!
+//! ```
+//! use tasklane::{Runtime, Split};
+//!
+//! let runtime = Runtime::new()?;
+//! let (mut values, mut total) = (vec![1.0; 1000], 0.0);
+//!
+//! runtime.try_scope(|flow| {
+//!     let (values, total) = (flow.data(&mut values[..]), flow.data(&mut total));
+//!     for chunk in flow.chunks(values, Split::Parts(8))? {
+//!         flow.task(chunk.update()).run(|chunk| chunk.iter_mut().for_each(|value| *value *= 2.0));
+//!     }
+//!     flow.task((values.read(), total.write())).run(|(values, total)| *total = values.iter().sum());
+//!     Ok(())
+//! })?;
+//!
+//! assert_eq!(total, 2000.0);
+//! # Ok::<(), tasklane::Error>(())
+//! ```
+//!
+//! | To | See |
+//! |---|---|
+//! | start workers | [`Runtime`], [`Builder`] |
+//! | submit, wait and cancel | [`Flow`], [`TaskBuilder`], [`Event`] |
+//! | name data and say how a task uses them | [`Handle`], [`access`], [`Reduction`] |
+//! | work on parts | [`Split`], [`Matrix`] |
+//! | keep state | [`Kept`], [`PerWorker`] |
+//! | handle failure | [`Error`] |
+
+pub mod access;
+mod data;
+mod error;
+mod flow;
+mod per_worker;
+mod platform;
+mod runtime;
+mod schedule;
+mod settings;
+mod task;
+
+pub use {
+    access::{list::each, reduce::Reduction},
+    data::{
+        datum::Datum,
+        handle::{Handle, ReadOnly, Writable},
+        held::{Held, HeldMut},
+        kept::Kept,
+        matrix::{Matrix, MatrixBuf, MatrixMut, MatrixRef},
+        split::{Split, Tiles},
+    },
+    error::{BoxError, Error, ErrorKind},
+    flow::{
+        Flow,
+        builder::{TaskBuilder, TaskId},
+        cancel::Canceller,
+        event::{Event, Trigger},
+    },
+    per_worker::PerWorker,
+    runtime::{Pause, Runtime},
+    schedule::running::current_worker,
+    settings::Builder,
+    tasklane_collections as collections, tasklane_core as primitives,
+    tasklane_core::WorkerId,
+};

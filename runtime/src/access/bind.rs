@@ -1,0 +1,40 @@
+//! The life of an access: bound at submission, and then prepared, viewed and concluded by the task.
+
+use tasklane_core::{AccessMode, WorkerId};
+
+use super::View;
+use crate::{Error, data::record::Record, flow::binder::Binder};
+
+pub trait Bind<'s>: for<'a> View<'a> + Sized {
+    /// What the task carries.
+    #[doc(hidden)]
+    type Grant: Grant + 's;
+
+    /// Declares every access to the binder, even after one has failed. It runs none of the user's code.
+    #[doc(hidden)]
+    fn bind(self, binder: &mut Binder<'_>) -> Option<Self::Grant>;
+
+    /// # Safety
+    ///
+    /// The grant is prepared, and no conflicting access is under way while the view lives.
+    #[doc(hidden)]
+    unsafe fn view<'a>(grant: &'a mut Self::Grant) -> <Self as View<'a>>::Out
+    where
+        Self: 'a;
+}
+
+pub trait Grant: Send {
+    /// Visits the data that it reads or writes.
+    fn touches(&self, visit: &mut dyn FnMut(&Record, AccessMode));
+
+    /// Gets memory ready for the body.
+    fn prepare(&mut self, worker: WorkerId) -> Result<(), Error>;
+
+    /// Hands back what `prepare` took, after a body that succeeded.
+    ///
+    /// # Safety
+    ///
+    /// It is still the task's turn.
+    #[inline]
+    unsafe fn conclude(&mut self, _worker: WorkerId) {}
+}

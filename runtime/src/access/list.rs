@@ -1,0 +1,122 @@
+//! Lists of accesses whose length is known only at run time.
+
+use std::ops::{Deref, DerefMut};
+
+use smallvec::SmallVec;
+
+use super::{View, bind::Bind};
+use crate::flow::binder::Binder;
+
+/// Four covers a 2-D stencil's neighbours, and leaves most of a task's block for its closure.
+pub(super) type Few<T> = SmallVec<[T; 4]>;
+
+/// Any number of accesses of one type. Unlike a `Vec`, which also works, a short list allocates nothing.
+///
+/// ```
+/// # let flow = tasklane::Runtime::new()?.flow();
+/// let (terms, sum) = ([1, 2, 3].map(|term| flow.own(term)), flow.own(0));
+/// let reads = tasklane::each(terms.iter().map(|term| term.read()));
+/// flow.task((reads, sum.write())).run(|(terms, sum)| *sum = terms.into_iter().sum());
+/// assert_eq!(*flow.read(sum)?, 6);
+/// # Ok::<(), tasklane::Error>(())
+/// ```
+#[inline]
+pub fn each<A>(accesses: impl IntoIterator<Item = A>) -> List<A> {
+    let mut list = Few::new();
+    accesses.into_iter().for_each(|access| list.push(access));
+    List(list)
+}
+
+/// The accesses that [`each`] gathers.
+#[derive(Debug)]
+#[must_use = "an access does nothing until it is given to a task"]
+pub struct List<A>(Few<A>);
+
+/// The views of a list of accesses, in its order.
+#[derive(Debug)]
+pub struct Views<V>(Few<V>);
+
+impl<V> Deref for Views<V> {
+    type Target = [V];
+
+    #[inline]
+    fn deref(&self) -> &[V] {
+        &self.0
+    }
+}
+
+impl<V> DerefMut for Views<V> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [V] {
+        &mut self.0
+    }
+}
+
+impl<V> IntoIterator for Views<V> {
+    type Item = V;
+    type IntoIter = IntoViews<V>;
+
+    #[inline]
+    fn into_iter(self) -> IntoViews<V> {
+        IntoViews(self.0.into_iter())
+    }
+}
+
+/// The iterator over [`Views`].
+#[derive(Debug)]
+pub struct IntoViews<V>(smallvec::IntoIter<[V; 4]>);
+
+impl<V> Iterator for IntoViews<V> {
+    type Item = V;
+
+    #[inline]
+    fn next(&mut self) -> Option<V> {
+        self.0.next()
+    }
+
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        self.0.size_hint()
+    }
+}
+
+impl<V> DoubleEndedIterator for IntoViews<V> {
+    fn next_back(&mut self) -> Option<V> {
+        self.0.next_back()
+    }
+}
+
+impl<V> ExactSizeIterator for IntoViews<V> {}
+
+macro_rules! list {
+    ($list:ident, $this:ident => $accesses:expr) => {
+        impl<'a, A: View<'a>> View<'a> for $list<A> {
+            type Out = Views<A::Out>;
+        }
+
+        impl<'s, A: Bind<'s>> Bind<'s> for $list<A> {
+            type Grant = Few<A::Grant>;
+
+            #[inline]
+            fn bind($this, binder: &mut Binder<'_>) -> Option<Self::Grant> {
+                let accesses = $accesses;
+                let (len, mut grants) = (accesses.len(), Few::with_capacity(accesses.len()));
+                accesses.into_iter().filter_map(|access| access.bind(binder)).for_each(|grant| grants.push(grant));
+                (grants.len() == len).then_some(grants)
+            }
+
+            #[inline]
+            unsafe fn view<'a>(grants: &'a mut Self::Grant) -> <Self as View<'a>>::Out
+            where
+                Self: 'a,
+            {
+                let mut views = Few::with_capacity(grants.len());
+                // SAFETY: the caller's promise covers each member.
+                grants.iter_mut().for_each(|grant| views.push(unsafe { A::view(grant) }));
+                Views(views)
+            }
+        }
+    };
+}
+
+list!(List, self => self.0);
+list!(Vec, self => self);

@@ -1,0 +1,39 @@
+//! What a task declares, and what its body gets in return. Only generic code needs to name these types.
+//!
+//! | Declared | The body gets |
+//! |---|---|
+//! | `()` | `()` |
+//! | [`read`](crate::Handle::read) | `&D` |
+//! | any other method of a [`Handle`](crate::Handle) | `&mut D` |
+//! | a tuple of up to 12, or an array | a tuple or an array of views |
+//! | an `Option` | an `Option` of a view |
+//! | a `Vec`, or [`each`](crate::each) over an iterator | [`Views`], which acts as a slice of views |
+//!
+//! These nest. A task may read one datum several times, but what it writes must overlap none of its other accesses.
+
+pub(crate) mod bind;
+mod direct;
+pub(crate) mod list;
+pub(crate) mod reduce;
+mod scratch;
+mod tuple;
+
+pub use {
+    direct::{Exclusive, Read},
+    list::{IntoViews, List, Views},
+    reduce::Reduce,
+    scratch::Scratch,
+};
+
+/// Accesses to the data of a flow whose scope is `'s`. It can't be implemented outside this crate.
+pub trait Access<'s>: bind::Bind<'s> {}
+
+impl<'s, A: bind::Bind<'s>> Access<'s> for A {}
+
+/// What a body that runs for `'a` gets for an [`Access`].
+///
+/// `Bound` only implies `Self: 'a`. Stating that as a `where` clause would force every datum to be `'static`.
+pub trait View<'a, Bound = &'a Self> {
+    /// The view.
+    type Out;
+}

@@ -1,0 +1,141 @@
+//! Accesses in a fixed arrangement: tuples, arrays and options.
+
+use tasklane_core::{AccessMode, WorkerId};
+
+use super::{
+    View,
+    bind::{Bind, Grant},
+};
+use crate::{Error, data::record::Record, flow::binder::Binder};
+
+macro_rules! tuple {
+    ($($A:ident $index:tt),*) => {
+        impl<'a, $($A: View<'a>),*> View<'a> for ($($A,)*) {
+            type Out = ($($A::Out,)*);
+        }
+
+        #[allow(unused_variables, unused_unsafe, clippy::unused_unit, reason = "for the empty tuple")]
+        impl<'s, $($A: Bind<'s>),*> Bind<'s> for ($($A,)*) {
+            type Grant = ($($A::Grant,)*);
+
+            #[inline]
+            fn bind(self, binder: &mut Binder<'_>) -> Option<Self::Grant> {
+                let grants = ($(self.$index.bind(binder),)*);
+                Some(($(grants.$index?,)*))
+            }
+
+            #[inline]
+            unsafe fn view<'a>(grant: &'a mut Self::Grant) -> <Self as View<'a>>::Out
+            where
+                Self: 'a,
+            {
+                // SAFETY: the caller's promise covers each member.
+                unsafe { ($($A::view(&mut grant.$index),)*) }
+            }
+        }
+
+        #[allow(unused_variables, unused_unsafe, reason = "for the empty tuple")]
+        impl<$($A: Grant),*> Grant for ($($A,)*) {
+            fn touches(&self, visit: &mut dyn FnMut(&Record, AccessMode)) {
+                $(self.$index.touches(visit);)*
+            }
+
+            #[inline]
+            fn prepare(&mut self, worker: WorkerId) -> Result<(), Error> {
+                $(self.$index.prepare(worker)?;)*
+                Ok(())
+            }
+
+            #[inline]
+            unsafe fn conclude(&mut self, worker: WorkerId) {
+                // SAFETY: the caller's promise covers each member.
+                unsafe { $(self.$index.conclude(worker);)* }
+            }
+        }
+    };
+}
+
+tuple!();
+tuple!(A 0);
+tuple!(A 0, B 1);
+tuple!(A 0, B 1, C 2);
+tuple!(A 0, B 1, C 2, D 3);
+tuple!(A 0, B 1, C 2, D 3, E 4);
+tuple!(A 0, B 1, C 2, D 3, E 4, F 5);
+tuple!(A 0, B 1, C 2, D 3, E 4, F 5, G 6);
+tuple!(A 0, B 1, C 2, D 3, E 4, F 5, G 6, H 7);
+tuple!(A 0, B 1, C 2, D 3, E 4, F 5, G 6, H 7, I 8);
+tuple!(A 0, B 1, C 2, D 3, E 4, F 5, G 6, H 7, I 8, J 9);
+tuple!(A 0, B 1, C 2, D 3, E 4, F 5, G 6, H 7, I 8, J 9, K 10);
+tuple!(A 0, B 1, C 2, D 3, E 4, F 5, G 6, H 7, I 8, J 9, K 10, L 11);
+
+impl<'a, A: View<'a>, const N: usize> View<'a> for [A; N] {
+    type Out = [A::Out; N];
+}
+
+impl<'s, A: Bind<'s>, const N: usize> Bind<'s> for [A; N] {
+    type Grant = [A::Grant; N];
+
+    #[inline]
+    fn bind(self, binder: &mut Binder<'_>) -> Option<Self::Grant> {
+        let grants = self.map(|access| access.bind(binder));
+        grants.iter().all(Option::is_some).then(|| grants.map(|grant| grant.expect("checked just now")))
+    }
+
+    #[inline]
+    unsafe fn view<'a>(grant: &'a mut Self::Grant) -> <Self as View<'a>>::Out
+    where
+        Self: 'a,
+    {
+        // SAFETY: the caller's promise covers each member.
+        grant.each_mut().map(|grant| unsafe { A::view(grant) })
+    }
+}
+
+impl<'a, A: View<'a>> View<'a> for Option<A> {
+    type Out = Option<A::Out>;
+}
+
+impl<'s, A: Bind<'s>> Bind<'s> for Option<A> {
+    type Grant = Option<A::Grant>;
+
+    #[inline]
+    fn bind(self, binder: &mut Binder<'_>) -> Option<Self::Grant> {
+        self.map_or(Some(None), |access| access.bind(binder).map(Some))
+    }
+
+    #[inline]
+    unsafe fn view<'a>(grant: &'a mut Self::Grant) -> <Self as View<'a>>::Out
+    where
+        Self: 'a,
+    {
+        // SAFETY: the caller's promise.
+        grant.as_mut().map(|grant| unsafe { A::view(grant) })
+    }
+}
+
+/// Makes a collection of grants a grant.
+macro_rules! collection {
+    ([$($generics:tt)*] $collection:ty) => {
+        impl<$($generics)*> Grant for $collection {
+            fn touches(&self, visit: &mut dyn FnMut(&Record, AccessMode)) {
+                self.iter().for_each(|grant| grant.touches(visit));
+            }
+
+            #[inline]
+            fn prepare(&mut self, worker: WorkerId) -> Result<(), Error> {
+                self.iter_mut().try_for_each(|grant| grant.prepare(worker))
+            }
+
+            #[inline]
+            unsafe fn conclude(&mut self, worker: WorkerId) {
+                // SAFETY: the caller's promise covers each member.
+                self.iter_mut().for_each(|grant| unsafe { grant.conclude(worker) });
+            }
+        }
+    };
+}
+
+collection!([G: Grant, const N: usize] [G; N]);
+collection!([G: Grant] Option<G>);
+collection!([G: Grant] super::list::Few<G>);

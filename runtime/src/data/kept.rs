@@ -1,0 +1,132 @@
+//! Data that outlive flows. A count of loans stands in for the borrow checker: many readers, or one writer.
+
+use std::{
+    cell::UnsafeCell,
+    fmt,
+    marker::PhantomData,
+    mem,
+    sync::{
+        Arc,
+        atomic::{
+            AtomicU64,
+            Ordering::{Acquire, Relaxed, Release},
+        },
+    },
+};
+
+use super::{
+    datum::{Datum, Region},
+    held::{Held, HeldMut, Keeper},
+    matrix::MatrixBuf,
+    record::Memory,
+};
+use crate::{Error, ErrorKind};
+
+/// What a writer adds to the count. A reader adds one, and there could never be this many.
+const EXCLUSIVE: u64 = 1 << 63;
+
+/// A datum that the runtime keeps across flows, made by [`Runtime::keep`](crate::Runtime::keep) and its like. Clones
+/// name the same datum, which lives until the last clone and the last loan are gone.
+///
+/// One flow may borrow it to change it, or any number to read it. Anything else is an error, not a wait.
+///
+/// ```
+/// # let runtime = tasklane::Runtime::new()?;
+/// let total = runtime.keep(0);
+/// for _ in 0..3 {
+///     runtime.try_scope(|flow| {
+///         flow.task(flow.borrow(&total)?.update()).run(|total| *total += 1);
+///         Ok(())
+///     })?;
+/// }
+/// assert_eq!(*total.read()?, 3);
+/// # Ok::<(), tasklane::Error>(())
+/// ```
+pub struct Kept<D: Datum + ?Sized> {
+    store: Arc<Store<D::Element>>,
+    datum: PhantomData<fn(&D) -> &D>,
+}
+
+struct Store<T> {
+    loans: AtomicU64,
+    /// The copy of the region that guards point at, as a matrix's view must.
+    view: UnsafeCell<Region>,
+    buffer: MatrixBuf<T>,
+}
+
+// SAFETY: the view and the elements are reached only under a loan.
+unsafe impl<T: Send + Sync> Sync for Store<T> {}
+
+impl<T> Store<T> {
+    fn lend(&self, amount: u64) -> Result<(), Error> {
+        let fits = |loans: u64| if amount == EXCLUSIVE { loans == 0 } else { loans < EXCLUSIVE };
+        self.loans.fetch_update(Acquire, Relaxed, |loans| fits(loans).then(|| loans + amount)).map(drop).map_err(
+            |loans| {
+                let borrower = if loans >= EXCLUSIVE { "changed" } else { "read" };
+                let cure = "end that flow, release its handle there and wait, or drop that guard";
+                Error::new(ErrorKind::InUse, format!("the kept datum is being {borrower} by a flow or a guard; {cure}"))
+            },
+        )
+    }
+}
+
+impl<T> Keeper for Store<T> {
+    fn end_claim(&self, amount: u64) {
+        self.loans.fetch_sub(amount, Release);
+    }
+}
+
+/// A flow's loan.
+struct Loan<T>(Arc<Store<T>>, u64);
+
+impl<T> Drop for Loan<T> {
+    fn drop(&mut self) {
+        self.0.end_claim(self.1);
+    }
+}
+
+impl<D: Datum + ?Sized + 'static> Kept<D> {
+    /// The buffer has the shape that a `D` needs.
+    pub(crate) fn new(buffer: MatrixBuf<D::Element>) -> Self {
+        let view = UnsafeCell::new(buffer.region());
+        Self { store: Arc::new(Store { loans: AtomicU64::new(0), view, buffer }), datum: PhantomData }
+    }
+
+    /// Reads it, unless something is changing it.
+    pub fn read(&self) -> Result<Held<'_, D>, Error> {
+        self.hold(1)
+    }
+
+    /// Changes it, unless something else is using it.
+    pub fn update(&self) -> Result<HeldMut<'_, D>, Error> {
+        // SAFETY: the loan is exclusive.
+        self.hold(EXCLUSIVE).map(|held| unsafe { held.exclusive() })
+    }
+
+    fn hold(&self, amount: u64) -> Result<Held<'_, D>, Error> {
+        self.store.lend(amount)?;
+        // SAFETY: the region holds a `D`, and the loan keeps writers away until the guard ends it.
+        Ok(unsafe { Held::new(D::__at(self.store.view.get()), &*self.store, amount) })
+    }
+
+    pub(crate) fn lend(&self, exclusively: bool) -> Result<Memory, Error> {
+        let amount = if exclusively { EXCLUSIVE } else { 1 };
+        self.store.lend(amount)?;
+        let loan = Box::new(Loan(self.store.clone(), amount));
+        // SAFETY: the loan keeps the elements alive, and they borrow nothing.
+        Ok(unsafe { Memory::new::<D::Element>(self.store.buffer.region(), Some(loan)) })
+    }
+}
+
+impl<D: Datum + ?Sized> Clone for Kept<D> {
+    fn clone(&self) -> Self {
+        Self { store: self.store.clone(), datum: PhantomData }
+    }
+}
+
+impl<D: Datum + ?Sized> fmt::Debug for Kept<D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let shape = (self.store.buffer.rows(), self.store.buffer.columns());
+        f.debug_struct("Kept").field("shape", &shape).field("element_size", &mem::size_of::<D::Element>()).finish()
+    }
+}

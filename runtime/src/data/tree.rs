@@ -1,0 +1,258 @@
+//! A flow's data and their parts, as its submitter knows them. A datum may be split in several ways at once, and each
+//! part again; all of them stay usable.
+
+use std::{
+    borrow::Cow,
+    ops::{Index, IndexMut},
+    panic::Location,
+    sync::Arc,
+};
+
+use super::{
+    handle::Key,
+    record::{Record, RecordBox, RecordRef, Rectangle},
+    split::{Split, check_count},
+};
+use crate::{
+    Error, ErrorKind,
+    error::Line,
+    flow::history::{Group, History},
+};
+
+/// A datum or a part, by its place in the tree.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct NodeId(u32);
+
+impl NodeId {
+    pub(crate) fn number(self) -> u32 {
+        self.0
+    }
+}
+
+/// All that a submission touches, in one cache line.
+#[repr(align(64))]
+pub(crate) struct Node {
+    /// Rises when the datum is released, so that no key matches a vacant node.
+    generation: u32,
+    record: Option<RecordBox>,
+    pub(crate) history: History,
+}
+
+/// The rest of what is known about a node.
+pub(crate) struct Details {
+    pub(crate) name: Option<Cow<'static, str>>,
+    pub(crate) group: Option<Group>,
+    /// A `Stash` of buffers, whose type the handle knows.
+    pub(crate) scratch: Option<Arc<dyn Send + Sync>>,
+    origin: Origin,
+    splits: Vec<Grid>,
+}
+
+#[derive(Clone, Copy)]
+enum Origin {
+    Root(&'static Location<'static>),
+    Part { parent: NodeId, row: u32, column: Option<u32> },
+}
+
+/// One split of a node. Bounds are in the root's coordinates, and parts go column after column.
+struct Grid {
+    rows: Vec<usize>,
+    columns: Vec<usize>,
+    parts: Vec<NodeId>,
+}
+
+/// What is left of a datum that was taken out of the tree. Dropping it runs the user's destructors.
+pub(crate) struct Remains {
+    pub(crate) root: RecordRef,
+    _nodes: Vec<(Option<RecordBox>, Option<Arc<dyn Send + Sync>>)>,
+}
+
+pub(crate) struct Tree {
+    flow: u64,
+    nodes: Vec<Node>,
+    details: Vec<Details>,
+    vacant: Vec<NodeId>,
+}
+
+impl Tree {
+    pub(crate) fn new(flow: u64) -> Self {
+        Self { flow, nodes: Vec::new(), details: Vec::new(), vacant: Vec::new() }
+    }
+
+    #[inline]
+    pub(crate) fn find(&self, key: Key) -> Option<NodeId> {
+        let node = self.nodes.get(key.index as usize)?;
+        (key.flow == self.flow && node.generation == key.generation).then_some(NodeId(key.index))
+    }
+
+    /// Why a key wasn't found, as the end of a sentence.
+    #[cold]
+    pub(crate) fn stale(&self, key: Key) -> Error {
+        let fault = match key.flow == self.flow {
+            true => "was given a handle to a datum that has been released; release a datum after its last use",
+            false => "was given a handle of another flow; register the datum with this one",
+        };
+        Error::new(ErrorKind::StaleHandle, fault)
+    }
+
+    pub(crate) fn key(&self, id: NodeId) -> Key {
+        Key { flow: self.flow, index: id.0, generation: self.nodes[id.0 as usize].generation }
+    }
+
+    #[inline]
+    fn record_box(&self, id: NodeId) -> &RecordBox {
+        self.nodes[id.0 as usize].record.as_ref().expect("ids of vacant nodes aren't handed out")
+    }
+
+    #[inline]
+    pub(crate) fn record(&self, id: NodeId) -> RecordRef {
+        self.record_box(id).share()
+    }
+
+    pub(crate) fn details(&mut self, id: NodeId) -> &mut Details {
+        &mut self.details[id.0 as usize]
+    }
+
+    pub(crate) fn histories(&mut self) -> impl Iterator<Item = &mut History> {
+        self.nodes.iter_mut().map(|node| &mut node.history)
+    }
+
+    pub(crate) fn plant(&mut self, record: RecordBox, location: &'static Location<'static>) -> Key {
+        let id = self.insert(record, Origin::Root(location), History::of_root());
+        self.key(id)
+    }
+
+    fn insert(&mut self, record: RecordBox, origin: Origin, history: History) -> NodeId {
+        let (record, details) =
+            (Some(record), Details { name: None, group: None, scratch: None, origin, splits: Vec::new() });
+        if let Some(id) = self.vacant.pop() {
+            let node = &mut self.nodes[id.0 as usize];
+            (node.record, node.history, self.details[id.0 as usize]) = (record, history, details);
+            return id;
+        }
+        let id = NodeId(self.nodes.len().try_into().expect("memory runs out long before node numbers do"));
+        self.nodes.push(Node { generation: 0, record, history });
+        self.details.push(details);
+        id
+    }
+
+    /// The parts of a node, and how many rows and columns they form. The same cuts give the same parts again.
+    pub(crate) fn split(
+        &mut self,
+        parent: NodeId,
+        rows: Split<'_>,
+        columns: Option<Split<'_>>,
+    ) -> Result<(Vec<NodeId>, usize, usize), Error> {
+        let (whole, is_matrix) = (self.record(parent).rectangle.clone(), columns.is_some());
+        let (rows, columns) = (rows.bounds(whole.rows)?, columns.unwrap_or(Split::Parts(1)).bounds(whole.columns)?);
+        let (height, width) = (rows.len() - 1, columns.len() - 1);
+        check_count(height as u128 * width as u128)?;
+        if let Some(grid) = self.details(parent).splits.iter().find(|grid| grid.rows == rows && grid.columns == columns)
+        {
+            return Ok((grid.parts.clone(), height, width));
+        }
+
+        // The first part's number, which no other split of this root has.
+        let brood = self.vacant.last().map_or(self.nodes.len() as u32, |id| id.0);
+        let places = (0..width).flat_map(|column| (0..height).map(move |row| (row, column)));
+        let parts = places.map(|(row, column)| {
+            let rectangle = Rectangle { rows: rows[row]..rows[row + 1], columns: columns[column]..columns[column + 1] };
+            let origin = Origin::Part { parent, row: row as u32, column: is_matrix.then_some(column as u32) };
+            self.insert(self.record_box(parent).part(rectangle, brood), origin, History::of_part())
+        });
+        let parts: Vec<_> = parts.collect();
+        self.details(parent).splits.push(Grid { rows, columns, parts: parts.clone() });
+        Ok((parts, height, width))
+    }
+
+    pub(crate) fn root(&self, mut id: NodeId) -> NodeId {
+        while let Origin::Part { parent, .. } = self.details[id.0 as usize].origin {
+            id = parent;
+        }
+        id
+    }
+
+    /// The other nodes that share an element with this one.
+    pub(crate) fn overlapping(&self, id: NodeId) -> Vec<NodeId> {
+        let Record { rectangle, .. } = &*self.record(id);
+        let mut found = vec![self.root(id)];
+        let mut visited = 0;
+        while let Some(&node) = found.get(visited) {
+            for grid in &self.details[node.0 as usize].splits {
+                let touched = |bounds: &[usize], start: usize, end: usize| {
+                    let first = bounds.partition_point(|&bound| bound <= start).saturating_sub(1);
+                    first..bounds.partition_point(|&bound| bound < end).min(bounds.len() - 1)
+                };
+                for column in touched(&grid.columns, rectangle.columns.start, rectangle.columns.end) {
+                    let rows = touched(&grid.rows, rectangle.rows.start, rectangle.rows.end);
+                    found.extend(rows.map(|row| grid.parts[row + column * (grid.rows.len() - 1)]));
+                }
+            }
+            visited += 1;
+        }
+        found.retain(|&other| other != id && self.record(other).rectangle.overlaps(rectangle));
+        found
+    }
+
+    /// A root and all its parts.
+    pub(crate) fn family(&self, root: NodeId) -> Vec<NodeId> {
+        let mut family = vec![root];
+        let mut visited = 0;
+        while let Some(&node) = family.get(visited) {
+            family.extend(self.details[node.0 as usize].splits.iter().flat_map(|grid| &grid.parts));
+            visited += 1;
+        }
+        family
+    }
+
+    /// Takes out a [`family`](Self::family), whose groups are closed. Its handles are stale from now on.
+    pub(crate) fn uproot(&mut self, family: &[NodeId]) -> Remains {
+        let root = self.record(family[0]);
+        let nodes = family.iter().map(|&id| {
+            let (node, details) = (&mut self.nodes[id.0 as usize], &mut self.details[id.0 as usize]);
+            (node.history, details.splits, details.name) = (History::of_part(), Vec::new(), None);
+            node.generation += 1;
+            // A node whose generations have run out is left vacant, so that no old key ever matches again.
+            if node.generation != u32::MAX {
+                self.vacant.push(id);
+            }
+            (node.record.take(), details.scratch.take())
+        });
+        Remains { root, _nodes: nodes.collect() }
+    }
+
+    /// What messages call a node: `"A[2,3]"`, or where it was registered.
+    pub(crate) fn describe(&self, mut id: NodeId) -> String {
+        let mut path = String::new();
+        loop {
+            let details = &self.details[id.0 as usize];
+            match (&details.name, details.origin) {
+                (Some(name), _) => return format!("{:?}", format!("{name}{path}")),
+                (None, Origin::Root(location)) if path.is_empty() => {
+                    return format!("the datum from {}", Line(location));
+                }
+                (None, Origin::Root(location)) => return format!("part {path} of the datum from {}", Line(location)),
+                (None, Origin::Part { parent, row, column }) => {
+                    let column = column.map(|column| format!(",{column}")).unwrap_or_default();
+                    (id, path) = (parent, format!("[{row}{column}]{path}"));
+                }
+            }
+        }
+    }
+}
+
+impl Index<NodeId> for Tree {
+    type Output = History;
+
+    #[inline]
+    fn index(&self, id: NodeId) -> &History {
+        &self.nodes[id.0 as usize].history
+    }
+}
+
+impl IndexMut<NodeId> for Tree {
+    #[inline]
+    fn index_mut(&mut self, id: NodeId) -> &mut History {
+        &mut self.nodes[id.0 as usize].history
+    }
+}

@@ -1,0 +1,234 @@
+//! What went wrong, where, and what to do about it.
+
+use std::{
+    any::Any,
+    borrow::Cow,
+    error::Error as StdError,
+    fmt, iter, mem,
+    panic::{self, AssertUnwindSafe, Location},
+    sync::Arc,
+};
+
+/// Any error that a task's body can return. `?` converts to it.
+pub type BoxError = Box<dyn StdError + Send + Sync>;
+
+/// The class of an [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The user's own error: a body returned it, or [`Error::other`] wrapped it.
+    Failed,
+    /// A body, an initialiser, a merge or a destructor panicked.
+    Panicked,
+    /// A task writes memory that another of its accesses also names.
+    Aliased,
+    /// A handle or a task id belongs to another flow, or its datum was released.
+    StaleHandle,
+    /// The datum is held by the submitter, or borrowed by a flow.
+    InUse,
+    /// The [`Trigger`](crate::Trigger) of an event that a task waited for was dropped.
+    EventDropped,
+    /// The flow was cancelled.
+    Cancelled,
+    /// A wait reached its time limit.
+    TimedOut,
+    /// A wait could never have ended.
+    Deadlock,
+    /// A shape, a split or some other argument is impossible.
+    InvalidArgument,
+    /// A setting or an environment variable has a bad value.
+    InvalidSetting,
+    /// The system refused memory or a thread.
+    OutOfResources,
+}
+
+/// A failure of a task, a wait or a setting.
+///
+/// When several tasks fail, this is the failure of the one submitted first, with a count of the others.
+///
+/// ```
+/// # let runtime = tasklane::Runtime::new()?;
+/// let outcome = runtime.scope(|flow| {
+///     flow.task(()).name("parse").try_run(|()| Ok("x".parse::<u8>().map(drop)?));
+/// });
+/// let error = outcome.unwrap_err();
+/// assert_eq!(error.task_name(), Some("parse"));
+/// assert!(error.downcast_ref::<std::num::ParseIntError>().is_some());
+/// # Ok::<(), tasklane::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Error(Arc<Report>);
+
+#[derive(Clone)]
+struct Report {
+    kind: ErrorKind,
+    /// With a task, this continues the sentence that the task's label begins.
+    message: String,
+    user: Option<Arc<UserError>>,
+    task: Option<Label>,
+    other_failures: u64,
+    skipped: u64,
+}
+
+impl Error {
+    /// Wraps an error of your own, to return it from [`try_scope`](crate::Runtime::try_scope).
+    pub fn other(error: impl Into<BoxError>) -> Self {
+        Self::new(ErrorKind::Failed, "").caused_by(error.into())
+    }
+
+    /// Its class.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The name of the task that failed, if one did and it was given a name.
+    pub fn task_name(&self) -> Option<&str> {
+        self.0.task.as_ref()?.name.as_deref()
+    }
+
+    /// Where the task that failed was submitted.
+    pub fn location(&self) -> Option<&'static Location<'static>> {
+        Some(self.0.task.as_ref()?.location)
+    }
+
+    /// How many later tasks failed too.
+    pub fn other_failures(&self) -> u64 {
+        self.0.other_failures
+    }
+
+    /// How many tasks didn't run, because they depend on a failure or were cancelled.
+    pub fn skipped(&self) -> u64 {
+        self.0.skipped
+    }
+
+    /// The user's own error, or the first of its sources that is an `E`. It is found through nested flows too.
+    pub fn downcast_ref<E: StdError + 'static>(&self) -> Option<&E> {
+        iter::successors(self.source(), |&error| error.source()).find_map(|error| error.downcast_ref())
+    }
+
+    #[cold]
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self(Arc::new(Report { kind, message: message.into(), user: None, task: None, other_failures: 0, skipped: 0 }))
+    }
+
+    #[cold]
+    pub(crate) fn returned(error: BoxError) -> Self {
+        Self::new(ErrorKind::Failed, "failed: ").caused_by(error)
+    }
+
+    fn caused_by(mut self, error: BoxError) -> Self {
+        Arc::make_mut(&mut self.0).user = Some(Arc::new(UserError(Some(error))));
+        self
+    }
+
+    /// Puts words before the message.
+    pub(crate) fn prefixed(mut self, words: impl fmt::Display) -> Self {
+        let report = Arc::make_mut(&mut self.0);
+        report.message = format!("{words} {}", report.message);
+        self
+    }
+
+    pub(crate) fn in_task(mut self, task: &Label) -> Self {
+        Arc::make_mut(&mut self.0).task = Some(task.clone());
+        self
+    }
+
+    pub(crate) fn with_counts(mut self, other_failures: u64, skipped: u64) -> Self {
+        let report = Arc::make_mut(&mut self.0);
+        (report.other_failures, report.skipped) = (other_failures, skipped);
+        self
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(task) = &self.0.task {
+            write!(f, "{task} ")?;
+        }
+        f.write_str(&self.0.message)?;
+        if let Some(user) = self.source() {
+            write!(f, "{user}")?;
+        }
+        match (self.other_failures(), self.skipped()) {
+            (0, 0) => Ok(()),
+            (0, skipped) => write!(f, " ({} skipped)", Tasks(skipped)),
+            (others, 0) => write!(f, " ({} failed too)", Tasks(others)),
+            (others, skipped) => write!(f, " ({} failed too, {skipped} skipped)", Tasks(others)),
+        }
+    }
+}
+
+/// Readable, because this is what `unwrap` and a failing `main` print.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.kind())
+    }
+}
+
+impl StdError for Error {
+    fn source(&self) -> Option<&(dyn StdError + 'static)> {
+        Some(self.0.user.as_ref()?.0.as_deref()?)
+    }
+}
+
+/// A number of tasks, in words.
+pub(crate) struct Tasks(pub(crate) u64);
+
+impl fmt::Display for Tasks {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} task{}", self.0, if self.0 == 1 { "" } else { "s" })
+    }
+}
+
+/// What messages call a task.
+#[derive(Clone, Debug)]
+pub(crate) struct Label {
+    pub(crate) name: Option<Cow<'static, str>>,
+    pub(crate) location: &'static Location<'static>,
+}
+
+impl fmt::Display for Label {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.name {
+            Some(name) => write!(f, "task {name:?} ({})", Line(self.location)),
+            None => write!(f, "the task at {}", Line(self.location)),
+        }
+    }
+}
+
+/// A source location as `file:line`.
+pub(crate) struct Line(pub(crate) &'static Location<'static>);
+
+impl fmt::Display for Line {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.0.file(), self.0.line())
+    }
+}
+
+/// Workers drop the errors that aren't reported, and must outlive a destructor that panics.
+struct UserError(Option<BoxError>);
+
+impl Drop for UserError {
+    fn drop(&mut self) {
+        drop_quietly(self.0.take());
+    }
+}
+
+/// Runs the user's code, and turns its panic into an error. All of it that a worker runs goes through here.
+#[inline(always)]
+pub(crate) fn contain<T>(code: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
+    panic::catch_unwind(AssertUnwindSafe(code)).unwrap_or_else(|payload| Err(panicked(payload)))
+}
+
+#[cold]
+fn panicked(payload: Box<dyn Any + Send>) -> Error {
+    let text = payload.downcast_ref::<&str>().copied().or_else(|| payload.downcast_ref::<String>().map(String::as_str));
+    let error = Error::new(ErrorKind::Panicked, format!("panicked: {}", text.unwrap_or("(the payload is not text)")));
+    drop_quietly(payload);
+    error
+}
+
+fn drop_quietly<T>(value: T) {
+    // The second payload is leaked, since its destructor could panic in turn.
+    panic::catch_unwind(AssertUnwindSafe(|| drop(value))).unwrap_or_else(mem::forget);
+}

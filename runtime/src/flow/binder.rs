@@ -1,0 +1,222 @@
+//! Checking a task's accesses at submission. A task with a mistake is replaced by one that fails, so that the mistake
+//! travels as any failure does.
+
+use std::{mem, panic::Location, sync::Arc};
+
+use tasklane_core::{AccessMode, WorkerId};
+
+use super::{
+    history::{Graph, Group, Merge, Rights},
+    shared::Shared,
+};
+use crate::{
+    Error, ErrorKind,
+    data::{
+        handle::Key,
+        record::{Record, RecordRef},
+        tree::NodeId,
+    },
+    per_worker::Stash,
+    settings::Settings,
+    task::{block::Job, links::flag},
+};
+
+/// Up to this many accesses are compared in pairs, and more are sorted.
+const FEW_ACCESSES: usize = 8;
+
+/// Turns handles into records, and gets each the rights that its access needs.
+#[expect(missing_debug_implementations, reason = "users never see one")]
+pub struct Binder<'g> {
+    graph: &'g mut Graph,
+    pub(crate) settings: &'g Settings,
+    location: &'static Location<'static>,
+    fault: Option<Error>,
+    /// Whether any rights moved, which is the only way for two different nodes to be found to conflict.
+    acquired: bool,
+    flags: u8,
+}
+
+impl<'g> Binder<'g> {
+    #[inline]
+    pub(super) fn new(graph: &'g mut Graph, settings: &'g Settings, location: &'static Location<'static>) -> Self {
+        graph.uses.clear();
+        graph.tasks.replenish();
+        Self { graph, settings, location, fault: None, acquired: false, flags: 0 }
+    }
+
+    #[inline]
+    fn find(&mut self, key: Key) -> Option<NodeId> {
+        let id = self.graph.data.find(key);
+        if id.is_none() {
+            self.refuse(self.graph.data.stale(key));
+        }
+        id
+    }
+
+    #[cold]
+    pub(super) fn refuse(&mut self, fault: Error) {
+        self.fault.get_or_insert(fault);
+    }
+
+    #[inline]
+    fn enlist(&mut self, key: Key, mode: AccessMode) -> Option<NodeId> {
+        let id = self.find(key)?;
+        self.graph.uses.push((id, mode));
+        if !self.graph.claims.is_empty()
+            && let Err(fault) = self.graph.check_claims(id, mode)
+        {
+            self.refuse(fault);
+            return None;
+        }
+        Some(id)
+    }
+
+    /// For `read`, `write` and `update`.
+    #[inline]
+    pub(crate) fn plain(&mut self, key: Key, mode: AccessMode) -> Option<RecordRef> {
+        let id = self.enlist(key, mode)?;
+        if self.graph.data[id].rights < Rights::to(mode) {
+            self.graph.acquire(id, Rights::to(mode));
+            self.acquired = true;
+        }
+        Some(self.graph.data.record(id))
+    }
+
+    pub(crate) fn commute(&mut self, key: Key) -> Option<RecordRef> {
+        self.flags |= flag::WANTS_TURN;
+        self.join_group(key, AccessMode::Commute, 0, usize::MAX, || None).map(|(record, _)| record)
+    }
+
+    /// Joins the datum's open group if that is of this `kind` and has room, or else a new one, which `make` equips.
+    /// Returns the group's accumulators, which outlive its members.
+    ///
+    /// # Safety
+    ///
+    /// Every `M` made for one `kind` is of one type, and outlives the flow's tasks.
+    pub(crate) unsafe fn reduce<'s, M: Merge + 's>(
+        &mut self,
+        key: Key,
+        kind: usize,
+        room: usize,
+        make: impl FnOnce() -> M,
+    ) -> Option<(RecordRef, &'s M)> {
+        // SAFETY: only the lifetime changes, and the caller answers for it.
+        let make = || Some(unsafe { mem::transmute::<Arc<dyn Merge + 's>, Arc<dyn Merge>>(Arc::new(make())) });
+        let (record, group) = self.join_group(key, AccessMode::Reduce, kind, room, make)?;
+        // SAFETY: the caller's promise gives the type, and the task that closes the group keeps it until the members end.
+        Some((record, unsafe { &*Arc::as_ptr(group.merge.as_ref()?).cast::<M>() }))
+    }
+
+    fn join_group(
+        &mut self,
+        key: Key,
+        mode: AccessMode,
+        kind: usize,
+        room: usize,
+        make: impl FnOnce() -> Option<Arc<dyn Merge>>,
+    ) -> Option<(RecordRef, &Group)> {
+        let id = self.enlist(key, mode)?;
+        if !self.graph.data.details(id).group.as_ref().is_some_and(|group| group.kind == kind && group.room > 0) {
+            self.graph.open_group(id, Group { kind, room, merge: make(), location: self.location });
+            self.acquired = true;
+        }
+        let record = self.graph.data.record(id);
+        let group = self.graph.data.details(id).group.as_mut()?;
+        group.room -= 1;
+        Some((record, group))
+    }
+
+    /// A datum's shape, and its spare buffers.
+    ///
+    /// # Safety
+    ///
+    /// `T` is the same for every call with this key, and outlives the flow.
+    pub(crate) unsafe fn scratch<'s, T: Send + 's>(&mut self, key: Key) -> Option<((usize, usize), Arc<Stash<T>>)> {
+        let id = self.find(key)?;
+        let stash = self.graph.data.details(id).scratch.get_or_insert_with(|| {
+            let stash = Arc::new(Stash::<T>::new(self.settings.workers));
+            // SAFETY: only the lifetime changes, and the caller answers for it.
+            unsafe { mem::transmute::<Arc<dyn Send + Sync + 's>, Arc<dyn Send + Sync>>(stash) }
+        });
+        // SAFETY: it was made above, by this call or by one with the same `T`.
+        let stash = unsafe { Arc::from_raw(Arc::into_raw(stash.clone()).cast::<Stash<T>>()) };
+        Some((self.graph.data.record(id).shape(), stash))
+    }
+
+    /// Returns the task's flags if no access is at fault, and every one of them has its rights.
+    #[inline]
+    pub(super) fn finish(self) -> Result<u8, Error> {
+        let Self { graph, fault, acquired, flags, .. } = self;
+        if let Some(fault) = fault {
+            return Err(fault);
+        }
+        let uses = &mut graph.uses;
+        let clash = |a: &(NodeId, AccessMode), b: &(NodeId, AccessMode)| a.0 == b.0 && a.1.conflicts_with(b.1);
+        let repeats = if uses.len() <= FEW_ACCESSES {
+            (1..uses.len()).any(|later| uses[..later].iter().any(|earlier| clash(earlier, &uses[later])))
+        } else {
+            uses.sort_unstable_by_key(|&(id, _)| id);
+            uses.windows(2).any(|pair| clash(&pair[0], &pair[1]))
+        };
+        let has_rights = |&(id, mode): &(NodeId, AccessMode)| match Rights::to(mode) {
+            Rights::Group => graph.data[id].rights == Rights::Group,
+            rights => graph.data[id].rights >= rights,
+        };
+        if repeats || acquired && !graph.uses.iter().all(has_rights) {
+            return Err(graph.explain_aliasing());
+        }
+        Ok(flags)
+    }
+}
+
+impl Graph {
+    #[cold]
+    fn explain_aliasing(&self) -> Error {
+        let mut pairs =
+            self.uses.iter().enumerate().flat_map(|(at, a)| self.uses[at + 1..].iter().map(move |b| (*a, *b)));
+        let ((first, first_mode), (second, second_mode)) = pairs
+            .find(|&(a, b)| a.1.conflicts_with(b.1) && self.data.record(a.0).overlaps(&self.data.record(b.0)))
+            .expect("only a conflict takes rights away");
+        let (datum, other) = (self.data.describe(first), self.data.describe(second));
+        let message = match first == second {
+            true => format!("takes {datum} with both {first_mode}() and {second_mode}(); pass it once, with update()"),
+            false => format!(
+                "takes {datum} with {first_mode}() and {other} with {second_mode}(), which overlap; \
+                 pass parts that don't, or only the whole"
+            ),
+        };
+        Error::new(ErrorKind::Aliased, message)
+    }
+
+    /// Turns the accesses of a refused task into plain ones, for a task that only fails and so poisons what they write.
+    /// Since they may conflict, the caller must [`strip`](Self::strip_rights) them once it has recorded them.
+    #[cold]
+    pub(super) fn reject(&mut self, fault: Error) -> Rejection {
+        for index in 0..self.uses.len() {
+            let (id, mode) = &mut self.uses[index];
+            *mode = if mode.writes() { AccessMode::Update } else { AccessMode::Read };
+            let (id, rights) = (*id, Rights::to(*mode));
+            self.acquire(id, rights);
+        }
+        Rejection { fault, data: self.uses.iter().map(|&(id, mode)| (self.data.record(id), mode)).collect() }
+    }
+
+    pub(super) fn strip_rights(&mut self) {
+        self.uses.iter().for_each(|&(id, _)| self.data[id].rights = Rights::None);
+    }
+}
+
+pub(super) struct Rejection {
+    fault: Error,
+    data: Vec<(RecordRef, AccessMode)>,
+}
+
+impl Job for Rejection {
+    unsafe fn run(&mut self, _flow: &Shared, _worker: WorkerId) -> Result<(), Error> {
+        Err(self.fault.clone())
+    }
+
+    fn touches(&self, visit: &mut dyn FnMut(&Record, AccessMode)) {
+        self.data.iter().for_each(|(record, mode)| visit(record, *mode));
+    }
+}

@@ -1,0 +1,53 @@
+//! Cancelling. It only raises a flag and opens the gates: tasks then drain in their usual order, without running.
+
+use std::{
+    fmt,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
+
+use super::shared::{CANCELLED, Shared};
+
+/// Cancels a flow from any thread. A long task can also ask it whether to stop early.
+///
+/// ```
+/// # let runtime = tasklane::Runtime::new()?;
+/// let outcome = runtime.scope(|flow| {
+///     let canceller = flow.canceller();
+///     let first = flow.task(()).run(move |()| canceller.cancel());
+///     flow.task(()).after(first).run(|()| unreachable!());
+/// });
+/// assert_eq!(outcome.unwrap_err().kind(), tasklane::ErrorKind::Cancelled);
+/// # Ok::<(), tasklane::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Canceller(pub(super) Arc<Shared>);
+
+impl Canceller {
+    /// Does what [`Flow::cancel`](crate::Flow::cancel) does, or nothing if the flow has ended.
+    pub fn cancel(&self) {
+        self.0.cancel();
+    }
+
+    /// Whether the flow has been cancelled, and no wait has reported that yet.
+    pub fn is_cancelled(&self) -> bool {
+        self.0.is_cancelled()
+    }
+}
+
+impl fmt::Debug for Canceller {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Canceller").field("flow", &self.0.id).finish()
+    }
+}
+
+impl Shared {
+    pub(super) fn cancel(&self) {
+        self.state.fetch_or(CANCELLED, Relaxed);
+        self.open_gates_if_cancelled();
+        // In a paused runtime, its waiter and those of the flows nested in it must drop the tasks themselves.
+        self.bell.ring();
+        if self.scheduler.is_paused() {
+            self.scheduler.rouse_waiters();
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! Tasks that wait for something outside the runtime.
+//!
+//! The waiting tasks are kept by their flow, in its gates, so that cancelling can find them. An event only lists the
+//! flows to tell. An event's lock is taken before a flow's gates.
+
+use std::{
+    fmt, mem, ptr,
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
+
+use rustc_hash::FxHashMap;
+
+use super::shared::Shared;
+use crate::{platform::Mutex, task::block::Hold};
+
+/// Something that happens once, outside the runtime: a read completes, a message arrives. Tasks of any flows can
+/// [wait for it](crate::TaskBuilder::after_event) without occupying a worker.
+///
+/// ```
+/// # let runtime = tasklane::Runtime::new()?;
+/// let (loaded, trigger) = tasklane::Event::new();
+/// runtime.scope(|flow| {
+///     flow.task(()).after_event(&loaded).run(|()| println!("loaded"));
+///     std::thread::spawn(|| trigger.complete());
+/// })?;
+/// # Ok::<(), tasklane::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Event(Arc<Signal>);
+
+/// Completes an [`Event`], from any thread. Dropping it instead fails the tasks that wait for the event.
+#[derive(Debug)]
+#[must_use = "dropping a trigger fails the tasks that wait for its event"]
+pub struct Trigger(Event);
+
+struct Signal {
+    id: u64,
+    state: Mutex<State>,
+}
+
+enum State {
+    Pending(Vec<Weak<Shared>>),
+    Over { abandoned: bool },
+}
+
+impl Event {
+    /// An event that is yet to happen, and the one way to make it.
+    pub fn new() -> (Self, Trigger) {
+        static IDS: AtomicU64 = AtomicU64::new(0);
+        let event =
+            Self(Arc::new(Signal { id: IDS.fetch_add(1, Relaxed), state: Mutex::new(State::Pending(Vec::new())) }));
+        (event.clone(), Trigger(event))
+    }
+
+    /// Keeps a task back until the event is over.
+    pub(super) fn detain(&self, flow: &Shared, hold: Hold) {
+        let mut state = self.0.state.lock();
+        match &mut *state {
+            &mut State::Over { abandoned } => {
+                drop(state);
+                flow.release([hold], abandoned);
+            }
+            State::Pending(flows) => {
+                let mut gates = flow.gates.0.lock();
+                let gate = gates.entry(self.0.id).or_insert_with(|| {
+                    flows.retain(|other| other.strong_count() > 0 && !ptr::eq(other.as_ptr(), flow));
+                    flows.push(flow.this.clone());
+                    Vec::new()
+                });
+                gate.push(hold);
+                drop((gates, state));
+                flow.open_gates_if_cancelled();
+            }
+        }
+    }
+
+    fn end(&self, abandoned: bool) {
+        let mut state = self.0.state.lock();
+        let State::Pending(flows) = &mut *state else { return };
+        let flows = mem::take(flows);
+        *state = State::Over { abandoned };
+        drop(state);
+        for flow in flows.iter().filter_map(Weak::upgrade) {
+            let holds = flow.gates.0.lock().remove(&self.0.id);
+            flow.release(holds.into_iter().flatten(), abandoned);
+        }
+    }
+}
+
+impl fmt::Debug for Event {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Event").field(&self.0.id).finish()
+    }
+}
+
+impl Trigger {
+    /// Lets the tasks that wait for the event run, and any that are submitted later.
+    pub fn complete(self) {
+        self.0.end(false);
+    }
+}
+
+impl Drop for Trigger {
+    fn drop(&mut self) {
+        self.0.end(true);
+    }
+}
+
+/// A flow's tasks that wait for events, by event.
+#[derive(Default)]
+pub(super) struct Gates(Mutex<FxHashMap<u64, Vec<Hold>>>);
+
+impl Gates {
+    pub(super) fn are_empty(&self) -> bool {
+        self.0.lock().is_empty()
+    }
+
+    pub(super) fn detain(&self, sequence: u64) -> bool {
+        self.0.lock().values().flatten().any(|hold| hold.sequence() == sequence)
+    }
+}
+
+impl Shared {
+    fn release(&self, holds: impl IntoIterator<Item = Hold>, abandoned: bool) {
+        holds.into_iter().filter_map(|hold| hold.release(abandoned)).for_each(|task| self.scheduler.post(task));
+    }
+
+    pub(super) fn open_gates_if_cancelled(&self) {
+        let mut gates = self.gates.0.lock();
+        // Under the lock, or a wait could clear the flag and new tasks arrive, which would then run without their event.
+        if self.is_cancelled() {
+            let holds = mem::take(&mut *gates);
+            drop(gates);
+            self.release(holds.into_values().flatten(), false);
+        }
+    }
+}

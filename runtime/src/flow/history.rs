@@ -1,0 +1,247 @@
+//! Finding a task's predecessors. Each datum remembers its last writer and its readers since, privately to the flow, so
+//! this takes no lock, atomic or hash.
+//!
+//! # Parts
+//!
+//! A datum and its parts overlap, and each has its own history. As with a cache line, a node's [`Rights`] say which
+//! accesses its history alone can order. An access that lacks them first *acquires* them: it folds in the histories of
+//! the nodes that overlap, and takes away their conflicting rights. So a run of accesses to tiles, or to the whole, pays
+//! once, and only tasks that really share an element are ordered.
+//!
+//! # Groups
+//!
+//! A run of `commute` accesses, or of `reduce` accesses with one reduction, is a group. To the history it is a write that
+//! opens it, a read for each member, and a write that closes it, which is a task of the runtime's own.
+
+use std::{collections::BTreeSet, mem, panic::Location, sync::Arc};
+
+use tasklane_core::{AccessMode, WorkerId};
+
+use super::{hold::Claim, shared::Shared};
+use crate::{
+    Error,
+    data::{
+        record::{Record, RecordRef},
+        tree::{NodeId, Tree},
+    },
+    error::Label,
+    schedule::guest::Pace,
+    task::{
+        block::Job,
+        links::flag,
+        slab::{Plan, Slab, Ticket},
+    },
+};
+
+/// More readers than this are stood for by one join before other nodes inherit them.
+const MANY_READERS: usize = 2;
+
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub(super) enum Rights {
+    None,
+    /// A group is open, and no node that overlaps has any rights.
+    Group,
+    /// No node that overlaps has been written since this one last looked.
+    Read,
+    /// No node that overlaps has been touched since this one last looked.
+    Write,
+}
+
+impl Rights {
+    #[inline]
+    pub(super) fn to(mode: AccessMode) -> Self {
+        match mode {
+            AccessMode::Read => Self::Read,
+            AccessMode::Commute | AccessMode::Reduce => Self::Group,
+            _ => Self::Write,
+        }
+    }
+}
+
+pub(crate) struct History {
+    pub(super) rights: Rights,
+    /// What a reader must follow: the last writer, and whatever was inherited from other nodes since.
+    writer: Ticket,
+    /// The last writer alone. Other nodes inherit this, since they may not overlap what this one inherited.
+    own_writer: Ticket,
+    /// Each follows the writer of its time, so a writer that follows them needn't.
+    readers: Vec<Ticket>,
+}
+
+impl History {
+    pub(crate) fn of_root() -> Self {
+        Self { rights: Rights::Write, ..Self::of_part() }
+    }
+
+    pub(crate) fn of_part() -> Self {
+        Self { rights: Rights::None, writer: Ticket::NONE, own_writer: Ticket::NONE, readers: Vec::new() }
+    }
+
+    /// Makes the task being built follow all that conflicts with an access, to which this has the rights.
+    #[inline]
+    pub(super) fn precede(&self, rights: Rights, tasks: &mut Slab) {
+        if rights == Rights::Write && !self.readers.is_empty() {
+            self.readers.iter().for_each(|&reader| tasks.follow(reader));
+        } else {
+            tasks.follow(self.writer);
+        }
+    }
+
+    #[inline]
+    pub(super) fn record(&mut self, rights: Rights, task: Ticket, tasks: &Slab) {
+        if rights == Rights::Write {
+            (self.writer, self.own_writer) = (task, task);
+            self.readers.clear();
+        } else {
+            if self.readers.len() == self.readers.capacity() {
+                self.prune(tasks);
+            }
+            self.readers.push(task);
+        }
+    }
+
+    /// Drops finished readers, and leaves room for as many again, so that the list follows the tasks in flight.
+    #[inline(never)]
+    fn prune(&mut self, tasks: &Slab) {
+        self.readers.retain(|&reader| tasks.is_live(reader));
+        self.readers.reserve(self.readers.len());
+    }
+}
+
+/// The accumulators of a `reduce` group.
+pub(crate) trait Merge: Send + Sync {
+    /// # Safety
+    ///
+    /// The group's members are over, and the caller has the datum to itself.
+    unsafe fn merge_into(&self, record: &Record) -> Result<(), Error>;
+}
+
+pub(crate) struct Group {
+    /// The address of its reduction, or 0 for `commute`.
+    pub(super) kind: usize,
+    /// How many more members it takes.
+    pub(super) room: usize,
+    pub(super) merge: Option<Arc<dyn Merge>>,
+    pub(super) location: &'static Location<'static>,
+}
+
+struct Closing {
+    record: RecordRef,
+    merge: Option<Arc<dyn Merge>>,
+}
+
+impl Job for Closing {
+    unsafe fn run(&mut self, flow: &Shared, _worker: WorkerId) -> Result<(), Error> {
+        flow.seal(&self.record);
+        match self.merge.take() {
+            // SAFETY: this task follows every member, as a writer.
+            Some(merge) if flow.vouch_for(&self.record).is_ok() => unsafe { merge.merge_into(&self.record) },
+            _ => Ok(()),
+        }
+    }
+
+    fn touches(&self, visit: &mut dyn FnMut(&Record, AccessMode)) {
+        visit(&self.record, AccessMode::Update);
+    }
+}
+
+/// All that only the submitter touches. The tasks come first, so that they are known to be over before data are dropped.
+pub(super) struct Graph {
+    pub(super) tasks: Slab,
+    pub(super) data: Tree,
+    /// The accesses of the task being submitted.
+    pub(super) uses: Vec<(NodeId, AccessMode)>,
+    /// The data that the submitter is holding.
+    pub(super) claims: Vec<Claim>,
+    pub(super) pace: Pace,
+    groups: BTreeSet<NodeId>,
+}
+
+impl Graph {
+    pub(super) fn new(flow: &Arc<Shared>) -> Self {
+        let (uses, claims, pace, groups) = Default::default();
+        Self { tasks: Slab::new(flow.clone()), data: Tree::new(flow.id), uses, claims, pace, groups }
+    }
+
+    /// Gets a node the right to be read or written, if it lacks it. This may build joins and close groups.
+    #[inline(never)]
+    pub(super) fn acquire(&mut self, id: NodeId, rights: Rights) {
+        self.close_group(id);
+        if self.data[id].rights >= rights {
+            return;
+        }
+        let (others, writes) = (self.data.overlapping(id), rights == Rights::Write);
+        for &other in &others {
+            self.close_group(other);
+            if writes && self.data[other].readers.len() > MANY_READERS {
+                let readers = &mut self.data[other].readers;
+                readers.drain(..).for_each(|reader| self.tasks.follow(reader));
+                readers.push(self.tasks.join());
+            }
+        }
+        for &other in &others {
+            let other = &mut self.data[other];
+            self.tasks.follow(other.own_writer);
+            if writes {
+                other.readers.iter().for_each(|&reader| self.tasks.follow(reader));
+                other.rights = Rights::None;
+            } else if other.rights == Rights::Write {
+                other.rights = Rights::Read;
+            }
+        }
+        let history = &mut self.data[id];
+        self.tasks.follow(history.writer);
+        (history.writer, history.rights) = (self.tasks.join(), rights);
+        if writes && !history.readers.is_empty() {
+            // Its readers came before what it has just inherited, so they no longer stand for the writer.
+            history.readers.push(history.writer);
+        }
+    }
+
+    pub(super) fn open_group(&mut self, id: NodeId, group: Group) {
+        self.acquire(id, Rights::Write);
+        let history = &mut self.data[id];
+        history.precede(Rights::Write, &mut self.tasks);
+        history.record(Rights::Write, self.tasks.join(), &self.tasks);
+        history.rights = Rights::Group;
+        self.data.details(id).group = Some(group);
+        self.groups.insert(id);
+    }
+
+    pub(super) fn close_group(&mut self, id: NodeId) {
+        if self.data[id].rights != Rights::Group {
+            return;
+        }
+        let Group { merge, location, .. } = self.data.details(id).group.take().expect("its rights say so");
+        self.groups.remove(&id);
+        let job = Closing { record: self.data.record(id), merge };
+        let plan = Plan { label: Label { name: Some("merge".into()), location }, priority: 0, flags: flag::CHORE };
+        let history = &mut self.data[id];
+        history.precede(Rights::Write, &mut self.tasks);
+        // SAFETY: it follows the group as a writer, and borrows no more than the members do.
+        let (task, _) = unsafe { self.tasks.spawn(plan, job, 0) };
+        history.record(Rights::Write, task, &self.tasks);
+        history.rights = Rights::Write;
+    }
+
+    pub(super) fn close_groups(&mut self) {
+        mem::take(&mut self.groups).into_iter().for_each(|id| self.close_group(id));
+    }
+
+    /// Makes the task being built follow everything that has touched these nodes, whose groups are closed.
+    pub(super) fn follow_all(&mut self, nodes: &[NodeId]) {
+        for &id in nodes {
+            let history = &self.data[id];
+            history.readers.iter().chain([&history.own_writer]).for_each(|&task| self.tasks.follow(task));
+        }
+    }
+
+    /// Gives back the memory of a burst that went past the bound. No task may be unfinished.
+    pub(super) fn shrink(&mut self, window: usize) {
+        if self.tasks.shrink(2 * window) {
+            self.data
+                .histories()
+                .for_each(|history| *history = History { rights: history.rights, ..History::of_part() });
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! Reaching a datum from the submitter, in the middle of a flow.
+//!
+//! A guard is backed by a claim, which lasts until the guard is dropped. Taking it waits for the earlier tasks that
+//! conflict, and while it lasts, later ones are refused: they would otherwise wait for the submitter.
+
+use std::{mem, time::Duration};
+
+use tasklane_core::AccessMode;
+
+use super::{
+    Flow, Submitter,
+    history::{Graph, Rights},
+    wait::Awaited,
+};
+use crate::{
+    Datum, Error, ErrorKind, Handle, Held, HeldMut,
+    data::{handle::Key, held::Keeper, tree::NodeId},
+};
+
+#[derive(Clone, Copy)]
+pub(super) struct Claim {
+    node: NodeId,
+    mode: AccessMode,
+}
+
+impl Claim {
+    /// Equal claims are interchangeable, so this is all that a guard needs to know.
+    fn token(self) -> u64 {
+        u64::from(self.node.number()) << 1 | u64::from(self.mode.writes())
+    }
+}
+
+impl<'s> Flow<'s, '_> {
+    /// Reads a datum, once the tasks submitted so far have written it. It waits for no others.
+    ///
+    /// While the guard lives, a task that would write the datum is refused. If a task that should have written it
+    /// failed or was skipped, that failure is the error, and the next [`wait`](Self::wait) reports it too.
+    pub fn read<D: Datum + ?Sized, P>(&self, datum: Handle<'s, D, P>) -> Result<Held<'_, D>, Error> {
+        self.hold(datum, AccessMode::Read, None)
+    }
+
+    /// [`read`](Self::read) with a time limit. The caller runs no tasks meanwhile.
+    pub fn read_timeout<D: Datum + ?Sized, P>(
+        &self,
+        datum: Handle<'s, D, P>,
+        limit: Duration,
+    ) -> Result<Held<'_, D>, Error> {
+        self.hold(datum, AccessMode::Read, Some(limit))
+    }
+
+    /// Changes a datum, once the tasks submitted so far are done with it. While the guard lives, a task that would touch
+    /// the datum is refused. It fails as [`read`](Self::read) does.
+    pub fn update<D: Datum + ?Sized>(&self, datum: Handle<'s, D>) -> Result<HeldMut<'_, D>, Error> {
+        // SAFETY: the claim is for an update.
+        self.hold(datum, AccessMode::Update, None).map(|held| unsafe { held.exclusive() })
+    }
+
+    /// [`update`](Self::update) with a time limit. The caller runs no tasks meanwhile.
+    pub fn update_timeout<D: Datum + ?Sized>(
+        &self,
+        datum: Handle<'s, D>,
+        limit: Duration,
+    ) -> Result<HeldMut<'_, D>, Error> {
+        // SAFETY: the claim is for an update.
+        self.hold(datum, AccessMode::Update, Some(limit)).map(|held| unsafe { held.exclusive() })
+    }
+
+    fn hold<D: Datum + ?Sized, P>(
+        &self,
+        datum: Handle<'s, D, P>,
+        mode: AccessMode,
+        limit: Option<Duration>,
+    ) -> Result<Held<'_, D>, Error> {
+        let submitter = &*self.submitter;
+        let (claim, awaited) = submitter.claim(datum.key, mode)?;
+        let record = submitter.graph.borrow().data.record(claim.node);
+        submitter
+            .wait(awaited, limit)
+            .and_then(|()| submitter.shared.vouch_for(&record))
+            .and_then(|()| record.materialise().map_err(|error| error.prefixed("the submitter")))
+            .inspect_err(|_| submitter.end_claim(claim.token()))?;
+        // SAFETY: the key gives the type, the conflicting tasks are over, and the claim keeps out new ones and a release.
+        Ok(unsafe { Held::new(record.view(), submitter, claim.token()) })
+    }
+}
+
+impl Submitter {
+    fn claim(&self, key: Key, mode: AccessMode) -> Result<(Claim, Awaited), Error> {
+        let graph = &mut *self.graph.borrow_mut();
+        let node = graph.find(key)?;
+        graph.check_claims(node, mode).map_err(|error| error.prefixed("the submitter"))?;
+        graph.claims.push(Claim { node, mode });
+        graph.acquire(node, Rights::to(mode));
+        graph.data[node].precede(Rights::to(mode), &mut graph.tasks);
+        let join = graph.tasks.join_awaited();
+        self.flush(graph);
+        Ok((Claim { node, mode }, Awaited::Join(join)))
+    }
+}
+
+impl Keeper for Submitter {
+    fn end_claim(&self, token: u64) {
+        let claims = &mut self.graph.borrow_mut().claims;
+        if let Some(index) = claims.iter().rposition(|claim| claim.token() == token) {
+            claims.swap_remove(index);
+        }
+    }
+}
+
+impl Graph {
+    /// Looks up a handle that was given to one of the flow's own methods.
+    pub(super) fn find(&self, key: Key) -> Result<NodeId, Error> {
+        self.data.find(key).ok_or_else(|| self.data.stale(key).prefixed("the flow"))
+    }
+
+    #[inline(never)]
+    pub(super) fn check_claims(&self, id: NodeId, mode: AccessMode) -> Result<(), Error> {
+        let record = self.data.record(id);
+        let conflicts =
+            |claim: &&Claim| claim.mode.conflicts_with(mode) && self.data.record(claim.node).overlaps(&record);
+        let Some(claim) = self.claims.iter().find(conflicts) else { return Ok(()) };
+        let (wanted, held) = (self.data.describe(id), self.data.describe(claim.node));
+        let held = if claim.node == id { "it" } else { &held };
+        let message = format!(
+            "takes {wanted} with {mode}() while a guard from Flow::{} holds {held}; drop the guard first",
+            claim.mode
+        );
+        Err(Error::new(ErrorKind::InUse, message))
+    }
+
+    pub(super) fn is_claimed(&self, root: NodeId) -> bool {
+        self.claims.iter().any(|claim| self.data.root(claim.node) == root)
+    }
+
+    /// Leaks the data whose guards were leaked, since other data's destructors may have references through them.
+    pub(super) fn leak_claimed(&mut self) {
+        let mut roots: Vec<_> = mem::take(&mut self.claims).iter().map(|claim| self.data.root(claim.node)).collect();
+        roots.sort_unstable();
+        roots.dedup();
+        for root in roots {
+            mem::forget(self.data.uproot(&self.data.family(root)));
+        }
+    }
+}

@@ -1,0 +1,185 @@
+//! Flows. [`Flow`] is the public face, [`Submitter`] the part that one thread owns, and [`shared::Shared`] the part
+//! that workers see.
+
+pub(crate) mod binder;
+pub(crate) mod builder;
+pub(crate) mod cancel;
+pub(crate) mod event;
+pub(crate) mod history;
+mod hold;
+mod register;
+pub(crate) mod shared;
+mod trouble;
+pub(crate) mod turns;
+mod wait;
+
+use std::{
+    cell::{Cell, RefCell},
+    fmt,
+    marker::PhantomData,
+    mem::ManuallyDrop,
+    ops::Deref,
+    sync::Arc,
+    thread,
+    time::Duration,
+};
+
+use builder::TaskBuilder;
+use cancel::Canceller;
+use history::Graph;
+use shared::Shared;
+
+use crate::{Error, Runtime, access::Access, platform, schedule::running};
+
+/// One submitter's sequence of tasks: the unit of ordering, waiting, cancelling and failing.
+///
+/// Tasks run in parallel wherever their accesses allow, and the result is that of running them one by one in the order
+/// of submission. [`Runtime::scope`] opens a flow that may borrow for `'s`, and [`Runtime::flow`] one that is
+/// `Flow<'static, 'static>`. A function that takes `&Flow<'s, '_>` serves both.
+///
+/// ```
+/// use tasklane::{Flow, Handle};
+///
+/// fn halve<'s>(flow: &Flow<'s, '_>, x: Handle<'s, f64>) {
+///     flow.task(x.update()).name("halve").run(|x| *x /= 2.0);
+/// }
+///
+/// let flow = tasklane::Runtime::new()?.flow();
+/// let x = flow.own(100.0);
+/// while *flow.read(x)? > 1.0 {
+///     halve(&flow, x);
+/// }
+/// flow.wait()?;
+/// # Ok::<(), tasklane::Error>(())
+/// ```
+///
+/// A flow has a bounded number of unfinished tasks. At the bound, and while it waits, the submitter runs the flow's
+/// tasks itself, so a body must not wait for its submitter unless [helping](Self::set_helping) is off.
+pub struct Flow<'s, 'env: 's> {
+    submitter: Ending,
+    scope: PhantomData<fn(&'s ()) -> &'s ()>,
+    environment: PhantomData<fn(&'env ()) -> &'env ()>,
+}
+
+/// A flow without its lifetimes. The graph is never borrowed while the user's code runs, since that code could reach
+/// an owned flow through a thread-local.
+pub(crate) struct Submitter {
+    graph: RefCell<Graph>,
+    shared: Arc<Shared>,
+    helping: Cell<bool>,
+    /// How many more tasks may be submitted past the bound.
+    grace: Cell<usize>,
+    ended: Cell<bool>,
+    runtime: Runtime,
+}
+
+/// Ends a flow when it is dropped. It has no lifetimes, so that a scope can lend out a flow for the flow's own `'s`.
+struct Ending(ManuallyDrop<Submitter>);
+
+impl<'s> Flow<'s, '_> {
+    pub(crate) fn scoped(runtime: &Runtime) -> Self {
+        Self::new(runtime, running::current_flow())
+    }
+
+    /// It may outlive a task that opens it, so it is nested in no other.
+    pub(crate) fn owned(runtime: &Runtime) -> Self {
+        Self::new(runtime, None)
+    }
+
+    fn new(runtime: &Runtime, parent: Option<Arc<Shared>>) -> Self {
+        let shared = Shared::new(runtime.scheduler().clone(), parent);
+        let submitter = Submitter {
+            graph: RefCell::new(Graph::new(&shared)),
+            helping: Cell::new(shared.scheduler.settings.helping),
+            shared,
+            grace: Cell::new(0),
+            ended: Cell::new(false),
+            runtime: runtime.clone(),
+        };
+        Self { submitter: Ending(ManuallyDrop::new(submitter)), scope: PhantomData, environment: PhantomData }
+    }
+
+    pub(crate) fn end(&self) -> Result<(), Error> {
+        self.submitter.end()
+    }
+
+    /// The runtime that runs its tasks. A task can use it to open a nested flow.
+    pub fn runtime(&self) -> &Runtime {
+        &self.submitter.runtime
+    }
+
+    /// Starts a task with these [accesses](crate::access). Its body gets a view of each, in the same arrangement.
+    #[track_caller]
+    #[inline]
+    pub fn task<A: Access<'s>>(&self, accesses: A) -> TaskBuilder<'_, 's, A> {
+        TaskBuilder::new(&self.submitter, accesses)
+    }
+
+    /// Waits for every task submitted so far.
+    ///
+    /// If any failed, this reports the one that was submitted first. That clears the poison and any cancellation, and
+    /// the flow can be used again; what a failed task was writing holds whatever the task left there.
+    pub fn wait(&self) -> Result<(), Error> {
+        self.submitter.drain(None)
+    }
+
+    /// [`wait`](Self::wait) with a time limit, after which the error says what is unfinished, and the flow goes on as it
+    /// was. The caller runs no tasks meanwhile.
+    pub fn wait_timeout(&self, limit: Duration) -> Result<(), Error> {
+        self.submitter.drain(Some(limit))
+    }
+
+    /// Drops the tasks that haven't started, and those submitted from now until a wait reports the cancellation.
+    /// Running tasks go on, and this doesn't wait for them.
+    pub fn cancel(&self) {
+        self.submitter.shared.cancel();
+    }
+
+    /// A way to cancel this flow from another thread or from a task.
+    pub fn canceller(&self) -> Canceller {
+        Canceller(self.submitter.shared.clone())
+    }
+
+    /// Sets whether the submitter runs this flow's tasks while it waits. Turn that off if a body may wait for the
+    /// submitter, or must not run on its thread.
+    pub fn set_helping(&self, helping: bool) {
+        self.submitter.helping.set(helping);
+    }
+}
+
+impl fmt::Debug for Flow<'_, '_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Flow").field("id", &self.submitter.shared.id).finish_non_exhaustive()
+    }
+}
+
+impl Deref for Ending {
+    type Target = Submitter;
+
+    #[inline]
+    fn deref(&self) -> &Submitter {
+        &self.0
+    }
+}
+
+impl Drop for Ending {
+    fn drop(&mut self) {
+        // SAFETY: the field is not used again.
+        let submitter = ManuallyDrop::new(unsafe { ManuallyDrop::take(&mut self.0) });
+        if submitter.ended.get() {
+            return drop(ManuallyDrop::into_inner(submitter));
+        }
+        if thread::panicking() {
+            submitter.shared.cancel();
+        }
+        let (inside, stack_size) =
+            (running::is_inside(&submitter.shared), submitter.shared.scheduler.settings.stack_size);
+        let end = move || drop(ManuallyDrop::into_inner(submitter).end());
+        if inside {
+            // One of its own tasks has dropped it, and can't wait for itself. If there is no thread to be had, it leaks.
+            drop(platform::spawn("tasklane-end", stack_size, end));
+        } else {
+            end();
+        }
+    }
+}

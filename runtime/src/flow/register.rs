@@ -1,0 +1,210 @@
+//! Giving a flow its data, splitting them, and letting them go.
+
+use std::{borrow::Cow, panic::Location, ptr::NonNull};
+
+use tasklane_core::{AccessMode, WorkerId};
+
+use super::{Flow, shared::Shared};
+use crate::{
+    Datum, Error, ErrorKind, Handle, Kept, Matrix, MatrixBuf, ReadOnly, Split, Tiles,
+    data::{
+        record::{Memory, Record, RecordBox},
+        tree::Remains,
+    },
+    error::Label,
+    task::{block::Job, links::flag, slab::Plan},
+};
+
+impl<'s> Flow<'s, '_> {
+    /// Borrows a value, a slice (`&mut vec[..]`) or a matrix (`&mut *matrix`) until the scope ends.
+    #[track_caller]
+    pub fn data<D: Datum + ?Sized>(&self, datum: &'s mut D) -> Handle<'s, D> {
+        self.borrowed(datum.into())
+    }
+
+    /// Borrows a datum that tasks will only read. Other flows and threads may read it meanwhile.
+    #[track_caller]
+    pub fn data_ref<D: Datum + ?Sized>(&self, datum: &'s D) -> Handle<'s, D, ReadOnly> {
+        self.borrowed(datum.into())
+    }
+
+    /// Takes a value, and drops it when it is [released](Self::release) or the flow ends.
+    #[track_caller]
+    pub fn own<T: Send + Sync + 's>(&self, value: T) -> Handle<'s, T> {
+        self.owning(MatrixBuf::one_column(vec![value]))
+    }
+
+    /// [`own`](Self::own) for a slice, which can be split.
+    #[track_caller]
+    pub fn own_slice<T: Send + Sync + 's>(&self, elements: Vec<T>) -> Handle<'s, [T]> {
+        self.owning(MatrixBuf::one_column(elements))
+    }
+
+    /// [`own`](Self::own) for a matrix, which can be split.
+    #[track_caller]
+    pub fn own_matrix<T: Send + Sync + 's>(&self, matrix: MatrixBuf<T>) -> Handle<'s, Matrix<T>> {
+        self.owning(matrix)
+    }
+
+    /// Declares a value that is made only when the first task to use it starts. With [`release`](Self::release), memory
+    /// then follows the tasks that are running, not those that are submitted.
+    ///
+    /// If the initialiser panics, or there is no memory, every task that needs the datum fails.
+    #[track_caller]
+    pub fn declare<T: Send + Sync + 's>(&self, value: impl FnOnce() -> T + Send + 's) -> Handle<'s, T> {
+        self.declared((1, 1), || Ok(MatrixBuf::one_column(vec![value()])))
+    }
+
+    /// [`declare`](Self::declare) for a slice, with each element made from its index.
+    #[track_caller]
+    pub fn declare_slice<T: Send + Sync + 's>(
+        &self,
+        len: usize,
+        mut element: impl FnMut(usize) -> T + Send + 's,
+    ) -> Handle<'s, [T]> {
+        self.declared((len, 1), move || MatrixBuf::from_fn(len, 1, |index, _| element(index)))
+    }
+
+    /// [`declare`](Self::declare) for a matrix, with each element made from its row and its column.
+    #[track_caller]
+    pub fn declare_matrix<T: Send + Sync + 's>(
+        &self,
+        rows: usize,
+        columns: usize,
+        element: impl FnMut(usize, usize) -> T + Send + 's,
+    ) -> Handle<'s, Matrix<T>> {
+        self.declared((rows, columns), move || MatrixBuf::from_fn(rows, columns, element))
+    }
+
+    /// Borrows a kept datum until it is [released](Self::release) or the flow ends. Nothing else may be using it.
+    #[track_caller]
+    pub fn borrow<D: Datum + ?Sized + 'static>(&self, kept: &Kept<D>) -> Result<Handle<'s, D>, Error> {
+        Ok(self.present(kept.lend(true)?))
+    }
+
+    /// Borrows a kept datum that tasks will only read. Others may read it too, but nothing may be changing it.
+    #[track_caller]
+    pub fn borrow_ref<D: Datum + ?Sized + 'static>(&self, kept: &Kept<D>) -> Result<Handle<'s, D, ReadOnly>, Error> {
+        Ok(self.present(kept.lend(false)?))
+    }
+
+    /// Gives a datum a name for errors to use. Its parts are called `name[2]` or `name[2,3]`.
+    pub fn name<D: ?Sized, P>(&self, datum: Handle<'s, D, P>, name: impl Into<Cow<'static, str>>) -> Result<(), Error> {
+        let (name, mut graph) = (name.into(), self.submitter.graph.borrow_mut());
+        let id = graph.find(datum.key)?;
+        graph.data.details(id).name = Some(name);
+        Ok(())
+    }
+
+    /// A datum's rows and columns. A slice is one column, and a value is 1 × 1.
+    pub fn shape<D: ?Sized, P>(&self, datum: Handle<'s, D, P>) -> Result<(usize, usize), Error> {
+        let graph = self.submitter.graph.borrow();
+        Ok(graph.data.record(graph.find(datum.key)?).shape())
+    }
+
+    /// Splits a slice into chunks, without waiting or copying.
+    ///
+    /// The whole, the chunks, their own parts and those of other splits can all be used from then on, in any order. Two
+    /// tasks are ordered only if they share an element.
+    pub fn chunks<T, P>(&self, slice: Handle<'s, [T], P>, split: Split<'_>) -> Result<Vec<Handle<'s, [T], P>>, Error> {
+        let graph = &mut *self.submitter.graph.borrow_mut();
+        let (parts, ..) = graph.data.split(graph.find(slice.key)?, split, None)?;
+        Ok(parts.into_iter().map(|part| Handle::new(graph.data.key(part))).collect())
+    }
+
+    /// Splits a matrix into tiles, which share its leading dimension. They behave as [`chunks`](Self::chunks) do.
+    ///
+    /// ```
+    /// use tasklane::{MatrixBuf, Split};
+    ///
+    /// # let runtime = tasklane::Runtime::new()?;
+    /// let mut a = MatrixBuf::from_fn(4, 4, |_, _| 0)?;
+    /// runtime.try_scope(|flow| {
+    ///     let tiles = flow.tiles(flow.data(&mut *a), Split::Every(2), Split::Every(2))?;
+    ///     flow.task(tiles[(1, 0)].update()).run(|tile| tile[(0, 1)] = 7);
+    ///     Ok(())
+    /// })?;
+    /// assert_eq!(a[(2, 1)], 7);
+    /// # Ok::<(), tasklane::Error>(())
+    /// ```
+    pub fn tiles<T, P>(
+        &self,
+        matrix: Handle<'s, Matrix<T>, P>,
+        rows: Split<'_>,
+        columns: Split<'_>,
+    ) -> Result<Tiles<'s, T, P>, Error> {
+        let graph = &mut *self.submitter.graph.borrow_mut();
+        let (parts, rows, columns) = graph.data.split(graph.find(matrix.key)?, rows, Some(columns))?;
+        Ok(Tiles { handles: parts.into_iter().map(|part| Handle::new(graph.data.key(part))).collect(), rows, columns })
+    }
+
+    /// Says that no later task needs a datum, without waiting. Its handles and its parts' are stale from now on. After
+    /// its last task, an owned or declared datum is dropped, and a kept one is free for other flows.
+    #[track_caller]
+    pub fn release<D: ?Sized, P>(&self, datum: Handle<'s, D, P>) -> Result<(), Error> {
+        let mut graph = self.submitter.graph.borrow_mut();
+        let id = graph.find(datum.key)?;
+        let refuse = |kind, fault| Err(Error::new(kind, format!("can't release {}, {fault}", graph.data.describe(id))));
+        if graph.data.root(id) != id {
+            return refuse(ErrorKind::InvalidArgument, "which is a part; release the whole datum");
+        } else if graph.is_claimed(id) {
+            return refuse(ErrorKind::InUse, "which a guard is holding; drop the guard first");
+        }
+
+        graph.tasks.replenish();
+        let family = graph.data.family(id);
+        family.iter().for_each(|&member| graph.close_group(member));
+        graph.follow_all(&family);
+        let job = Release(Some(graph.data.uproot(&family)));
+        let label = Label { name: Some("release".into()), location: Location::caller() };
+        // SAFETY: it follows every task that names the datum or a part, and borrows no more than the datum does.
+        drop(unsafe { graph.tasks.spawn(Plan { label, priority: 0, flags: flag::CHORE }, job, 0) });
+        self.submitter.dispatch(graph);
+        Ok(())
+    }
+
+    #[track_caller]
+    fn borrowed<D: Datum + ?Sized + 's, P>(&self, datum: NonNull<D>) -> Handle<'s, D, P> {
+        // SAFETY: the callers borrow it for `'s`, which the flow's end is within.
+        self.present(unsafe { Memory::new::<D::Element>(D::__region(datum), None) })
+    }
+
+    #[track_caller]
+    fn owning<D: Datum + ?Sized + 's>(&self, buffer: MatrixBuf<D::Element>) -> Handle<'s, D> {
+        // SAFETY: the elements live for `'s`, which the flow's end is within.
+        self.present(unsafe { Memory::owning(buffer) })
+    }
+
+    #[track_caller]
+    fn declared<D: Datum + ?Sized + 's>(
+        &self,
+        shape: (usize, usize),
+        make: impl FnOnce() -> Result<MatrixBuf<D::Element>, Error> + Send + 's,
+    ) -> Handle<'s, D> {
+        // SAFETY: the elements live for `'s`, which the flow's end is within.
+        let initialiser = Box::new(|| make().map(|buffer| unsafe { Memory::owning(buffer) }));
+        // SAFETY: so does the initialiser, and the callers make a buffer of this shape.
+        self.plant(unsafe { RecordBox::declared(shape, initialiser, Location::caller()) })
+    }
+
+    #[track_caller]
+    fn present<D: ?Sized, P>(&self, memory: Memory) -> Handle<'s, D, P> {
+        self.plant(RecordBox::present(memory, Location::caller()))
+    }
+
+    #[track_caller]
+    fn plant<D: ?Sized, P>(&self, record: RecordBox) -> Handle<'s, D, P> {
+        Handle::new(self.submitter.graph.borrow_mut().data.plant(record, Location::caller()))
+    }
+}
+
+struct Release(Option<Remains>);
+
+impl Job for Release {
+    unsafe fn run(&mut self, flow: &Shared, _worker: WorkerId) -> Result<(), Error> {
+        self.0.take().into_iter().for_each(|remains| flow.forget(&remains.root));
+        Ok(())
+    }
+
+    fn touches(&self, _visit: &mut dyn FnMut(&Record, AccessMode)) {}
+}

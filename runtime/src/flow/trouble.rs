@@ -1,0 +1,154 @@
+//! What failures leave behind until a wait reports them.
+//!
+//! A task that fails or is skipped poisons what it writes before it finishes, and a task looks for poison just before it
+//! runs. Any two accesses that could see each other's poison are ordered, so timing decides nothing. The exception would
+//! be the members of a `commute` or `reduce` group, so their poison is only a *taint* until the group closes.
+
+use std::{mem, sync::atomic::Ordering::Relaxed};
+
+use rustc_hash::FxHashMap;
+use tasklane_core::AccessMode;
+
+use super::shared::{CANCELLED, FAILED, Shared};
+use crate::{
+    Error, ErrorKind,
+    data::record::{Record, Rectangle},
+    task::block::{Identity, Job},
+};
+
+#[derive(Clone)]
+struct Failure {
+    sequence: u64,
+    error: Error,
+}
+
+/// The poisoned parts of one split, by record.
+type Brood = FxHashMap<usize, (Rectangle, Failure)>;
+
+#[derive(Default)]
+pub(super) struct Trouble {
+    first: Option<Failure>,
+    failures: u64,
+    skipped: u64,
+    /// By root and then by split, so that a tile needn't be compared with its many siblings.
+    poison: FxHashMap<usize, FxHashMap<u32, Brood>>,
+    /// By record.
+    taints: FxHashMap<usize, Failure>,
+    /// A bit for each task that failed or was skipped, by sequence number, for explicit successors yet to come.
+    lost: FxHashMap<u64, u64>,
+}
+
+impl Trouble {
+    fn cause(&self, record: &Record) -> Option<&Failure> {
+        let broods = self.poison.get(&record.root().key())?;
+        let own = broods.get(&record.brood).and_then(|siblings| siblings.get(&record.key()));
+        let others = broods.iter().filter(|&(&brood, _)| brood != record.brood).flat_map(|(_, parts)| parts.values());
+        let overlapping = others.filter(|(rectangle, _)| rectangle.overlaps(&record.rectangle));
+        own.or_else(|| overlapping.min_by_key(|(_, cause)| cause.sequence)).map(|(_, cause)| cause)
+    }
+
+    fn poison(&mut self, record: &Record, cause: Failure) {
+        let siblings = self.poison.entry(record.root().key()).or_default().entry(record.brood).or_default();
+        siblings.entry(record.key()).or_insert((record.rectangle.clone(), cause));
+    }
+
+    fn lose(&mut self, sequence: u64, job: Option<&dyn Job>, cause: &Failure) {
+        *self.lost.entry(sequence / 64).or_default() |= 1 << (sequence % 64);
+        let Some(job) = job else { return };
+        job.touches(&mut |record, mode| match mode {
+            AccessMode::Commute | AccessMode::Reduce => {
+                let taint = self.taints.entry(record.key()).or_insert_with(|| cause.clone());
+                if cause.sequence < taint.sequence {
+                    *taint = cause.clone();
+                }
+            }
+            _ if mode.writes() => self.poison(record, cause.clone()),
+            _ => {}
+        });
+    }
+}
+
+impl Shared {
+    #[cold]
+    pub(crate) fn fail(&self, task: &Identity, job: Option<&dyn Job>, error: Error) {
+        let failure = Failure { sequence: task.sequence, error: error.in_task(&task.label) };
+        let mut trouble = self.trouble.lock();
+        self.state.fetch_or(FAILED, Relaxed);
+        trouble.failures += 1;
+        trouble.lose(task.sequence, job, &failure);
+        if trouble.first.as_ref().is_none_or(|first| failure.sequence < first.sequence) {
+            let later = trouble.first.replace(failure);
+            drop((trouble, later));
+        }
+    }
+
+    /// Decides whether a task that is about to run must be skipped, and if so records that.
+    pub(crate) fn skips(&self, task: &Identity, job: &dyn Job, doomed: bool) -> bool {
+        if self.is_calm() {
+            return false;
+        }
+        let trouble = &mut *self.trouble.lock();
+        if !self.is_cancelled() {
+            let mut cause = None;
+            job.touches(&mut |record, _| cause = cause.take().or_else(|| trouble.cause(record).cloned()));
+            let Some(cause) = cause.or_else(|| trouble.first.clone().filter(|_| doomed)) else { return false };
+            trouble.lose(task.sequence, Some(job), &cause);
+        }
+        trouble.skipped += 1;
+        true
+    }
+
+    /// Whether a task that has finished failed or was skipped.
+    pub(super) fn has_lost(&self, sequence: u64) -> bool {
+        !self.is_calm()
+            && self.trouble.lock().lost.get(&(sequence / 64)).is_some_and(|bits| bits >> (sequence % 64) & 1 == 1)
+    }
+
+    /// Turns a closing group's taint into poison.
+    pub(super) fn seal(&self, record: &Record) {
+        if !self.is_calm() {
+            let mut trouble = self.trouble.lock();
+            if let Some(cause) = trouble.taints.remove(&record.key()) {
+                trouble.poison(record, cause);
+            }
+        }
+    }
+
+    /// Whether a datum holds what the program says that it should.
+    pub(super) fn vouch_for(&self, record: &Record) -> Result<(), Error> {
+        if self.is_calm() {
+            return Ok(());
+        }
+        match self.trouble.lock().cause(record) {
+            Some(cause) => Err(cause.error.clone()),
+            None if self.is_cancelled() => Err(cancelled()),
+            None => Ok(()),
+        }
+    }
+
+    /// Drops the poison of a datum that is being freed, whose key another may then have.
+    pub(super) fn forget(&self, root: &Record) {
+        if !self.is_calm() {
+            let poison = self.trouble.lock().poison.remove(&root.key());
+            drop(poison);
+        }
+    }
+
+    /// Reports and clears everything. No task may be unfinished.
+    pub(super) fn report(&self) -> Result<(), Error> {
+        if self.is_calm() {
+            return Ok(());
+        }
+        let state = self.state.swap(0, Relaxed);
+        let Trouble { first, failures, skipped, .. } = mem::take(&mut *self.trouble.lock());
+        match first {
+            Some(first) => Err(first.error.with_counts(failures - 1, skipped)),
+            None if state & CANCELLED != 0 => Err(cancelled().with_counts(0, skipped)),
+            None => Ok(()),
+        }
+    }
+}
+
+fn cancelled() -> Error {
+    Error::new(ErrorKind::Cancelled, "the flow was cancelled")
+}

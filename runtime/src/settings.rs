@@ -1,0 +1,151 @@
+//! A runtime's settings: from the builder, else from the environment, else the default.
+
+use std::{env, ffi::OsString, num::NonZero, ops::RangeInclusive, thread, time::Duration};
+
+use crate::{Error, ErrorKind, Runtime};
+
+/// The capacity of the worker collections.
+pub(crate) const MAX_WORKERS: usize = 1024;
+
+/// Tuned on `graph stencil`: enough look-ahead to keep workers fed, while the task blocks stay in a core's L2 cache.
+const WINDOW: usize = 1024;
+/// As much as the main thread usually has, since a task may run on either.
+const STACK_SIZE: usize = 8 << 20;
+/// A few times what a sleep and a wake-up cost.
+const SPIN_MICROS: usize = 100;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Settings {
+    pub(crate) workers: usize,
+    pub(crate) window: usize,
+    pub(crate) stack_size: usize,
+    pub(crate) spin: Duration,
+    pub(crate) helping: bool,
+}
+
+/// Settings for a new [`Runtime`]. Each one that isn't given here comes from its environment variable, or else is the
+/// default. A value out of range is an error from [`build`](Self::build).
+///
+/// ```
+/// let runtime = tasklane::Runtime::builder().workers(2).window(4096).build()?;
+/// assert_eq!(runtime.workers(), 2);
+/// # Ok::<(), tasklane::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use = "call `build` to start the runtime"]
+pub struct Builder {
+    workers: Option<usize>,
+    window: Option<usize>,
+    stack_size: Option<usize>,
+    spin_micros: Option<usize>,
+    helping: Option<usize>,
+}
+
+impl Builder {
+    /// How many tasks run at once, from 1 to 1,024 (`TASKLANE_WORKERS`). By default, as many as the process's CPU mask
+    /// and quota allow.
+    pub fn workers(self, count: usize) -> Self {
+        Self { workers: Some(count), ..self }
+    }
+
+    /// How many unfinished tasks a flow may have before submitting waits, from 1 to 2<sup>24</sup>
+    /// (`TASKLANE_WINDOW`). By default 1,024, or 64 for each worker if that is more.
+    pub fn window(self, tasks: usize) -> Self {
+        Self { window: Some(tasks), ..self }
+    }
+
+    /// The stack of each of the runtime's threads, from 64 KiB to 1 GiB (`TASKLANE_STACK_SIZE`, in bytes). By default
+    /// 8 MiB.
+    pub fn stack_size(self, bytes: usize) -> Self {
+        Self { stack_size: Some(bytes), ..self }
+    }
+
+    /// How long a thread with nothing to do polls before it sleeps, up to a second (`TASKLANE_SPIN_US`, in
+    /// microseconds). By default 100 µs.
+    pub fn spin(self, time: Duration) -> Self {
+        Self { spin_micros: Some(time.as_micros().try_into().unwrap_or(usize::MAX)), ..self }
+    }
+
+    /// Whether a submitter that has to wait runs its flow's tasks meanwhile (`TASKLANE_HELPING`, 1 or 0). By default it
+    /// does. [`Flow::set_helping`](crate::Flow::set_helping) overrides this for one flow.
+    pub fn helping(self, helping: bool) -> Self {
+        Self { helping: Some(helping.into()), ..self }
+    }
+
+    /// Starts the runtime.
+    pub fn build(self) -> Result<Runtime, Error> {
+        Runtime::start(self.resolve(|variable| env::var_os(variable))?)
+    }
+
+    fn resolve(self, environment: impl Fn(&str) -> Option<OsString>) -> Result<Settings, Error> {
+        let choose = |name: &str, given: Option<usize>, variable: &str, range: RangeInclusive<usize>| {
+            let refuse = |setting: String| {
+                let (low, high) = (range.start(), range.end());
+                Error::new(ErrorKind::InvalidSetting, format!("{setting}; give a whole number from {low} to {high}"))
+            };
+            // A bad variable is an error even when overridden, so that it is found where it was set.
+            let text = environment(variable).filter(|text| !text.is_empty());
+            let inherited = text.map(|text| {
+                let number = text.to_string_lossy().trim().parse().ok().filter(|number| range.contains(number));
+                number.ok_or_else(|| refuse(format!("{variable} is {text:?}")))
+            });
+            match (given, inherited.transpose()?) {
+                (Some(number), _) if !range.contains(&number) => Err(refuse(format!("{name} is set to {number}"))),
+                (given, inherited) => Ok(given.or(inherited)),
+            }
+        };
+
+        let cores = || thread::available_parallelism().map_or(1, NonZero::get).min(MAX_WORKERS);
+        let workers = choose("workers", self.workers, "TASKLANE_WORKERS", 1..=MAX_WORKERS)?.unwrap_or_else(cores);
+        let window = choose("window", self.window, "TASKLANE_WINDOW", 1..=1 << 24)?;
+        let stack_size = choose("stack_size", self.stack_size, "TASKLANE_STACK_SIZE", 64 << 10..=1 << 30)?;
+        let spin = choose("spin, in microseconds,", self.spin_micros, "TASKLANE_SPIN_US", 0..=1_000_000)?;
+        Ok(Settings {
+            workers,
+            window: window.unwrap_or(WINDOW.max(64 * workers)),
+            stack_size: stack_size.unwrap_or(STACK_SIZE),
+            spin: Duration::from_micros(spin.unwrap_or(SPIN_MICROS) as u64),
+            helping: choose("helping", self.helping, "TASKLANE_HELPING", 0..=1)? != Some(0),
+        })
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    fn resolve(builder: Builder, variables: &[(&str, &str)]) -> Result<Settings, Error> {
+        builder.resolve(|name| variables.iter().find(|(variable, _)| *variable == name).map(|(_, text)| text.into()))
+    }
+
+    #[test]
+    fn the_builder_overrides_the_environment_which_overrides_the_default() {
+        let variables = [
+            ("TASKLANE_WORKERS", "3"),
+            ("TASKLANE_WINDOW", " 7 "),
+            ("TASKLANE_STACK_SIZE", ""),
+            ("TASKLANE_SPIN_US", "0"),
+            ("TASKLANE_HELPING", "0"),
+        ];
+        let expected = Settings { workers: 5, window: 7, stack_size: STACK_SIZE, spin: Duration::ZERO, helping: false };
+        assert_eq!(resolve(Builder::default().workers(5), &variables).unwrap(), expected);
+    }
+
+    #[test]
+    fn a_bad_variable_is_named_with_its_value() {
+        for name in ["WORKERS", "WINDOW", "STACK_SIZE", "SPIN_US", "HELPING"].map(|name| format!("TASKLANE_{name}")) {
+            for text in ["many", "-1", "1.5", "99999999999"] {
+                let error = resolve(Builder::default().workers(1), &[(&name, text)]).unwrap_err();
+                assert_eq!(error.kind(), ErrorKind::InvalidSetting);
+                assert!(error.to_string().starts_with(&format!("{name} is {text:?}; give")), "{error}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_bad_builder_value_is_named_with_its_range() {
+        let error = resolve(Builder::default().workers(0), &[]).unwrap_err();
+        assert_eq!(error.to_string(), "workers is set to 0; give a whole number from 1 to 1024");
+        assert!(resolve(Builder::default().spin(Duration::MAX), &[]).is_err());
+    }
+}
