@@ -93,6 +93,7 @@ impl Source {
 }
 
 #[repr(C, align(64))]
+#[expect(missing_debug_implementations, reason = "users never see one")]
 pub struct Record {
     placed: Once,
     region: UnsafeCell<Region>,
@@ -160,6 +161,7 @@ impl Record {
 
 /// A record, named by a task or a relative, which by rule 1 it outlives.
 #[derive(Clone, Copy)]
+#[expect(missing_debug_implementations, reason = "users never see one")]
 pub struct RecordRef(NonNull<Record>);
 
 // SAFETY: it is a shared reference in all but its lifetime.

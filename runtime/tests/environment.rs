@@ -1,0 +1,70 @@
+//! What a runtime inherits from its process. Each test runs itself again as a child, in the surroundings that it needs.
+#![cfg(not(loom))]
+
+use std::{env, process::Command, thread};
+
+use tasklane::{ErrorKind, Runtime};
+
+const CHILD: &str = "IS_CHILD";
+
+/// Returns true in the child. In the parent it checks that the child passed.
+fn in_child(wrapper: &[&str], variables: &[(&str, &str)]) -> bool {
+    if env::var_os(CHILD).is_some() {
+        return true;
+    }
+    let (binary, test) = (env::current_exe().unwrap(), thread::current());
+    let words = [wrapper, &[binary.to_str().unwrap(), "--exact", test.name().unwrap()]].concat();
+    let mut command = Command::new(words[0]);
+    command.args(&words[1..]).env_remove("TASKLANE_WORKERS").env(CHILD, "1").envs(variables.iter().copied());
+    let output = command.output().unwrap();
+    let report = String::from_utf8_lossy(&output.stdout);
+    assert!(output.status.success() && report.contains("1 passed"), "{report}");
+    false
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn it_works_under_taskset_on_one_core() {
+    let allowed = || {
+        let status = std::fs::read_to_string("/proc/thread-self/status").unwrap();
+        status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:")).unwrap().trim().to_owned()
+    };
+    let core = allowed().split(['-', ',']).next().unwrap().to_owned();
+    if in_child(&["taskset", "-c", &core], &[]) {
+        assert_eq!(Runtime::new().unwrap().workers(), 1);
+        for runtime in [Runtime::new().unwrap(), Runtime::builder().workers(4).build().unwrap()] {
+            let (meeting, mut counts) = (std::sync::Barrier::new(runtime.workers()), [0; 4]);
+            let outcome = runtime.scope(|flow| {
+                let counts = counts.each_mut().map(|count| flow.data(count));
+                for count in counts.iter().cycle().take(20_000) {
+                    flow.task(count.update()).run(|count| *count += 1);
+                }
+                for _ in 0..runtime.workers() {
+                    flow.task(()).run(|()| {
+                        meeting.wait();
+                        assert_eq!(allowed(), core);
+                    });
+                }
+            });
+            outcome.unwrap();
+            assert_eq!(counts, [5000; 4]);
+        }
+    }
+}
+
+#[test]
+fn a_variable_sets_what_the_builder_leaves() {
+    if in_child(&[], &[("TASKLANE_WORKERS", "5")]) {
+        assert_eq!(Runtime::new().unwrap().workers(), 5);
+        assert_eq!(Runtime::builder().workers(3).build().unwrap().workers(), 3);
+    }
+}
+
+#[test]
+fn a_bad_variable_is_an_error_that_names_it() {
+    if in_child(&[], &[("TASKLANE_WINDOW", "lots")]) {
+        let error = Runtime::new().unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::InvalidSetting);
+        assert_eq!(error.to_string(), "TASKLANE_WINDOW is \"lots\"; give a whole number from 1 to 16777216");
+    }
+}

@@ -1,0 +1,66 @@
+//! Memory follows the tasks in flight. This counts the process's allocations, so it is one test in a binary of its own.
+#![cfg(not(loom))]
+
+use std::{
+    alloc::{GlobalAlloc, Layout, System},
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+};
+
+use tasklane::{Reduction, Runtime, Split, each};
+
+struct Counting;
+
+static CALLS: AtomicUsize = AtomicUsize::new(0);
+static BYTES: AtomicUsize = AtomicUsize::new(0);
+
+// SAFETY: it passes every call on to the system's allocator.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        CALLS.fetch_add(1, Relaxed);
+        BYTES.fetch_add(layout.size(), Relaxed);
+        // SAFETY: the caller's promise.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, address: *mut u8, layout: Layout) {
+        BYTES.fetch_sub(layout.size(), Relaxed);
+        // SAFETY: the caller's promise.
+        unsafe { System.dealloc(address, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+const ROUNDS: usize = 100_000;
+
+/// The allocations that `ROUNDS` rounds make once warm, having checked that they keep less than a word a round.
+fn allocations(mut round: impl FnMut(usize)) -> usize {
+    (0..ROUNDS / 10).for_each(&mut round);
+    let (calls, bytes) = (CALLS.load(Relaxed), BYTES.load(Relaxed));
+    (0..ROUNDS).for_each(round);
+    let kept = BYTES.load(Relaxed).saturating_sub(bytes);
+    assert!(kept < 4 * ROUNDS, "{kept} bytes were kept");
+    CALLS.load(Relaxed) - calls
+}
+
+#[test]
+fn memory_does_not_grow_with_the_tasks_submitted() {
+    let flow = Runtime::builder().workers(2).window(256).build().unwrap().flow();
+    let (constant, cells) = (flow.own(1), [0; 8].map(|cell| flow.own(cell)));
+
+    let plain = allocations(|round| {
+        let reads = each([constant.read(), cells[(round + 1) % 8].read()]);
+        flow.task((cells[round % 8].update(), reads)).name("plain").run(|(cell, reads)| *cell ^= reads[0] ^ reads[1]);
+    });
+    assert!(plain < ROUNDS / 100, "plain tasks made {plain} allocations");
+
+    let (slice, sum) = (flow.own_slice(vec![0; 4]), Reduction::ordered(|| 0, |total, part| *total += part));
+    allocations(|round| {
+        let temporary = flow.declare_slice(8, |index| index);
+        flow.task((temporary.read(), cells[0].commute(), cells[1].reduce(&sum))).run(|_| ());
+        flow.release(temporary).unwrap();
+        flow.task(flow.chunks(slice, Split::Parts(2 + round % 2)).unwrap()[0].update()).run(|_| ());
+    });
+    flow.wait().unwrap();
+}

@@ -1,0 +1,87 @@
+//! Random programs over every mode, split and nesting mean what they would mean run one task at a time.
+//!
+//! `SEEDS=100000 cargo test --release --test random` looks harder.
+#![cfg(not(loom))]
+
+mod parallel;
+mod program;
+mod sequential;
+mod work;
+
+use std::{env, thread};
+
+use fastrand::Rng;
+use program::{Program, Recipe};
+use tasklane::{MatrixBuf, Runtime};
+
+/// All that a program shows, besides its data.
+#[derive(Debug, Default, PartialEq)]
+struct Outcome {
+    /// What the submitter read, unless a failure had spoilt it.
+    peeks: Vec<Option<u64>>,
+    ran: Vec<bool>,
+    first_failure: Option<String>,
+    failures: u64,
+    skipped: u64,
+}
+
+fn seeds() -> u64 {
+    env::var("SEEDS").map_or(40, |seeds| seeds.parse().unwrap())
+}
+
+fn runtimes() -> Vec<Runtime> {
+    let builders = [1, 2, 8].map(|workers| Runtime::builder().workers(workers));
+    let variants =
+        builders.map(|builder| [builder.clone(), builder.clone().window(3), builder.window(16).helping(false)]);
+    variants.into_iter().flatten().map(|builder| builder.build().unwrap()).collect()
+}
+
+fn check(runtime: &Runtime, seed: u64, failures: bool) -> Outcome {
+    let mut rng = Rng::with_seed(seed);
+    let shapes: Vec<_> = (0..rng.usize(1..8)).map(|_| (rng.usize(..9), rng.usize(1..5))).collect();
+    let program = Program::generate(&mut rng, &shapes, Recipe { steps: 200, depth: 2, failures });
+    let fill = |&(rows, columns): &(usize, usize)| MatrixBuf::from_fn(rows, columns, |_, _| rng.u64(..)).unwrap();
+    let mut expected: Vec<_> = shapes.iter().map(fill).collect();
+    let mut actual = expected.clone();
+
+    let (meaning, spoilt) = sequential::run(&program, &mut expected);
+    let outcome = parallel::run(runtime, &program, actual.iter_mut().map(|root| &mut **root).collect());
+    assert_eq!(outcome, meaning, "seed {seed} on {runtime:?}");
+    for part in spoilt.into_iter().map(|part| &program.parts[part]) {
+        for column in part.columns.clone() {
+            actual[part.root].column_mut(column)[part.rows.clone()].fill(0);
+            expected[part.root].column_mut(column)[part.rows.clone()].fill(0);
+        }
+    }
+    for (actual, expected) in actual.into_iter().zip(expected) {
+        assert_eq!(actual.into_vec(), expected.into_vec(), "seed {seed} on {runtime:?}");
+    }
+    outcome
+}
+
+#[test]
+fn random_programs_give_the_sequential_result_on_1_2_and_8_workers() {
+    for runtime in runtimes() {
+        (0..seeds()).for_each(|seed| drop(check(&runtime, seed, false)));
+    }
+}
+
+#[test]
+fn what_a_failure_skips_does_not_depend_on_timing() {
+    for runtime in runtimes() {
+        let skipped: u64 = (0..seeds()).map(|seed| check(&runtime, seed, true).skipped).sum();
+        assert!(skipped > seeds());
+    }
+}
+
+#[test]
+fn many_threads_run_their_own_programs_on_one_runtime() {
+    for runtime in &runtimes() {
+        thread::scope(|threads| {
+            for first in 0..5 {
+                threads
+                    .spawn(move || (first..seeds()).step_by(5).for_each(|seed| drop(check(runtime, seed, first == 0))));
+            }
+        });
+    }
+}

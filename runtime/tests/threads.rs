@@ -1,0 +1,33 @@
+//! What a runtime does to its process. These count the process's threads, so they are one test in a binary of their own.
+#![cfg(all(target_os = "linux", not(loom)))]
+
+use std::{
+    fs, thread,
+    time::{Duration, Instant},
+};
+
+use tasklane::Runtime;
+
+fn threads() -> usize {
+    fs::read_dir("/proc/self/task").unwrap().count()
+}
+
+#[test]
+fn two_hundred_starts_and_stops_leak_no_thread() {
+    // A sanitizer starts a thread of its own along with the first of ours.
+    thread::spawn(|| ()).join().unwrap();
+    let before = threads();
+    for round in 0..200 {
+        // Without helping, a nested flow needs a spare thread.
+        let runtime = Runtime::builder().workers(1 + round % 4).helping(round % 3 > 0).build().unwrap();
+        assert!(threads() >= before + runtime.workers());
+        let nested = |()| _ = runtime.scope(|flow| flow.task(()).run(|()| ())).unwrap();
+        runtime.scope(|flow| (0..round % 5).for_each(|_| _ = flow.task(()).run(nested))).unwrap();
+    }
+    // The kernel lists a thread for a moment after it has been joined.
+    let start = Instant::now();
+    while threads() > before {
+        assert!(start.elapsed() < Duration::from_secs(60), "{} threads are left", threads() - before);
+        thread::yield_now();
+    }
+}
