@@ -1,1 +1,3 @@
-//! x
+//! The work that tasklane's drivers share with the peers in `peers/`.
+
+pub mod graph;
