@@ -1,0 +1,90 @@
+use super::*;
+
+const BANNER: &str = "%%MatrixMarket matrix coordinate real symmetric\n";
+/// Its determinant is 4 · (5 · 3 − 1) − 2 · (2 · 3) = 44.
+const CLEAN: &str = "%%MatrixMarket matrix coordinate real symmetric\n3 3 5\n1 1 4\n2 1 2\n2 2 5\n3 2 -1\n3 3 3\n";
+
+fn log_determinant(bytes: &[u8]) -> Result<f64, String> {
+    let runtime = Runtime::builder().workers(2).build().unwrap();
+    let report = market::parse(bytes, 2).and_then(|matrix| solve(&runtime, matrix, 2));
+    report.map(|report| report.log_determinant).map_err(|error| error.to_string())
+}
+
+#[test]
+fn any_tile_and_any_workers_give_the_known_determinant() {
+    // The second difference matrix of order n has the determinant n + 1.
+    let element = |row: usize, column: usize| [2.0, -1.0, 0.0][row.abs_diff(column).min(2)];
+    for (tile, workers) in [(1, 2), (7, 1), (7, 8), (20, 2), (40, 2), (usize::MAX, 2)] {
+        let runtime = Runtime::builder().workers(workers).build().unwrap();
+        let report = solve(&runtime, Lower::from_fn(40, tile, element).unwrap(), tile).unwrap();
+        assert!((report.log_determinant - 41_f64.ln()).abs() < 1e-12, "tile {tile}");
+        assert!(solve(&runtime, generate(40, tile).unwrap(), tile).unwrap().residual < 1e-14, "tile {tile}");
+    }
+}
+
+#[test]
+fn the_residual_sees_a_wrong_factor() {
+    let (matrix, x) = (generate(10, 4).unwrap(), Col::ones(10));
+    assert!((matrix.factored_product(&x) - matrix.symmetric_product(&x)).norm_l2() > 1.0);
+}
+
+#[test]
+fn files_as_people_save_them_read_like_a_clean_one() {
+    let utf16 = format!("\u{feff}{CLEAN}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let latin1 = [BANNER.as_bytes(), b"% M\xfcller\n", &CLEAN.as_bytes()[BANNER.len()..]].concat();
+    let texts = [
+        CLEAN.to_string(),
+        CLEAN.replace("real", "integer"),
+        CLEAN.to_uppercase(),
+        CLEAN.trim_end().to_string(),
+        format!("\u{feff}{CLEAN}"),
+        format!("\n\n{CLEAN}"),
+        CLEAN.replace('\n', "\r\n"),
+        CLEAN.replace('\n', "\r"),
+        CLEAN.replace('\n', " \n\n% a comment\n\n  "),
+        CLEAN.replace(' ', "\t "),
+        CLEAN.replace("2 2 5", "2 2 +0.5E+01 % the middle"),
+        CLEAN.replace("3 3 5", "3 3 6").replace("2 2 5", "2 2 1\n2 2 4"),
+        CLEAN.replace("symmetric", "general").replace("3 3 5", "3 3 7\n1 2 2.0000000000000004\n2 3 -1"),
+        "%%MatrixMarket matrix array integer symmetric\n3 3\n4\n2\n0\n5\n-1\n3\n".to_string(),
+        "%%MatrixMarket matrix array real general\n3 3\n4\n2\n0\n2\n5\n-1\n0\n-1\n3\n".to_string(),
+    ];
+    for bytes in texts.map(String::into_bytes).into_iter().chain([utf16, latin1]) {
+        let found = log_determinant(&bytes);
+        let text = String::from_utf8_lossy(&bytes);
+        assert!(found.as_ref().is_ok_and(|found| (found - 44_f64.ln()).abs() < 1e-14), "{text:?} gave {found:?}");
+    }
+}
+
+#[test]
+fn a_file_that_cannot_be_factored_says_why() {
+    let cases = [
+        (String::new(), "is empty"),
+        ("\x1f\u{8b}\x08".into(), "unpack it first"),
+        (BANNER.into(), "ends before the line that gives the size"),
+        (CLEAN.replace("real", "complex"), "complex, not real or integer"),
+        (CLEAN.replace("real", "pattern"), "pattern, not real or integer"),
+        (CLEAN.replace("symmetric", "skew-symmetric"), "skew-symmetric, not symmetric"),
+        (CLEAN.replace("3 3 5", "3 4 5"), "not square: it is 3 × 4"),
+        (CLEAN.replace("3 3 5", "0 0 0"), "the matrix is empty"),
+        (CLEAN.replace("3 3 5", "3,3,5"), "line 2: expected the numbers of rows"),
+        (CLEAN.replace("3 3 5", "3 3 6"), "6 entries required"),
+        (CLEAN.replace("3 3 5", "3 3 99999999999999999999"), "too many"),
+        (CLEAN.replace("3 3 5", "2000000000 2000000000 5"), "too big for memory"),
+        (CLEAN.replace("3 3 5", &format!("{0} {0} 5", u128::MAX)), "too big for memory"),
+        (CLEAN.replace("symmetric", "general"), "not symmetric: entry (2, 1) is 2.0, but (1, 2) is 0.0"),
+        (CLEAN.replace("2 1 2", "1 2 2"), "line 4: entry (1, 2) is above the diagonal"),
+        (CLEAN.replace("2 1 2", "0 1 2"), "line 4: expected a row and a column from 1 to 3"),
+        (CLEAN.replace("2 1 2", "99999999999999999999 1 2"), "line 4: expected a row"),
+        (CLEAN.replace("2 1 2", "2 1.5"), "line 4: expected a row"),
+        (CLEAN.replace("2 1 2", "2 1 2,5"), "--> 4:"),
+        (CLEAN.replace("2 1 2", "2 1 NaN"), "entry (2, 1) is NaN"),
+        (CLEAN.replace("2 1 2", "2 1 1e999"), "entry (2, 1) is inf"),
+        (CLEAN.replace("2 2 5", "2 2 1"), "not positive definite: the pivot of row 2"),
+        (CLEAN.replace("3 3 3", "3 3 -3"), "not positive definite: the pivot of row 3"),
+    ];
+    for (text, expected) in cases {
+        let found = log_determinant(text.as_bytes());
+        assert!(found.as_ref().is_err_and(|message| message.contains(expected)), "{text:?} gave {found:?}");
+    }
+}
