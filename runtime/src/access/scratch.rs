@@ -50,8 +50,8 @@ impl<'s, D: Datum<Element: Default> + ?Sized> Bind<'s> for Scratch<'s, D> {
 
     fn bind(self, binder: &mut Binder<'_>) -> Option<Self::Grant> {
         // SAFETY: a key has one `D`, which lives for `'s`.
-        let (shape, spares) = unsafe { binder.scratch(self.0.key) }?;
-        Some(Loan { shape, spares, buffer: None })
+        let (record, spares) = unsafe { binder.scratch(self.0.key) }?;
+        Some(Loan { shape: record.shape(), spares, buffer: None })
     }
 
     unsafe fn view<'a>(grant: &'a mut Self::Grant) -> &'a mut D

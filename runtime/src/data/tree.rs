@@ -38,12 +38,14 @@ pub(crate) struct Node {
     pub(crate) history: History,
 }
 
+/// A `Stash` of buffers, whose type the handle knows.
+pub(crate) type AnyStash = Arc<dyn Send + Sync>;
+
 /// The rest of what is known about a node.
 pub(crate) struct Details {
     pub(crate) name: Option<Cow<'static, str>>,
     pub(crate) group: Option<Group>,
-    /// A `Stash` of buffers, whose type the handle knows.
-    pub(crate) scratch: Option<Arc<dyn Send + Sync>>,
+    pub(crate) scratch: Option<AnyStash>,
     origin: Origin,
     splits: Vec<Grid>,
 }
@@ -64,7 +66,7 @@ struct Grid {
 /// What is left of a datum that was taken out of the tree. Dropping it runs the user's destructors.
 pub(crate) struct Remains {
     pub(crate) root: RecordRef,
-    _nodes: Vec<(Option<RecordBox>, Option<Arc<dyn Send + Sync>>)>,
+    _nodes: Vec<(Option<RecordBox>, Option<AnyStash>)>,
 }
 
 pub(crate) struct Tree {

@@ -14,7 +14,7 @@ use crate::{
     data::{
         handle::Key,
         record::{Record, RecordRef},
-        tree::NodeId,
+        tree::{AnyStash, NodeId},
     },
     per_worker::Stash,
     settings::Settings,
@@ -126,21 +126,21 @@ impl<'g> Binder<'g> {
         Some((record, group))
     }
 
-    /// A datum's shape, and its spare buffers.
+    /// A datum's record, and its spare buffers.
     ///
     /// # Safety
     ///
     /// `T` is the same for every call with this key, and outlives the flow.
-    pub(crate) unsafe fn scratch<'s, T: Send + 's>(&mut self, key: Key) -> Option<((usize, usize), Arc<Stash<T>>)> {
+    pub(crate) unsafe fn scratch<'s, T: Send + 's>(&mut self, key: Key) -> Option<(RecordRef, Arc<Stash<T>>)> {
         let id = self.find(key)?;
         let stash = self.graph.data.details(id).scratch.get_or_insert_with(|| {
             let stash = Arc::new(Stash::<T>::new(self.settings.workers));
             // SAFETY: only the lifetime changes, and the caller answers for it.
-            unsafe { mem::transmute::<Arc<dyn Send + Sync + 's>, Arc<dyn Send + Sync>>(stash) }
+            unsafe { mem::transmute::<Arc<dyn Send + Sync + 's>, AnyStash>(stash) }
         });
         // SAFETY: it was made above, by this call or by one with the same `T`.
         let stash = unsafe { Arc::from_raw(Arc::into_raw(stash.clone()).cast::<Stash<T>>()) };
-        Some((self.graph.data.record(id).shape(), stash))
+        Some((self.graph.data.record(id), stash))
     }
 
     /// Returns the task's flags if no access is at fault, and every one of them has its rights.

@@ -183,7 +183,11 @@ fn a_reduction_makes_one_accumulator_for_each_worker() {
     let made = AtomicUsize::new(0);
     let mut histogram = [1; 4];
     let outcome = runtime(2).scope(|flow| {
-        let sum = Reduction::new(|| made.fetch_add(1, Relaxed) & 0, |total, part| *total += part);
+        let zero = || {
+            made.fetch_add(1, Relaxed);
+            0
+        };
+        let sum = Reduction::new(zero, |total, part| *total += part);
         let histogram = flow.data(&mut histogram[..]);
         for n in 0..4000 {
             flow.task(histogram.reduce(&sum)).run(move |histogram| histogram[n % 4] += 1);

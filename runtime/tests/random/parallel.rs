@@ -28,7 +28,7 @@ pub fn run(runtime: &Runtime, program: &Program, roots: Vec<&mut Matrix<u64>>) -
                 }
                 Step::Peek(part) => outcome.peeks.push(flow.read(handles[*part]).ok().map(|datum| digest(0, &datum))),
                 Step::Poke(part) => {
-                    drop(flow.update(handles[*part]).map(|mut datum| change(&mut datum, Mode::Update, 7)))
+                    drop(flow.update(handles[*part]).map(|mut datum| change(&mut datum, Mode::Update, 7)));
                 }
                 Step::Wait => flow.wait()?,
                 Step::Task(task) => {

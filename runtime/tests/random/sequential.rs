@@ -25,7 +25,7 @@ pub fn run(program: &Program, roots: &mut [MatrixBuf<u64>]) -> (Outcome, Vec<usi
         match step {
             Step::Split { .. } | Step::Wait => {}
             &Step::Peek(part) => {
-                outcome.peeks.push(machine.touch(part, Mode::Read).then(|| digest(0, &machine.get(part))))
+                outcome.peeks.push(machine.touch(part, Mode::Read).then(|| digest(0, &machine.get(part))));
             }
             &Step::Poke(part) => {
                 if machine.touch(part, Mode::Update) {
