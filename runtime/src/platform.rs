@@ -28,13 +28,13 @@ pub(crate) fn spawn(name: &str, stack_size: usize, main: impl FnOnce() + Send + 
     std::thread::Builder::new().name(name.into()).stack_size(stack_size).spawn(main)
 }
 
-/// Asks for a cache line that will soon be needed.
+/// Asks for a cache line that will soon be written.
 #[inline(always)]
 pub(crate) fn prefetch<T>(_address: *const T) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch reads nothing and never faults, whatever the address.
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
+    // SAFETY: a prefetch reads nothing and never faults, whatever the address. Processors without this one ignore it.
     unsafe {
-        std::arch::x86_64::_mm_prefetch(_address.cast(), std::arch::x86_64::_MM_HINT_T0);
+        std::arch::asm!("prefetchw [{}]", in(reg) _address, options(readonly, nostack, preserves_flags));
     }
 }
 

@@ -12,7 +12,7 @@ pub trait Bind<'s>: for<'a> View<'a> + Sized {
 
     /// Declares every access to the binder, even after one has failed. It runs none of the user's code.
     #[doc(hidden)]
-    fn bind(self, binder: &mut Binder<'_>) -> Option<Self::Grant>;
+    fn bind(&self, binder: &mut Binder<'_>) -> Option<Self::Grant>;
 
     /// # Safety
     ///

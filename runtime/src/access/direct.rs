@@ -58,9 +58,9 @@ impl<'a, D: ?Sized> View<'a> for Read<'_, D> {
 impl<'s, D: Datum + ?Sized> Bind<'s> for Read<'s, D> {
     type Grant = RecordRef;
 
-    #[inline]
-    fn bind(self, binder: &mut Binder<'_>) -> Option<RecordRef> {
-        binder.plain(self.0.key, AccessMode::Read)
+    #[inline(always)]
+    fn bind(&self, binder: &mut Binder<'_>) -> Option<RecordRef> {
+        binder.plain::<false>(self.0.key, AccessMode::Read)
     }
 
     #[inline]
@@ -91,10 +91,10 @@ impl<'a, D: ?Sized> View<'a> for Exclusive<'_, D> {
 impl<'s, D: Datum + ?Sized> Bind<'s> for Exclusive<'s, D> {
     type Grant = (RecordRef, AccessMode);
 
-    #[inline]
-    fn bind(self, binder: &mut Binder<'_>) -> Option<Self::Grant> {
-        let Self(Handle { key, .. }, mode) = self;
-        Some((if mode == AccessMode::Commute { binder.commute(key) } else { binder.plain(key, mode) }?, mode))
+    #[inline(always)]
+    fn bind(&self, binder: &mut Binder<'_>) -> Option<Self::Grant> {
+        let Self(Handle { key, .. }, mode) = *self;
+        Some((if mode == AccessMode::Commute { binder.commute(key) } else { binder.plain::<true>(key, mode) }?, mode))
     }
 
     #[inline]

@@ -2,13 +2,8 @@
 
 use std::ops::{Deref, DerefMut};
 
-use smallvec::SmallVec;
-
-use super::{View, bind::Bind};
+use super::{View, bind::Bind, few::Few};
 use crate::flow::binder::Binder;
-
-/// Four covers a 2-D stencil's neighbours, and leaves most of a task's block for its closure.
-pub(super) type Few<T> = SmallVec<[T; 4]>;
 
 /// Any number of accesses of one type. Unlike a `Vec`, which also works, a short list allocates nothing.
 ///
@@ -22,9 +17,7 @@ pub(super) type Few<T> = SmallVec<[T; 4]>;
 /// ```
 #[inline]
 pub fn each<A>(accesses: impl IntoIterator<Item = A>) -> List<A> {
-    let mut list = Few::new();
-    accesses.into_iter().for_each(|access| list.push(access));
-    List(list)
+    List(accesses.into_iter().collect())
 }
 
 /// The accesses that [`each`] gathers.
@@ -58,7 +51,7 @@ impl<V> IntoIterator for Views<V> {
 
     #[inline]
     fn into_iter(self) -> IntoViews<V> {
-        IntoViews(self.0.into_iter())
+        IntoViews(self.0.into_small_vec().into_iter())
     }
 }
 
@@ -96,12 +89,11 @@ macro_rules! list {
         impl<'s, A: Bind<'s>> Bind<'s> for $list<A> {
             type Grant = Few<A::Grant>;
 
-            #[inline]
-            fn bind($this, binder: &mut Binder<'_>) -> Option<Self::Grant> {
-                let accesses = $accesses;
-                let (len, mut grants) = (accesses.len(), Few::with_capacity(accesses.len()));
-                accesses.into_iter().filter_map(|access| access.bind(binder)).for_each(|grant| grants.push(grant));
-                (grants.len() == len).then_some(grants)
+            #[inline(always)]
+            fn bind(&$this, binder: &mut Binder<'_>) -> Option<Self::Grant> {
+                let accesses: &[A] = &$accesses;
+                let grants: Few<_> = accesses.iter().filter_map(|access| access.bind(binder)).collect();
+                (grants.len() == accesses.len()).then_some(grants)
             }
 
             #[inline]
@@ -109,10 +101,8 @@ macro_rules! list {
             where
                 Self: 'a,
             {
-                let mut views = Few::with_capacity(grants.len());
                 // SAFETY: the caller's promise covers each member.
-                grants.iter_mut().for_each(|grant| views.push(unsafe { A::view(grant) }));
-                Views(views)
+                Views(grants.iter_mut().map(|grant| unsafe { A::view(grant) }).collect())
             }
         }
     };

@@ -13,6 +13,7 @@
 
 pub(crate) mod bind;
 mod direct;
+mod few;
 pub(crate) mod list;
 pub(crate) mod reduce;
 mod scratch;

@@ -199,8 +199,8 @@ impl<'a, D: Datum + ?Sized> View<'a> for Reduce<'_, '_, D> {
 impl<'s, D: Datum + ?Sized> Bind<'s> for Reduce<'_, 's, D> {
     type Grant = Member<'s, D::Element>;
 
-    fn bind(self, binder: &mut Binder<'_>) -> Option<Self::Grant> {
-        let Self(datum, reduction) = self;
+    fn bind(&self, binder: &mut Binder<'_>) -> Option<Self::Grant> {
+        let Self(datum, reduction) = *self;
         let (workers, window) = (binder.settings.workers, binder.settings.window);
         // An ordered group is cut short, or one slow member would keep the results of any number of later ones waiting.
         let (room, stashes) = if reduction.ordered { (window, 0) } else { (usize::MAX, workers) };

@@ -48,7 +48,7 @@ impl<'a, D: ?Sized> View<'a> for Scratch<'_, D> {
 impl<'s, D: Datum<Element: Default> + ?Sized> Bind<'s> for Scratch<'s, D> {
     type Grant = Loan<D::Element>;
 
-    fn bind(self, binder: &mut Binder<'_>) -> Option<Self::Grant> {
+    fn bind(&self, binder: &mut Binder<'_>) -> Option<Self::Grant> {
         // SAFETY: a key has one `D`, which lives for `'s`.
         let (record, spares) = unsafe { binder.scratch(self.0.key) }?;
         Some(Loan { shape: record.shape(), spares, buffer: None })

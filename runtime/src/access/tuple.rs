@@ -18,8 +18,8 @@ macro_rules! tuple {
         impl<'s, $($A: Bind<'s>),*> Bind<'s> for ($($A,)*) {
             type Grant = ($($A::Grant,)*);
 
-            #[inline]
-            fn bind(self, binder: &mut Binder<'_>) -> Option<Self::Grant> {
+            #[inline(always)]
+            fn bind(&self, binder: &mut Binder<'_>) -> Option<Self::Grant> {
                 let grants = ($(self.$index.bind(binder),)*);
                 Some(($(grants.$index?,)*))
             }
@@ -77,8 +77,8 @@ impl<'s, A: Bind<'s>, const N: usize> Bind<'s> for [A; N] {
     type Grant = [A::Grant; N];
 
     #[inline]
-    fn bind(self, binder: &mut Binder<'_>) -> Option<Self::Grant> {
-        let grants = self.map(|access| access.bind(binder));
+    fn bind(&self, binder: &mut Binder<'_>) -> Option<Self::Grant> {
+        let grants = self.each_ref().map(|access| access.bind(binder));
         grants.iter().all(Option::is_some).then(|| grants.map(|grant| grant.expect("checked just now")))
     }
 
@@ -100,8 +100,8 @@ impl<'s, A: Bind<'s>> Bind<'s> for Option<A> {
     type Grant = Option<A::Grant>;
 
     #[inline]
-    fn bind(self, binder: &mut Binder<'_>) -> Option<Self::Grant> {
-        self.map_or(Some(None), |access| access.bind(binder).map(Some))
+    fn bind(&self, binder: &mut Binder<'_>) -> Option<Self::Grant> {
+        self.as_ref().map_or(Some(None), |access| access.bind(binder).map(Some))
     }
 
     #[inline]
@@ -138,4 +138,4 @@ macro_rules! collection {
 
 collection!([G: Grant, const N: usize] [G; N]);
 collection!([G: Grant] Option<G>);
-collection!([G: Grant] super::list::Few<G>);
+collection!([G: Grant] super::few::Few<G>);

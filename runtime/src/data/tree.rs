@@ -38,6 +38,8 @@ pub(crate) struct Node {
     pub(crate) history: History,
 }
 
+const _: () = assert!(size_of::<Node>() == 64);
+
 /// A `Stash` of buffers, whose type the handle knows.
 pub(crate) type AnyStash = Arc<dyn Send + Sync>;
 
@@ -85,6 +87,14 @@ impl Tree {
     pub(crate) fn find(&self, key: Key) -> Option<NodeId> {
         let node = self.nodes.get(key.index as usize)?;
         (key.flow == self.flow && node.generation == key.generation).then_some(NodeId(key.index))
+    }
+
+    /// [`find`](Self::find), with all that a submission needs of the node.
+    #[inline(always)]
+    pub(crate) fn open(&mut self, key: Key) -> Option<(NodeId, RecordRef, &mut History)> {
+        let id = self.find(key)?;
+        let node = &mut self.nodes[id.0 as usize];
+        Some((id, node.record.as_ref()?.share(), &mut node.history))
     }
 
     /// Why a key wasn't found, as the end of a sentence.

@@ -21,9 +21,6 @@ use crate::{
     task::{block::Job, links::flag},
 };
 
-/// Up to this many accesses are compared in pairs, and more are sorted.
-const FEW_ACCESSES: usize = 8;
-
 /// Turns handles into records, and gets each the rights that its access needs.
 #[expect(missing_debug_implementations, reason = "users never see one")]
 pub struct Binder<'g> {
@@ -31,8 +28,8 @@ pub struct Binder<'g> {
     pub(crate) settings: &'g Settings,
     location: &'static Location<'static>,
     fault: Option<Error>,
-    /// Whether any rights moved, which is the only way for two different nodes to be found to conflict.
-    acquired: bool,
+    /// Whether the accesses may conflict: a node was named twice, or rights moved, as they must if two nodes overlap.
+    suspect: bool,
     flags: u8,
 }
 
@@ -40,8 +37,9 @@ impl<'g> Binder<'g> {
     #[inline]
     pub(super) fn new(graph: &'g mut Graph, settings: &'g Settings, location: &'static Location<'static>) -> Self {
         graph.uses.clear();
+        graph.submission = graph.submission.wrapping_add(2);
         graph.tasks.replenish();
-        Self { graph, settings, location, fault: None, acquired: false, flags: 0 }
+        Self { graph, settings, location, fault: None, suspect: false, flags: 0 }
     }
 
     #[inline]
@@ -62,6 +60,7 @@ impl<'g> Binder<'g> {
     fn enlist(&mut self, key: Key, mode: AccessMode) -> Option<NodeId> {
         let id = self.find(key)?;
         self.graph.uses.push((id, mode));
+        self.suspect |= self.graph.data[id].name(self.graph.submission, mode.writes());
         if !self.graph.claims.is_empty()
             && let Err(fault) = self.graph.check_claims(id, mode)
         {
@@ -71,13 +70,29 @@ impl<'g> Binder<'g> {
         Some(id)
     }
 
-    /// For `read`, `write` and `update`.
-    #[inline]
-    pub(crate) fn plain(&mut self, key: Key, mode: AccessMode) -> Option<RecordRef> {
+    /// For `read`, or else for `write` and `update`.
+    #[inline(always)]
+    pub(crate) fn plain<const WRITES: bool>(&mut self, key: Key, mode: AccessMode) -> Option<RecordRef> {
+        let rights = if WRITES { Rights::Write } else { Rights::Read };
+        let Graph { data, uses, submission, claims, .. } = self.graph;
+        match data.open(key) {
+            Some((id, record, history)) if history.rights >= rights && claims.is_empty() => {
+                self.suspect |= history.name(*submission, WRITES);
+                uses.push((id, mode));
+                Some(record)
+            }
+            _ => self.plain_with_care(key.flow, key.index, key.generation, mode),
+        }
+    }
+
+    /// The key comes in pieces, so that the usual case needn't put it in memory.
+    #[cold]
+    fn plain_with_care(&mut self, flow: u64, index: u32, generation: u32, mode: AccessMode) -> Option<RecordRef> {
+        let key = Key { flow, index, generation };
         let id = self.enlist(key, mode)?;
         if self.graph.data[id].rights < Rights::to(mode) {
             self.graph.acquire(id, Rights::to(mode));
-            self.acquired = true;
+            self.suspect = true;
         }
         Some(self.graph.data.record(id))
     }
@@ -118,7 +133,7 @@ impl<'g> Binder<'g> {
         let id = self.enlist(key, mode)?;
         if !self.graph.data.details(id).group.as_ref().is_some_and(|group| group.kind == kind && group.room > 0) {
             self.graph.open_group(id, Group { kind, room, merge: make(), location: self.location });
-            self.acquired = true;
+            self.suspect = true;
         }
         let record = self.graph.data.record(id);
         let group = self.graph.data.details(id).group.as_mut()?;
@@ -144,32 +159,28 @@ impl<'g> Binder<'g> {
     }
 
     /// Returns the task's flags if no access is at fault, and every one of them has its rights.
-    #[inline]
+    #[inline(always)]
     pub(super) fn finish(self) -> Result<u8, Error> {
-        let Self { graph, fault, acquired, flags, .. } = self;
-        if let Some(fault) = fault {
-            return Err(fault);
+        match self.fault {
+            Some(fault) => Err(fault),
+            None if self.suspect => self.graph.check_aliasing().map(|()| self.flags),
+            None => Ok(self.flags),
         }
-        let uses = &mut graph.uses;
-        let clash = |a: &(NodeId, AccessMode), b: &(NodeId, AccessMode)| a.0 == b.0 && a.1.conflicts_with(b.1);
-        let repeats = if uses.len() <= FEW_ACCESSES {
-            (1..uses.len()).any(|later| uses[..later].iter().any(|earlier| clash(earlier, &uses[later])))
-        } else {
-            uses.sort_unstable_by_key(|&(id, _)| id);
-            uses.windows(2).any(|pair| clash(&pair[0], &pair[1]))
-        };
-        let has_rights = |&(id, mode): &(NodeId, AccessMode)| match Rights::to(mode) {
-            Rights::Group => graph.data[id].rights == Rights::Group,
-            rights => graph.data[id].rights >= rights,
-        };
-        if repeats || acquired && !graph.uses.iter().all(has_rights) {
-            return Err(graph.explain_aliasing());
-        }
-        Ok(flags)
     }
 }
 
 impl Graph {
+    #[inline(never)]
+    fn check_aliasing(&mut self) -> Result<(), Error> {
+        self.uses.sort_by_key(|&(id, _)| id);
+        let repeats = self.uses.array_windows().any(|[a, b]| a.0 == b.0 && a.1.conflicts_with(b.1));
+        let has_rights = |&(id, mode): &(NodeId, AccessMode)| match Rights::to(mode) {
+            Rights::Group => self.data[id].rights == Rights::Group,
+            rights => self.data[id].rights >= rights,
+        };
+        if repeats || !self.uses.iter().all(has_rights) { Err(self.explain_aliasing()) } else { Ok(()) }
+    }
+
     #[cold]
     fn explain_aliasing(&self) -> Error {
         let mut pairs =

@@ -2,7 +2,6 @@
 
 use std::{borrow::Cow, fmt, marker::PhantomData, panic::Location};
 
-use smallvec::SmallVec;
 use tasklane_core::{AccessMode, WorkerId};
 
 use super::{
@@ -20,7 +19,7 @@ use crate::{
     task::{
         block::Job,
         links::flag,
-        slab::{Plan, Ticket},
+        slab::{Draft, Plan},
     },
 };
 
@@ -48,15 +47,15 @@ pub struct TaskBuilder<'f, 's, A> {
     accesses: A,
     label: Label,
     priority: i32,
-    order: Option<Order>,
+    order: Option<Box<Order>>,
     scope: PhantomData<fn(&'s ()) -> &'s ()>,
 }
 
-/// What a task waits for besides its data.
+/// What a task waits for besides its data. Few tasks have any, so it is out of line, in a box that the flow reuses.
 #[derive(Default)]
-struct Order {
-    tasks: SmallVec<[TaskId; 2]>,
-    events: SmallVec<[Event; 1]>,
+pub(super) struct Order {
+    tasks: Vec<TaskId>,
+    events: Vec<Event>,
 }
 
 impl<'f, 's, A: Access<'s>> TaskBuilder<'f, 's, A> {
@@ -84,14 +83,18 @@ impl<'f, 's, A: Access<'s>> TaskBuilder<'f, 's, A> {
 
     /// Starts only after an earlier task of this flow has finished, and is skipped if that one fails or is skipped.
     pub fn after(mut self, task: TaskId) -> Self {
-        self.order.get_or_insert_default().tasks.push(task);
+        self.order().tasks.push(task);
         self
     }
 
     /// Starts only after the event has been completed, and fails if its trigger is dropped instead.
     pub fn after_event(mut self, event: &Event) -> Self {
-        self.order.get_or_insert_default().events.push(event.clone());
+        self.order().events.push(event.clone());
         self
+    }
+
+    fn order(&mut self) -> &mut Order {
+        self.order.get_or_insert_with(|| self.submitter.spare_order.take().unwrap_or_default())
     }
 
     /// Submits the task. It starts as soon as it can, and a panic in it is a failure that a wait reports.
@@ -114,15 +117,20 @@ impl<'f, 's, A: Access<'s>> TaskBuilder<'f, 's, A> {
 
         let mut binder = Binder::new(&mut graph, &flow.scheduler.settings, label.location);
         let grant = accesses.bind(&mut binder);
-        if order.as_ref().is_some_and(|order| order.tasks.iter().any(|task| task.flow != flow.id)) {
-            let fault = "comes after a task of another flow; order two flows with an Event";
-            binder.refuse(Error::new(ErrorKind::StaleHandle, fault));
+        if let Some(order) = &order {
+            order.check(flow, &mut binder);
         }
         match (binder.finish(), grant) {
             (Ok(flags), Some(grant)) => {
                 let job = Body::<A, _> { grant, body: Some(body), accesses: PhantomData };
-                // SAFETY: every access has its rights, and the job lives for `'s`, which the flow's end is within.
-                let id = unsafe { graph.launch(flow, Plan { label, priority, flags }, job, order.as_ref()) };
+                // SAFETY: the job lives for `'s`, which the flow's end is within, and its accesses are in `uses`, each
+                // with its rights, so the histories give every earlier task that conflicts.
+                let draft = unsafe { graph.tasks.draft(Plan { label, priority, flags }, job) };
+                let id = graph.identify(flow, &draft);
+                match order {
+                    None => graph.launch(draft),
+                    Some(order) => submitter.spare_order.set(Some(graph.launch_in_order(flow, draft, order))),
+                }
                 submitter.dispatch(graph);
                 id
             }
@@ -135,49 +143,60 @@ impl<'f, 's, A: Access<'s>> TaskBuilder<'f, 's, A> {
     }
 }
 
-impl Graph {
-    /// Builds a task with the accesses in `uses`.
-    ///
-    /// # Safety
-    ///
-    /// They cover all that the job touches, each has its rights, and the flow ends before what the job borrows does.
-    #[inline]
-    unsafe fn launch(&mut self, flow: &Shared, mut plan: Plan, job: impl Job, order: Option<&Order>) -> TaskId {
-        if let Some(order) = order {
-            plan.flags |= self.follow_explicitly(flow, &order.tasks);
+impl Order {
+    fn check(&self, flow: &Shared, binder: &mut Binder<'_>) {
+        if self.tasks.iter().any(|task| task.flow != flow.id) {
+            let fault = "comes after a task of another flow; order two flows with an Event";
+            binder.refuse(Error::new(ErrorKind::StaleHandle, fault));
         }
-        self.follow_data();
-        let events = order.map_or(&[][..], |order| &order.events);
-        // SAFETY: the caller's promise, and the histories hold every earlier task that conflicts.
-        let (task, holds) = unsafe { self.tasks.spawn(plan, job, events.len() as u32) };
-        self.record_data(task);
-        events.iter().zip(holds).for_each(|(event, hold)| event.detain(flow, hold));
-        TaskId { flow: flow.id, sequence: self.tasks.sequence(), slot: task.slot() }
+    }
+}
+
+impl Graph {
+    #[inline(always)]
+    fn identify(&self, flow: &Shared, draft: &Draft) -> TaskId {
+        TaskId { flow: flow.id, sequence: self.tasks.sequence(), slot: draft.ticket.slot() }
+    }
+
+    /// Starts a task with the accesses in `uses`.
+    fn launch(&mut self, draft: Draft) {
+        self.enter_histories(&draft);
+        drop(self.tasks.launch(draft, 0));
+    }
+
+    /// Returns the order, emptied.
+    fn launch_in_order(&mut self, flow: &Shared, mut draft: Draft, mut order: Box<Order>) -> Box<Order> {
+        for task in order.tasks.drain(..) {
+            if !self.tasks.follow_explicitly(task.slot, task.sequence) && flow.has_lost(task.sequence) {
+                draft.flags |= flag::DOOMED;
+            }
+        }
+        self.enter_histories(&draft);
+        let holds = self.tasks.launch(draft, order.events.len() as u32);
+        order.events.drain(..).zip(holds).for_each(|(event, hold)| event.detain(flow, hold));
+        order
     }
 
     #[cold]
     fn launch_rejection(&mut self, flow: &Shared, label: Label, fault: Error) -> TaskId {
         let job = self.reject(fault);
         // SAFETY: the job touches no elements, and borrows nothing.
-        let id = unsafe { self.launch(flow, Plan { label, priority: 0, flags: flag::CHORE }, job, None) };
+        let draft = unsafe { self.tasks.draft(Plan { label, priority: 0, flags: flag::CHORE }, job) };
+        let id = self.identify(flow, &draft);
+        self.launch(draft);
         self.strip_rights();
         id
     }
 
-    fn follow_explicitly(&mut self, flow: &Shared, earlier: &[TaskId]) -> u8 {
-        let finished = earlier.iter().filter(|task| !self.tasks.follow_explicitly(task.slot, task.sequence));
-        if finished.filter(|task| flow.has_lost(task.sequence)).count() > 0 { flag::DOOMED } else { 0 }
-    }
-
-    fn follow_data(&mut self) {
+    #[inline(always)]
+    fn enter_histories(&mut self, draft: &Draft) {
         for &(id, mode) in &self.uses {
-            self.data[id].precede(Rights::to(mode), &mut self.tasks);
-        }
-    }
-
-    fn record_data(&mut self, task: Ticket) {
-        for &(id, mode) in &self.uses {
-            self.data[id].record(Rights::to(mode), task, &self.tasks);
+            // A member of a group is a reader to the history.
+            let rights =
+                if matches!(mode, AccessMode::Write | AccessMode::Update) { Rights::Write } else { Rights::Read };
+            let history = &mut self.data[id];
+            history.precede(rights, &mut self.tasks);
+            history.record(rights, draft.ticket, &self.tasks);
         }
     }
 }

@@ -60,6 +60,8 @@ impl Rights {
 
 pub(crate) struct History {
     pub(super) rights: Rights,
+    /// The number of the last submission to name this node, which is even, plus one if that may write it.
+    named: u32,
     /// What a reader must follow: the last writer, and whatever was inherited from other nodes since.
     writer: Ticket,
     /// The last writer alone. Other nodes inherit this, since they may not overlap what this one inherited.
@@ -74,11 +76,19 @@ impl History {
     }
 
     pub(crate) fn of_part() -> Self {
-        Self { rights: Rights::None, writer: Ticket::NONE, own_writer: Ticket::NONE, readers: Vec::new() }
+        Self { rights: Rights::None, named: 0, writer: Ticket::NONE, own_writer: Ticket::NONE, readers: Vec::new() }
+    }
+
+    /// Notes an access of a submission, and says whether it may clash with an earlier one of the same. That can be a
+    /// false alarm, since the numbers wrap around.
+    #[inline(always)]
+    pub(super) fn name(&mut self, submission: u32, writes: bool) -> bool {
+        let before = mem::replace(&mut self.named, submission | u32::from(writes));
+        before | u32::from(writes) == submission | 1
     }
 
     /// Makes the task being built follow all that conflicts with an access, to which this has the rights.
-    #[inline]
+    #[inline(always)]
     pub(super) fn precede(&self, rights: Rights, tasks: &mut Slab) {
         if rights == Rights::Write && !self.readers.is_empty() {
             self.readers.iter().for_each(|&reader| tasks.follow(reader));
@@ -87,7 +97,7 @@ impl History {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn record(&mut self, rights: Rights, task: Ticket, tasks: &Slab) {
         if rights == Rights::Write {
             (self.writer, self.own_writer) = (task, task);
@@ -151,6 +161,8 @@ pub(super) struct Graph {
     pub(super) data: Tree,
     /// The accesses of the task being submitted.
     pub(super) uses: Vec<(NodeId, AccessMode)>,
+    /// Its number, for [`History::name`].
+    pub(super) submission: u32,
     /// The data that the submitter is holding.
     pub(super) claims: Vec<Claim>,
     pub(super) pace: Pace,
@@ -159,8 +171,8 @@ pub(super) struct Graph {
 
 impl Graph {
     pub(super) fn new(flow: &Arc<Shared>) -> Self {
-        let (uses, claims, pace, groups) = Default::default();
-        Self { tasks: Slab::new(flow.clone()), data: Tree::new(flow.id), uses, claims, pace, groups }
+        let (uses, submission, claims, pace, groups) = Default::default();
+        Self { tasks: Slab::new(flow.clone()), data: Tree::new(flow.id), uses, submission, claims, pace, groups }
     }
 
     /// Gets a node the right to be read or written, if it lacks it. This may build joins and close groups.
@@ -219,7 +231,7 @@ impl Graph {
         let history = &mut self.data[id];
         history.precede(Rights::Write, &mut self.tasks);
         // SAFETY: it follows the group as a writer, and borrows no more than the members do.
-        let (task, _) = unsafe { self.tasks.spawn(plan, job, 0) };
+        let task = unsafe { self.tasks.spawn(plan, job) };
         history.record(Rights::Write, task, &self.tasks);
         history.rights = Rights::Write;
     }

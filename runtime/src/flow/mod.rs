@@ -24,7 +24,7 @@ use std::{
     time::Duration,
 };
 
-use builder::TaskBuilder;
+use builder::{Order, TaskBuilder};
 use cancel::Canceller;
 use history::Graph;
 use shared::Shared;
@@ -66,6 +66,7 @@ pub struct Flow<'s, 'env: 's> {
 pub(crate) struct Submitter {
     graph: RefCell<Graph>,
     shared: Arc<Shared>,
+    spare_order: Cell<Option<Box<Order>>>,
     helping: Cell<bool>,
     /// How many more tasks may be submitted past the bound.
     grace: Cell<usize>,
@@ -92,6 +93,7 @@ impl<'s> Flow<'s, '_> {
             graph: RefCell::new(Graph::new(&shared)),
             helping: Cell::new(shared.scheduler.settings.helping),
             shared,
+            spare_order: Cell::new(None),
             grace: Cell::new(0),
             ended: Cell::new(false),
             runtime: runtime.clone(),

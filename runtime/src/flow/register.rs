@@ -158,7 +158,7 @@ impl<'s> Flow<'s, '_> {
         let job = Release(Some(graph.data.uproot(&family)));
         let label = Label { name: Some("release".into()), location: Location::caller() };
         // SAFETY: it follows every task that names the datum or a part, and borrows no more than the datum does.
-        drop(unsafe { graph.tasks.spawn(Plan { label, priority: 0, flags: flag::CHORE }, job, 0) });
+        unsafe { graph.tasks.spawn(Plan { label, priority: 0, flags: flag::CHORE }, job) };
         self.submitter.dispatch(graph);
         Ok(())
     }

@@ -82,6 +82,10 @@ impl Lending {
         }
     }
 
+    pub(super) fn has_guests(&self) -> bool {
+        !self.lent.is_empty()
+    }
+
     /// Ends the loan of a seat, if it is on one.
     pub(super) fn settle(&self, seat: &mut Seat) {
         if std::mem::take(&mut seat.lent) {
@@ -139,7 +143,7 @@ impl Scheduler {
     fn report(&self, ready: &mut Vec<Ready>, pace: &mut Pace) {
         let progress = std::mem::take(&mut pace.unreported);
         let any = !ready.is_empty();
-        let mut queue = |seat: &mut Seat| ready.drain(..).for_each(|task| self.queues.push(seat, task));
+        let mut queue = |seat: &mut Seat| ready.drain(..).for_each(|task| self.queues.push(&mut seat.deque, task));
         if let Some(mut seat) = running::take_seat(self) {
             queue(&mut seat);
             running::put_seat(seat);

@@ -96,7 +96,7 @@ impl Scheduler {
     /// Clears a seat of what belongs to its holder, before it changes hands.
     fn tidy(&self, seat: &mut Seat) {
         seat.retired.clear();
-        self.queues.close(seat);
+        self.queues.close(&mut seat.deque);
         self.lending.settle(seat);
     }
 

@@ -1,8 +1,15 @@
+//! When a thread with nothing to do looks again.
+
 use std::time::Duration;
 
 use tasklane_core::Backoff;
 
 use crate::platform::{Instant, now};
+
+/// Tasks that take less than this, cache misses and all, cost more to hand over one by one than to run.
+const BRISK: Duration = Duration::from_nanos(700);
+/// Time for a submitter to get a hundred or so tasks ahead. Tuned on `graph` with empty tasks.
+const LEAD: Duration = Duration::from_micros(20);
 
 /// How long a thread with nothing to do goes on looking.
 #[derive(Default)]
@@ -24,4 +31,32 @@ impl Patience {
         self.backoff.snooze();
         true
     }
+}
+
+/// The tasks that a worker has run since it last had none of its own.
+#[derive(Default)]
+pub(super) struct Stint {
+    began: Option<Instant>,
+    tasks: u32,
+}
+
+impl Stint {
+    #[inline]
+    pub(super) fn count_task(&mut self) {
+        self.began.get_or_insert_with(now);
+        self.tasks = self.tasks.saturating_add(1);
+    }
+
+    /// Ends the stint, and says whether it had tasks and they were tiny.
+    pub(super) fn end_was_brisk(&mut self) -> bool {
+        let Self { began, tasks } = std::mem::take(self);
+        began.is_some_and(|began| now() - began < BRISK * tasks)
+    }
+}
+
+/// Stays away from the queues for a moment. A worker right on a submitter's heels takes every cache line that the
+/// submitter is about to write, which halves the speed of both.
+pub(super) fn let_submitter_lead(limit: Duration) {
+    let mut patience = Patience::default();
+    while patience.pause(LEAD.min(limit)) {}
 }

@@ -20,17 +20,22 @@ use crate::{
 #[repr(align(128))]
 pub(crate) struct Desk {
     pub(super) worker: WorkerId,
-    /// The holder takes the newest task, whose data are warm, and thieves take the oldest.
-    deque: Worker<Ready>,
+    pub(super) deque: Deque,
     /// The other workers, nearest first.
     victims: Box<[WorkerId]>,
     pub(super) retired: Retired,
     /// Tasks run since the holder last looked beyond its newest work.
     pub(super) streak: u32,
-    /// Whether it is in `Queues::stocked`.
-    stocked: bool,
     /// Whether the watcher knows that a guest has it.
     pub(super) lent: bool,
+}
+
+/// The holder takes the newest task, whose data are warm, and thieves take the oldest.
+pub(super) struct Deque {
+    worker: WorkerId,
+    tasks: Worker<Ready>,
+    /// Whether it is in `Queues::stocked`.
+    stocked: bool,
 }
 
 pub(super) struct Queues {
@@ -50,37 +55,36 @@ impl Queues {
     pub(super) fn new(topology: &Topology) -> (Self, Vec<Seat>) {
         let desks = (0..topology.len() as u16).map(WorkerId::new).map(|worker| Desk {
             worker,
-            deque: Worker::new_lifo(),
+            deque: Deque { worker, tasks: Worker::new_lifo(), stocked: false },
             victims: topology.iter_from(worker).skip(1).collect(),
             retired: Retired::default(),
             streak: 0,
-            stocked: false,
             lent: false,
         });
         let mut seats: Vec<Seat> = desks.map(Box::new).collect();
-        let stealers = seats.iter().map(|seat| seat.deque.stealer()).collect();
+        let stealers = seats.iter().map(|seat| seat.deque.tasks.stealer()).collect();
         seats.reverse();
         (Self { backlog: Backlog::default(), stealers, stocked: WorkerSet::new() }, seats)
     }
 
     #[inline]
-    fn open(&self, desk: &mut Desk) {
-        if !desk.stocked {
-            desk.stocked = self.stocked.insert(desk.worker).is_ok();
+    fn open(&self, deque: &mut Deque) {
+        if !deque.stocked {
+            deque.stocked = self.stocked.insert(deque.worker).is_ok();
         }
     }
 
-    pub(super) fn close(&self, desk: &mut Desk) {
-        if desk.stocked && desk.deque.is_empty() {
-            desk.stocked = !self.stocked.remove(desk.worker);
+    pub(super) fn close(&self, deque: &mut Deque) {
+        if deque.stocked && deque.tasks.is_empty() {
+            deque.stocked = !self.stocked.remove(deque.worker);
         }
     }
 
     #[inline]
-    pub(super) fn push(&self, desk: &mut Desk, task: Ready) {
+    pub(super) fn push(&self, deque: &mut Deque, task: Ready) {
         if task.priority() == 0 {
-            self.open(desk);
-            desk.deque.push(task);
+            self.open(deque);
+            deque.tasks.push(task);
         } else {
             self.backlog.push(task);
         }
@@ -94,7 +98,7 @@ impl Queues {
     /// The newest task of this worker.
     #[inline]
     pub(super) fn newest(&self, desk: &mut Desk) -> Option<Ready> {
-        desk.deque.pop()
+        desk.deque.tasks.pop()
     }
 
     /// The oldest task of this worker.
@@ -103,30 +107,39 @@ impl Queues {
     }
 
     /// A task of at least this priority from the backlog. More may land on the deque.
-    #[inline]
+    #[inline(always)]
     pub(super) fn draw(
         &self,
         desk: &mut Desk,
         filter: &mut Filter<'_, impl FnMut(&Ready) -> bool>,
         priority: i32,
     ) -> Option<Ready> {
-        if !self.backlog.reaches(filter.flow.map(|flow| &**flow), priority) {
-            return None;
-        }
+        self.backlog
+            .reaches(filter.flow.map(|flow| &**flow), priority)
+            .then(|| self.draw_batch(desk, filter, priority))?
+    }
+
+    #[inline(never)]
+    fn draw_batch(
+        &self,
+        desk: &mut Desk,
+        filter: &mut Filter<'_, impl FnMut(&Ready) -> bool>,
+        priority: i32,
+    ) -> Option<Ready> {
         let mut batch = Batch::new();
         self.backlog.take(filter.flow, priority, &mut filter.wanted, &mut batch);
         let mut tasks = batch.into_iter();
         let first = tasks.next();
-        tasks.rev().for_each(|task| self.push(desk, task));
+        tasks.rev().for_each(|task| self.push(&mut desk.deque, task));
         first
     }
 
     /// A task from the nearest worker that has any. More may land on the deque.
     pub(super) fn steal(&self, desk: &mut Desk) -> Option<Ready> {
-        self.open(desk);
+        self.open(&mut desk.deque);
         let victims = desk.victims.iter().filter(|&&victim| self.stocked.contains(victim));
         let stealers = victims.map(|victim| &self.stealers[victim.index()]).filter(|stealer| !stealer.is_empty());
-        stealers.filter_map(|stealer| stealer.steal_batch_and_pop(&desk.deque).success()).next()
+        stealers.filter_map(|stealer| stealer.steal_batch_and_pop(&desk.deque.tasks).success()).next()
     }
 
     /// Moves every task from the deques to its flow's lane.

@@ -33,7 +33,9 @@ fn with_frames<R>(look: impl for<'a> FnOnce(&mut dyn Iterator<Item = (&'a Frame,
 
 #[inline]
 fn with_innermost<R>(look: impl FnOnce(&Frame, &Shared) -> Option<R>) -> Option<R> {
-    with_frames(|frames| frames.next().and_then(|(frame, flow)| look(frame, flow)))
+    // SAFETY: as above.
+    let (frame, flow) = unsafe { INNERMOST.get().as_ref().map(|frame| (frame, &*frame.flow)) }?;
+    look(frame, flow)
 }
 
 /// Runs a task inside a frame.

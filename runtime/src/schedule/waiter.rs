@@ -140,7 +140,7 @@ impl<'a> Waiter<'a> {
             }
         };
         if let Some(task) = next {
-            queues.push(&mut seat, task);
+            queues.push(&mut seat.deque, task);
             scheduler.announce();
         }
         (seat, stop)

@@ -2,7 +2,13 @@
 
 use std::sync::Arc;
 
-use super::{Scheduler, Seat, bell::Bell, patience::Patience, queues::Filter, running};
+use super::{
+    Scheduler, Seat,
+    bell::Bell,
+    patience::{self, Patience, Stint},
+    queues::{Desk, Filter},
+    running,
+};
 use crate::task::block::Ready;
 
 /// How many tasks a worker runs from its newest work before it serves older work once, so that nothing starves.
@@ -14,16 +20,22 @@ impl Scheduler {
         let mut filter = Filter { flow: None, wanted: |_: &Ready| true };
         let mut search = Some(Patience::default());
         let mut next = None;
+        let mut stint = Stint::default();
         loop {
             if seat.streak >= STREAK {
                 seat.streak = 0;
                 let older = self.queues.draw(&mut seat, &mut filter, 0).or_else(|| self.queues.oldest(&seat));
                 self.prefer(&mut seat, older, &mut next);
             }
+            next = next.or_else(|| self.queues.newest(&mut seat));
+            if next.is_none() && stint.end_was_brisk() && self.lending.has_guests() {
+                seat.retired.flush();
+                patience::let_submitter_lead(self.settings.spin);
+            }
             let task = self.find(&mut seat, next.take(), &mut filter);
             // After the task is found, so that one submitted during a pause can't slip through.
             if self.pool.wants_seat_back() {
-                task.into_iter().for_each(|task| self.queues.push(&mut seat, task));
+                task.into_iter().for_each(|task| self.queues.push(&mut seat.deque, task));
                 break;
             }
             if let Some(task) = task {
@@ -31,6 +43,7 @@ impl Scheduler {
                     self.pool.stop_searching();
                     self.look_back();
                 }
+                stint.count_task();
                 (seat, next) = self.run(seat, task);
             } else {
                 seat.retired.flush();
@@ -55,7 +68,7 @@ impl Scheduler {
     #[inline]
     pub(super) fn prefer(&self, seat: &mut Seat, better: Option<Ready>, next: &mut Option<Ready>) {
         if let Some(better) = better {
-            next.replace(better).into_iter().for_each(|displaced| self.queues.push(seat, displaced));
+            next.replace(better).into_iter().for_each(|displaced| self.queues.push(&mut seat.deque, displaced));
             self.announce();
         }
     }
@@ -91,11 +104,15 @@ impl Scheduler {
         let mut seat = seat.expect("a wait inside a task ends with a seat");
         seat.streak += 1;
 
-        let mut ready = smallvec::SmallVec::<[Ready; 8]>::new();
-        done.finish(&mut seat.retired, |task| ready.push(task));
-        let next = if ready.last().is_some_and(|task| task.priority() == 0) { ready.pop() } else { None };
-        if !ready.is_empty() {
-            ready.into_iter().for_each(|task| self.queues.push(&mut seat, task));
+        let (Desk { retired, deque, .. }, mut next, mut queued) = (&mut *seat, None, false);
+        done.finish(retired, |task| {
+            let displaced = if task.priority() == 0 { next.replace(task) } else { Some(task) };
+            if let Some(task) = displaced {
+                self.queues.push(deque, task);
+                queued = true;
+            }
+        });
+        if queued {
             self.announce();
         }
         (seat, next)

@@ -13,7 +13,6 @@ use std::{
     sync::Arc,
 };
 
-use smallvec::SmallVec;
 use tasklane_core::{AccessMode, WorkerId};
 
 use super::{
@@ -214,10 +213,9 @@ impl Ready {
     }
 
     /// Releases the successors, passing on those that became ready, latest first. Joins finish here, in a loop.
-    #[inline]
+    #[inline(always)]
     pub(super) fn finish(self, failed: bool, retired: &mut Retired, mut ready: impl FnMut(Ready)) {
         retired.turn_to(&self);
-        let mut joins = SmallVec::<[Task; 4]>::new();
         let (mut task, mut failed) = (self.0, failed);
         loop {
             let awaited = task.links().flags() & flag::AWAITED != 0;
@@ -232,12 +230,12 @@ impl Ready {
                 if successor.links().release(1) {
                     match successor.links().flags() & flag::JOIN {
                         0 => ready(Ready(successor)),
-                        _ => joins.push(successor),
+                        _ => retired.joins.push(successor),
                     }
                 }
             }
             retired.push(task.slot(), awaited);
-            let Some(join) = joins.pop() else { return };
+            let Some(join) = retired.joins.pop() else { return };
             (task, failed) = (join, join.links().flags() & flag::DOOMED != 0);
         }
     }

@@ -3,7 +3,7 @@
 
 use std::{mem, ptr, sync::Arc};
 
-use super::block::Ready;
+use super::block::{Ready, Task};
 use crate::{
     flow::shared::Shared,
     platform::{
@@ -19,15 +19,22 @@ pub(crate) struct Retired {
     /// Keeps the flow alive through the flush that lets it end.
     flow: Option<Arc<Shared>>,
     slots: Vec<u32>,
+    /// Ready joins, while a task is being finished. Kept here for its capacity.
+    pub(super) joins: Vec<Task>,
 }
 
 impl Retired {
     #[inline]
     pub(crate) fn turn_to(&mut self, task: &Ready) {
         if !self.is_for(task.flow()) {
-            self.flush();
-            self.flow = Some(task.share_flow());
+            self.switch_to(task);
         }
+    }
+
+    #[inline(never)]
+    fn switch_to(&mut self, task: &Ready) {
+        self.flush();
+        self.flow = Some(task.share_flow());
     }
 
     #[inline]

@@ -42,6 +42,14 @@ pub(crate) struct Plan {
     pub(crate) flags: u8,
 }
 
+/// A task that is written, but has no edges yet.
+#[must_use = "a dropped `Draft` is a task that never runs"]
+pub(crate) struct Draft {
+    pub(crate) ticket: Ticket,
+    task: Task,
+    pub(crate) flags: u8,
+}
+
 /// The question of which tasks lead to one task. Its answers are kept in the slots' marks.
 #[derive(Clone, Copy)]
 pub(crate) struct Search {
@@ -107,7 +115,7 @@ impl Slab {
     }
 
     /// Makes the task being built follow this one.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn follow(&mut self, ticket: Ticket) {
         if let Some(slot) = self.slots.get_mut(ticket.slot as usize)
             && slot.generation == ticket.generation
@@ -134,31 +142,45 @@ impl Slab {
         true
     }
 
-    /// Builds a task behind the predecessors given so far. It also waits for the release of the `holds` that it returns.
+    /// Writes a task, which the caller must go on to [`launch`](Self::launch). It is never its own predecessor.
     ///
     /// # Safety
     ///
-    /// The flow will wait for the task before anything that the job borrows is gone, and the predecessors include every
-    /// earlier task that conflicts with it.
-    #[inline]
-    pub(crate) unsafe fn spawn<J: Job>(
-        &mut self,
-        plan: Plan,
-        job: J,
-        holds: u32,
-    ) -> (Ticket, impl Iterator<Item = Hold> + use<J>) {
+    /// The flow will wait for the task before anything that the job borrows is gone, and by its launch the predecessors
+    /// will include every earlier task that conflicts with it.
+    #[inline(always)]
+    pub(crate) unsafe fn draft(&mut self, plan: Plan, job: impl Job) -> Draft {
         let (ticket, task) = self.allocate();
         self.sequence += 1;
         // SAFETY: the block is unused, and the caller answers for the borrows.
         unsafe { task.fill(job, plan.priority, Identity { sequence: self.sequence, label: plan.label }) };
-        self.launch(task, plan.flags, holds);
-        (ticket, (0..holds).map(move |_| Hold(task)))
+        Draft { ticket, task, flags: plan.flags }
     }
 
-    fn launch(&mut self, task: Task, flags: u8, holds: u32) {
+    /// Starts a task behind the predecessors given so far. It also waits for the release of the `holds` that this returns.
+    #[inline(always)]
+    pub(crate) fn launch(
+        &mut self,
+        Draft { task, flags, .. }: Draft,
+        holds: u32,
+    ) -> impl Iterator<Item = Hold> + use<> {
         if self.link(task, flags, holds) {
             self.ready.push(Ready(task));
         }
+        (0..holds).map(move |_| Hold(task))
+    }
+
+    /// Drafts a task and launches it at once.
+    ///
+    /// # Safety
+    ///
+    /// As for [`draft`](Self::draft).
+    pub(crate) unsafe fn spawn(&mut self, plan: Plan, job: impl Job) -> Ticket {
+        // SAFETY: the caller's promise.
+        let draft = unsafe { self.draft(plan, job) };
+        let ticket = draft.ticket;
+        drop(self.launch(draft, 0));
+        ticket
     }
 
     /// Stands one task for all the predecessors given so far, building a join only if there are several.
@@ -196,7 +218,7 @@ impl Slab {
         self.flow.returns.give(&[join.slot()]);
     }
 
-    #[inline]
+    #[inline(always)]
     fn link(&mut self, task: Task, flags: u8, holds: u32) -> bool {
         if self.predecessors.len() > EDGES {
             self.funnel();
@@ -236,7 +258,7 @@ impl Slab {
         self.stamp += 1;
     }
 
-    #[inline]
+    #[inline(always)]
     fn allocate(&mut self) -> (Ticket, Task) {
         let slot = self.free.pop().unwrap_or_else(|| self.grow());
         if let Some(&later) = self.free.get(self.free.len().wrapping_sub(3)) {
@@ -244,8 +266,9 @@ impl Slab {
             self.slots[later as usize].task.prefetch();
         }
         self.live += 1;
-        let Slot { task, generation, .. } = self.slots[slot as usize];
-        (Ticket { slot, generation }, task)
+        let Slot { task, generation, mark } = &mut self.slots[slot as usize];
+        *mark = self.stamp;
+        (Ticket { slot, generation: *generation }, *task)
     }
 
     #[cold]
