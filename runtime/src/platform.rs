@@ -30,11 +30,21 @@ pub(crate) fn spawn(name: &str, stack_size: usize, main: impl FnOnce() + Send + 
 
 /// Asks for a cache line that will soon be written.
 #[inline(always)]
-pub(crate) fn prefetch<T>(_address: *const T) {
+pub(crate) fn prefetch_to_write<T>(_address: *const T) {
     #[cfg(all(target_arch = "x86_64", not(miri)))]
     // SAFETY: a prefetch reads nothing and never faults, whatever the address. Processors without this one ignore it.
     unsafe {
         std::arch::asm!("prefetchw [{}]", in(reg) _address, options(readonly, nostack, preserves_flags));
+    }
+}
+
+/// Asks for a cache line that will soon be read.
+#[inline(always)]
+pub(crate) fn prefetch_to_read<T>(_address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: as above.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch(_address.cast(), std::arch::x86_64::_MM_HINT_T1);
     }
 }
 

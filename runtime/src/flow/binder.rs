@@ -17,6 +17,7 @@ use crate::{
         tree::{AnyStash, NodeId},
     },
     per_worker::Stash,
+    platform::prefetch_to_read,
     settings::Settings,
     task::{block::Job, links::flag},
 };
@@ -79,6 +80,8 @@ impl<'g> Binder<'g> {
             Some((id, record, history)) if history.rights >= rights && claims.is_empty() => {
                 self.suspect |= history.name(*submission, WRITES);
                 uses.push((id, mode));
+                // The task will read it, and with many data it has probably left the caches.
+                prefetch_to_read::<Record>(&*record);
                 Some(record)
             }
             _ => self.plain_with_care(key.flow, key.index, key.generation, mode),

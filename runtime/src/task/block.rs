@@ -19,7 +19,7 @@ use super::{
     links::{Links, flag},
     retired::Retired,
 };
-use crate::{Error, data::record::Record, error::Label, flow::shared::Shared, platform::prefetch};
+use crate::{Error, data::record::Record, error::Label, flow::shared::Shared, platform::prefetch_to_write};
 
 /// What a task does, with the data that it was granted.
 pub(crate) trait Job: Send {
@@ -116,7 +116,7 @@ impl Task {
     /// Fetches the lines that hold the links, the header and a small job.
     #[inline]
     pub(super) fn prefetch(self) {
-        (0..3).for_each(|line| prefetch(self.0.as_ptr().wrapping_byte_add(64 * line)));
+        (0..3).for_each(|line| prefetch_to_write(self.0.as_ptr().wrapping_byte_add(64 * line)));
     }
 
     /// # Safety
