@@ -20,6 +20,7 @@ pub struct Backoff {
     step: u32,
 }
 
+#[cfg_attr(loom, expect(clippy::absurd_extreme_comparisons, reason = "a model has no steps"))]
 impl Backoff {
     /// Starts with the shortest pause.
     pub const fn new() -> Self {

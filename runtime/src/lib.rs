@@ -63,3 +63,8 @@ pub use {
     tasklane_collections as collections, tasklane_core as primitives,
     tasklane_core::WorkerId,
 };
+
+/// The manual's programs are tests.
+#[cfg(doctest)]
+#[doc = concat!(include_str!("../../README.md"), include_str!("../../docs/guide.md"))]
+struct Manual;

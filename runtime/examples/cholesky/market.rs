@@ -7,8 +7,10 @@ use tasklane::BoxError;
 
 use crate::{lower::Lower, memory};
 
-/// The parser's memory for each byte of a file with short lines.
-const PARSER_BYTES: f64 = 48.0;
+/// The file, and the copies made in decoding and tidying it.
+const COPIES: f64 = 4.0;
+/// The parser's memory for each line: 465 bytes, as measured on three million entries.
+const PARSER_BYTES: f64 = 480.0;
 /// Even a pipe is read no further than this.
 const LARGEST_FILE: u64 = 1 << 30;
 /// How far A(i,j) may be from A(j,i), relative to √|A(i,i) A(j,j)|. Rounding in the program that made them stays within it.
@@ -25,11 +27,12 @@ fn check_length(bytes: u64) -> Result<(), BoxError> {
     if bytes > LARGEST_FILE {
         Err(format!("the file is too big: the limit is {} GiB", LARGEST_FILE >> 30))?;
     }
-    memory::check(bytes as f64 * PARSER_BYTES, "the file")
+    memory::check(bytes as f64 * COPIES, "the file")
 }
 
 pub fn parse(bytes: &[u8], tile: usize) -> Result<Lower, BoxError> {
     let text = tidy(&encoding_rs::UTF_8.decode(bytes).0, tile)?;
+    memory::check(text.lines().count() as f64 * PARSER_BYTES, "the file")?;
     let entries = load_coo_from_matrix_market_str::<f64>(&text)
         .map_err(|error| format!("not valid Matrix Market: {}", error.message().trim()))?;
     // This adds up entries that are given more than once, as the format's users expect of assembled matrices.
