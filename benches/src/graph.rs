@@ -93,7 +93,8 @@ pub fn checksum(cells: &[Cell]) -> u64 {
     cells.iter().fold(0, |hash, cell| mix(hash ^ cell.0))
 }
 
-fn mix(hash: u64) -> u64 {
+/// One round of the work that tasks do.
+pub fn mix(hash: u64) -> u64 {
     let hash = hash.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
     hash ^ hash >> 29
 }

@@ -90,6 +90,19 @@ impl<const WORDS: usize> WorkerSet<WORDS> {
         members(self.bits().zip(other.bits()).map(|(ours, theirs)| ours & theirs))
     }
 
+    /// [`iter`](Self::iter) for a caller that knows that no worker is numbered `limit` or above. It reads only the words
+    /// that such workers need.
+    #[inline]
+    pub fn iter_within(&self, limit: usize) -> impl Iterator<Item = WorkerId> {
+        members(self.bits().take(limit.div_ceil(BITS)))
+    }
+
+    /// [`intersection`](Self::intersection), with a `limit` as for [`iter_within`](Self::iter_within).
+    #[inline]
+    pub fn intersection_within(&self, other: &Self, limit: usize) -> impl Iterator<Item = WorkerId> {
+        members(self.bits().zip(other.bits()).take(limit.div_ceil(BITS)).map(|(ours, theirs)| ours & theirs))
+    }
+
     fn locate(&self, worker: WorkerId) -> Option<(&AtomicU32, u32)> {
         Some((self.words.get(worker.index() / BITS)?, 1 << (worker.index() % BITS)))
     }

@@ -22,14 +22,18 @@ pub enum ErrorKind {
     Panicked,
     /// A task writes memory that another of its accesses also names.
     Aliased,
-    /// A handle or a task id belongs to another flow, or its datum was released.
+    /// A handle or a task id belongs to another flow, its datum was released, or a context was deleted.
     StaleHandle,
-    /// The datum is held by the submitter, or borrowed by a flow.
+    /// The datum is held by the submitter or borrowed by a flow, or the context has a hypervisor already.
     InUse,
     /// The [`Trigger`](crate::Trigger) of an event that a task waited for was dropped.
     EventDropped,
-    /// The flow was cancelled.
+    /// The flow was cancelled, or the task's context was deleted.
     Cancelled,
+    /// The task that should have written a datum was skipped, because one that it comes after failed.
+    Skipped,
+    /// The user's [`Policy`](crate::policy::Policy) lost the task.
+    FaultyPolicy,
     /// A wait reached its time limit.
     TimedOut,
     /// A wait could never have ended.

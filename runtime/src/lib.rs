@@ -26,14 +26,18 @@
 //! | name data and say how a task uses them | [`Handle`], [`access`], [`Reduction`] |
 //! | work on parts | [`Split`], [`Matrix`] |
 //! | keep state | [`Kept`], [`PerWorker`] |
+//! | divide the workers, and choose the order of tasks | [`Context`], [`policy`], [`hypervisor`] |
 //! | handle failure | [`Error`] |
 
 pub mod access;
+mod context;
 mod data;
 mod error;
 mod flow;
+pub mod hypervisor;
 mod per_worker;
 mod platform;
+pub mod policy;
 mod runtime;
 mod schedule;
 mod settings;
@@ -41,6 +45,12 @@ mod task;
 
 pub use {
     access::{list::each, reduce::Reduction},
+    context::{
+        Context, Counters, Deletion, Loan,
+        builder::ContextBuilder,
+        current::current_context,
+        observer::{Observation, Observer, TaskInfo},
+    },
     data::{
         datum::Datum,
         handle::{Handle, ReadOnly, Writable},

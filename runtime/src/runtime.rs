@@ -4,10 +4,10 @@ use std::{
     fmt,
     marker::PhantomData,
     panic::{self, AssertUnwindSafe},
-    sync::Arc,
+    sync::{Arc, Weak},
 };
 
-use crate::{Builder, Error, Flow, Kept, Matrix, MatrixBuf, schedule::Scheduler, settings::Settings};
+use crate::{Builder, Error, Flow, Kept, Matrix, MatrixBuf, WorkerId, schedule::Scheduler, settings::Settings};
 
 /// A set of workers. Clones are cheap and share them; they stop when the last clone and the last flow are gone.
 ///
@@ -27,6 +27,15 @@ pub struct Runtime(Arc<Owner>);
 /// The threads share the scheduler too, so its own count can't tell when users are done with it.
 struct Owner(Arc<Scheduler>);
 
+/// The scheduler's way back to its runtime.
+pub(crate) struct WeakRuntime(Weak<Owner>);
+
+impl WeakRuntime {
+    pub(crate) fn upgrade(&self) -> Option<Runtime> {
+        self.0.upgrade().map(Runtime)
+    }
+}
+
 impl Drop for Owner {
     fn drop(&mut self) {
         self.0.stop();
@@ -45,9 +54,9 @@ impl Runtime {
     }
 
     pub(crate) fn start(settings: Settings) -> Result<Self, Error> {
-        let owner = Owner(Scheduler::new(settings));
-        owner.0.start()?;
-        Ok(Self(Arc::new(owner)))
+        let runtime = Self(Arc::new_cyclic(|owner| Owner(Scheduler::new(settings, WeakRuntime(owner.clone())))));
+        runtime.scheduler().start()?;
+        Ok(runtime)
     }
 
     pub(crate) fn scheduler(&self) -> &Arc<Scheduler> {
@@ -59,7 +68,14 @@ impl Runtime {
         self.scheduler().settings.workers
     }
 
+    /// The CPU to which a worker is pinned. It is none unless the runtime was built with [`pin`](Builder::pin).
+    pub fn cpu(&self, worker: WorkerId) -> Option<usize> {
+        self.scheduler().cpu(worker)
+    }
+
     /// Opens a flow whose tasks and data may borrow from the caller, and waits for them all before it returns.
+    ///
+    /// The flow is in the thread's [current context](crate::current_context), or else the default one.
     ///
     /// Any number of threads may do this at once, and so may a task, over its own arguments. If `program` panics, the
     /// tasks that haven't started are cancelled, and the panic goes on once the others are over.
@@ -86,7 +102,8 @@ impl Runtime {
     /// Opens a flow that borrows nothing, and so can be stored and sent to other threads.
     ///
     /// Dropping it waits for its tasks and discards their errors: call [`wait`](Flow::wait) first to see them, or
-    /// [`cancel`](Flow::cancel) to be quick.
+    /// [`cancel`](Flow::cancel) to be quick. It cancels them instead if a panic drops it, or if waiting would be a
+    /// deadlock.
     pub fn flow(&self) -> Flow<'static, 'static> {
         Flow::owned(self)
     }

@@ -2,7 +2,7 @@
 
 use std::{env, ffi::OsString, num::NonZero, ops::RangeInclusive, thread, time::Duration};
 
-use crate::{Error, ErrorKind, Runtime};
+use crate::{Error, ErrorKind, Runtime, policy::Builtin};
 
 /// The capacity of the worker collections.
 pub(crate) const MAX_WORKERS: usize = 1024;
@@ -21,6 +21,8 @@ pub(crate) struct Settings {
     pub(crate) stack_size: usize,
     pub(crate) spin: Duration,
     pub(crate) helping: bool,
+    pub(crate) pin: bool,
+    pub(crate) policy: Builtin,
 }
 
 /// Settings for a new [`Runtime`]. Each one that isn't given here comes from its environment variable, or else is the
@@ -39,6 +41,8 @@ pub struct Builder {
     stack_size: Option<usize>,
     spin_micros: Option<usize>,
     helping: Option<usize>,
+    pin: Option<usize>,
+    policy: Option<Builtin>,
 }
 
 impl Builder {
@@ -72,6 +76,20 @@ impl Builder {
         Self { helping: Some(helping.into()), ..self }
     }
 
+    /// Whether each worker is kept on one CPU of the inherited mask (`TASKLANE_PIN`, 1 or 0). By default it isn't.
+    ///
+    /// Workers take one thread of every core before they share any, socket by socket. A submitter is pinned only while it
+    /// waits and runs tasks. Pinning needs Linux.
+    pub fn pin(self, pin: bool) -> Self {
+        Self { pin: Some(pin.into()), ..self }
+    }
+
+    /// The policy of the default context, and of any other that isn't given one (`TASKLANE_POLICY`, by name). By default
+    /// it is work stealing.
+    pub fn policy(self, policy: Builtin) -> Self {
+        Self { policy: Some(policy), ..self }
+    }
+
     /// Starts the runtime.
     pub fn build(self) -> Result<Runtime, Error> {
         Runtime::start(self.resolve(|variable| env::var_os(variable))?)
@@ -100,7 +118,14 @@ impl Builder {
         let window = choose("window", self.window, "TASKLANE_WINDOW", 1..=1 << 24)?;
         let stack_size = choose("stack_size", self.stack_size, "TASKLANE_STACK_SIZE", 64 << 10..=1 << 30)?;
         let spin = choose("spin, in microseconds,", self.spin_micros, "TASKLANE_SPIN_US", 0..=1_000_000)?;
+        let policy = environment("TASKLANE_POLICY").filter(|text| !text.is_empty()).map(|text| {
+            let refuse =
+                |fault| Error::new(ErrorKind::InvalidSetting, format!("TASKLANE_POLICY is {text:?}, but {fault}"));
+            text.to_string_lossy().parse().map_err(refuse)
+        });
         Ok(Settings {
+            pin: choose("pin", self.pin, "TASKLANE_PIN", 0..=1)? == Some(1),
+            policy: self.policy.or(policy.transpose()?).unwrap_or_default(),
             workers,
             window: window.unwrap_or(WINDOW.max(64 * workers)),
             stack_size: stack_size.unwrap_or(STACK_SIZE),
@@ -126,18 +151,30 @@ mod tests {
             ("TASKLANE_STACK_SIZE", ""),
             ("TASKLANE_SPIN_US", "0"),
             ("TASKLANE_HELPING", "0"),
+            ("TASKLANE_PIN", "1"),
+            ("TASKLANE_POLICY", "Shuffle:3"),
         ];
-        let expected = Settings { workers: 5, window: 7, stack_size: STACK_SIZE, spin: Duration::ZERO, helping: false };
+        let expected = Settings {
+            workers: 5,
+            window: 7,
+            stack_size: STACK_SIZE,
+            spin: Duration::ZERO,
+            helping: false,
+            pin: true,
+            policy: Builtin::Shuffle { seed: 3 },
+        };
         assert_eq!(resolve(Builder::default().workers(5), &variables).unwrap(), expected);
     }
 
     #[test]
     fn a_bad_variable_is_named_with_its_value() {
-        for name in ["WORKERS", "WINDOW", "STACK_SIZE", "SPIN_US", "HELPING"].map(|name| format!("TASKLANE_{name}")) {
+        for name in ["WORKERS", "WINDOW", "STACK_SIZE", "SPIN_US", "HELPING", "PIN", "POLICY"]
+            .map(|name| format!("TASKLANE_{name}"))
+        {
             for text in ["many", "-1", "1.5", "99999999999"] {
                 let error = resolve(Builder::default().workers(1), &[(&name, text)]).unwrap_err();
                 assert_eq!(error.kind(), ErrorKind::InvalidSetting);
-                assert!(error.to_string().starts_with(&format!("{name} is {text:?}; give")), "{error}");
+                assert!(error.to_string().starts_with(&format!("{name} is {text:?}")), "{error}");
             }
         }
     }

@@ -22,13 +22,55 @@ fn in_child(wrapper: &[&str], variables: &[(&str, &str)]) -> bool {
     false
 }
 
+#[cfg(target_os = "linux")]
+fn allowed() -> String {
+    let status = std::fs::read_to_string("/proc/thread-self/status").unwrap();
+    status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:")).unwrap().trim().to_owned()
+}
+
+#[cfg(target_os = "linux")]
+fn check_pinning() {
+    let (runtime, inherited) = (Runtime::builder().workers(3).pin(true).build().unwrap(), allowed());
+    let own_cpu = || runtime.cpu(tasklane::current_worker().unwrap()).unwrap().to_string();
+    let body = |()| {
+        assert_eq!(allowed(), own_cpu());
+        runtime
+            .scope(|flow| (0..4).for_each(|_| _ = flow.task(()).run(|()| assert_eq!(allowed(), own_cpu()))))
+            .unwrap();
+        assert_eq!(allowed(), own_cpu());
+    };
+    runtime.scope(|flow| (0..200).for_each(|_| _ = flow.task(()).run(body))).unwrap();
+    assert_eq!(allowed(), inherited);
+
+    let last = tasklane::WorkerId::new(2);
+    let lent = runtime.context("last").workers([last]).build().unwrap().lend(|loan| {
+        assert_eq!(loan.cpus(), [runtime.cpu(last).unwrap()]);
+        thread::spawn(allowed).join().unwrap()
+    });
+    assert_eq!((lent.unwrap(), allowed()), (runtime.cpu(last).unwrap().to_string(), inherited));
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn pinned_workers_each_keep_to_one_cpu_and_the_submitter_gets_its_mask_back() {
+    check_pinning();
+    assert_eq!(Runtime::builder().pin(false).build().unwrap().cpu(tasklane::WorkerId::new(0)), None);
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn pinning_stays_within_the_inherited_mask() {
+    let core = allowed().rsplit(['-', ',']).next().unwrap().to_owned();
+    if in_child(&["taskset", "-c", &core], &[]) {
+        check_pinning();
+        let runtime = Runtime::builder().workers(2).pin(true).build().unwrap();
+        assert_eq!([0, 1].map(|worker| runtime.cpu(tasklane::WorkerId::new(worker))), [core.parse().ok(); 2]);
+    }
+}
+
 #[test]
 #[cfg(target_os = "linux")]
 fn it_works_under_taskset_on_one_core() {
-    let allowed = || {
-        let status = std::fs::read_to_string("/proc/thread-self/status").unwrap();
-        status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:")).unwrap().trim().to_owned()
-    };
     let core = allowed().split(['-', ',']).next().unwrap().to_owned();
     if in_child(&["taskset", "-c", &core], &[]) {
         assert_eq!(Runtime::new().unwrap().workers(), 1);

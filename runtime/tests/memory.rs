@@ -4,9 +4,10 @@
 use std::{
     alloc::{GlobalAlloc, Layout, System},
     sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    time::Duration,
 };
 
-use tasklane::{Reduction, Runtime, Split, each};
+use tasklane::{Deletion, Event, Reduction, Runtime, Split, each};
 
 struct Counting;
 
@@ -61,6 +62,28 @@ fn memory_does_not_grow_with_the_tasks_submitted() {
         flow.task((temporary.read(), cells[0].commute(), cells[1].reduce(&sum))).run(|_| ());
         flow.release(temporary).unwrap();
         flow.task(flow.chunks(slice, Split::Parts(2 + round % 2)).unwrap()[0].update()).run(|_| ());
+    });
+    flow.wait().unwrap();
+
+    // Nor with the times that the submitter asks for a datum, whether it gets it or not.
+    let (chunk, (event, trigger)) = (flow.chunks(slice, Split::Parts(2)).unwrap()[0], Event::new());
+    flow.task(slice.read()).run(|_| ());
+    flow.task(cells[0].update()).after_event(&event).run(|_| ());
+    allocations(|round| {
+        flow.task(chunk.read()).run(|_| ());
+        drop(flow.update(slice).unwrap());
+        assert!(round % 20 > 0 || flow.read_timeout(cells[0], Duration::ZERO).is_err());
+    });
+    trigger.complete();
+
+    // Nor with the contexts that have come and gone.
+    let runtime = flow.runtime();
+    allocations(|round| {
+        if round % 20 == 0 {
+            let context = runtime.context("brief").all_workers().build().unwrap();
+            flow.task(()).context(&context).run(|()| ());
+            context.delete(Deletion::Drain, &runtime.default_context()).unwrap();
+        }
     });
     flow.wait().unwrap();
 }

@@ -11,7 +11,7 @@ use std::{
     ops::{Deref, Range},
     panic::Location,
     ptr::NonNull,
-    sync::{Once, OnceLock},
+    sync::{Arc, Once, OnceLock},
 };
 
 use super::{
@@ -22,7 +22,8 @@ use crate::{
     Error,
     error::{Line, contain},
     platform::Mutex,
-    schedule::running::Absence,
+    schedule::{bell::Bell, running::Absence},
+    task::ready::Ready,
 };
 
 /// A part's place in its root.
@@ -71,24 +72,48 @@ pub(crate) type Initialiser<'s> = Box<dyn FnOnce() -> Result<Memory, Error> + Se
 /// A root's memory.
 struct Source {
     memory: OnceLock<Result<Memory, Error>>,
-    initialiser: Mutex<Option<Initialiser<'static>>>,
+    making: Mutex<Making>,
     location: &'static Location<'static>,
+}
+
+#[derive(Default)]
+struct Making {
+    /// Whoever takes it makes the memory, and then wakes those who have queued meanwhile.
+    initialiser: Option<Initialiser<'static>>,
+    /// Tasks that have yet to start, and so need no thread.
+    tasks: Vec<Ready>,
+    /// Threads that were past that point.
+    threads: Vec<Arc<Bell<()>>>,
 }
 
 impl Source {
     fn memory(&self) -> Result<&Memory, Error> {
-        let memory = self.memory.get().unwrap_or_else(|| {
-            let Some(initialiser) = self.initialiser.lock().take() else {
-                // Another task is making it, and may need this worker to finish.
-                let _absence = Absence::begin();
-                return self.memory.wait();
-            };
-            let made = contain(initialiser).map_err(|error| {
+        loop {
+            match self.memory.get() {
+                Some(memory) => return memory.as_ref().map_err(Error::clone),
+                None => self.make_or_wait(),
+            }
+        }
+    }
+
+    fn make_or_wait(&self) {
+        let mut making = self.making.lock();
+        if let Some(initialiser) = making.initialiser.take() {
+            drop(making);
+            _ = self.memory.set(contain(initialiser).map_err(|error| {
                 error.prefixed(format_args!("needed the datum declared at {}, whose initialiser", Line(self.location)))
-            });
-            self.memory.get_or_init(|| made)
-        });
-        memory.as_ref().map_err(Error::clone)
+            }));
+            let Making { tasks, threads, .. } = mem::take(&mut *self.making.lock());
+            tasks.into_iter().for_each(|task| task.share_flow().scheduler.repost(task));
+            threads.iter().for_each(|thread| thread.ring());
+        } else if self.memory.get().is_none() {
+            let bell = Arc::new(Bell::new());
+            making.threads.push(bell.clone());
+            drop(making);
+            // The initialiser may need this worker to finish.
+            let _absence = Absence::begin();
+            bell.sleep(None);
+        }
     }
 }
 
@@ -127,6 +152,30 @@ impl Record {
         (self.rectangle.rows.len(), self.rectangle.columns.len())
     }
 
+    fn source(&self) -> &Source {
+        self.root().source.as_ref().expect("a root has a source")
+    }
+
+    /// Whether the memory exists, or has failed to.
+    pub(crate) fn is_made(&self) -> bool {
+        self.source().memory.get().is_some()
+    }
+
+    /// The root, if its initialiser is running.
+    pub(crate) fn being_made(&self) -> Option<RecordRef> {
+        (!self.is_made() && self.source().making.lock().initialiser.is_none()).then(|| RecordRef(self.root().into()))
+    }
+
+    /// Keeps a task until the initialiser has returned, or gives it back if it has.
+    pub(crate) fn queue_behind_maker(&self, task: Ready) -> Option<Ready> {
+        let mut making = self.source().making.lock();
+        if self.is_made() {
+            return Some(task);
+        }
+        making.tasks.push(task);
+        None
+    }
+
     /// Makes sure that the memory exists. This may run the user's initialiser.
     #[inline]
     pub(crate) fn materialise(&self) -> Result<(), Error> {
@@ -135,8 +184,7 @@ impl Record {
 
     #[cold]
     fn place(&self) -> Result<(), Error> {
-        let &Memory { region: whole, element_size, .. } =
-            self.root().source.as_ref().expect("a root has a source").memory()?;
+        let &Memory { region: whole, element_size, .. } = self.source().memory()?;
         let ((rows, columns), corner) = (self.shape(), &self.rectangle);
         // An empty part may begin beyond the memory.
         let offset =
@@ -185,7 +233,7 @@ pub(crate) struct RecordBox(RecordRef);
 impl RecordBox {
     pub(crate) fn present(memory: Memory, location: &'static Location<'static>) -> Self {
         let shape = (memory.region.rows, memory.region.columns);
-        Self::root(shape, Source { memory: OnceLock::from(Ok(memory)), initialiser: Mutex::default(), location })
+        Self::root(shape, Source { memory: OnceLock::from(Ok(memory)), making: Mutex::default(), location })
     }
 
     /// # Safety
@@ -198,7 +246,14 @@ impl RecordBox {
     ) -> Self {
         // SAFETY: only the lifetime changes, and the caller answers for it.
         let initialiser = unsafe { mem::transmute::<Initialiser<'s>, Initialiser<'static>>(initialiser) };
-        Self::root(shape, Source { memory: OnceLock::new(), initialiser: Mutex::new(Some(initialiser)), location })
+        Self::root(
+            shape,
+            Source {
+                memory: OnceLock::new(),
+                making: Mutex::new(Making { initialiser: Some(initialiser), ..Making::default() }),
+                location,
+            },
+        )
     }
 
     fn root((rows, columns): (usize, usize), source: Source) -> Self {

@@ -5,7 +5,10 @@ use std::{
     borrow::Cow,
     ops::{Index, IndexMut},
     panic::Location,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
 };
 
 use super::{
@@ -15,8 +18,9 @@ use super::{
 };
 use crate::{
     Error, ErrorKind,
-    error::Line,
+    error::{Line, contain},
     flow::history::{Group, History},
+    task::slab::Ticket,
 };
 
 /// A datum or a part, by its place in the tree.
@@ -48,6 +52,8 @@ pub(crate) struct Details {
     pub(crate) name: Option<Cow<'static, str>>,
     pub(crate) group: Option<Group>,
     pub(crate) scratch: Option<AnyStash>,
+    /// For a declared root: the join behind the task that makes it for a timed wait.
+    pub(crate) maker: Ticket,
     origin: Origin,
     splits: Vec<Grid>,
 }
@@ -72,6 +78,7 @@ pub(crate) struct Remains {
 }
 
 pub(crate) struct Tree {
+    /// In every key. No other tree ever has it, not even a later one of the same flow.
     flow: u64,
     nodes: Vec<Node>,
     details: Vec<Details>,
@@ -79,8 +86,30 @@ pub(crate) struct Tree {
 }
 
 impl Tree {
-    pub(crate) fn new(flow: u64) -> Self {
-        Self { flow, nodes: Vec::new(), details: Vec::new(), vacant: Vec::new() }
+    pub(crate) fn new() -> Self {
+        static IDS: AtomicU64 = AtomicU64::new(0);
+        Self { flow: IDS.fetch_add(1, Relaxed), nodes: Vec::new(), details: Vec::new(), vacant: Vec::new() }
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.nodes.is_empty()
+    }
+
+    /// Drops the data one by one, so that a destructor that panics neither unwinds nor stops the others.
+    pub(crate) fn destroy(self) -> Result<(), Error> {
+        let outcomes = self.nodes.into_iter().zip(self.details).map(|(node, Details { scratch, origin, .. })| {
+            contain(|| Ok(drop(scratch))).and(contain(|| Ok(drop(node)))).map_err(|error| match origin {
+                Origin::Root(location) => {
+                    error.prefixed(format_args!("the datum from {} had a destructor that", Line(location)))
+                }
+                Origin::Part { .. } => error.prefixed("a scratch buffer had a destructor that"),
+            })
+        });
+        outcomes.fold(Ok(()), Result::and)
+    }
+
+    pub(crate) fn forget_makers(&mut self) {
+        self.details.iter_mut().for_each(|details| details.maker = Ticket::NONE);
     }
 
     #[inline]
@@ -130,13 +159,16 @@ impl Tree {
     }
 
     pub(crate) fn plant(&mut self, record: RecordBox, location: &'static Location<'static>) -> Key {
-        let id = self.insert(record, Origin::Root(location), History::of_root());
+        let id = self.insert(record, Origin::Root(location));
         self.key(id)
     }
 
-    fn insert(&mut self, record: RecordBox, origin: Origin, history: History) -> NodeId {
-        let (record, details) =
-            (Some(record), Details { name: None, group: None, scratch: None, origin, splits: Vec::new() });
+    fn insert(&mut self, record: RecordBox, origin: Origin) -> NodeId {
+        let history = History::new(matches!(origin, Origin::Root(_)), !record.is_made());
+        let (record, details) = (
+            Some(record),
+            Details { name: None, group: None, scratch: None, maker: Ticket::NONE, origin, splits: Vec::new() },
+        );
         if let Some(id) = self.vacant.pop() {
             let node = &mut self.nodes[id.0 as usize];
             (node.record, node.history, self.details[id.0 as usize]) = (record, history, details);
@@ -170,7 +202,7 @@ impl Tree {
         let parts = places.map(|(row, column)| {
             let rectangle = Rectangle { rows: rows[row]..rows[row + 1], columns: columns[column]..columns[column + 1] };
             let origin = Origin::Part { parent, row: row as u32, column: is_matrix.then_some(column as u32) };
-            self.insert(self.record_box(parent).part(rectangle, brood), origin, History::of_part())
+            self.insert(self.record_box(parent).part(rectangle, brood), origin)
         });
         let parts: Vec<_> = parts.collect();
         self.details(parent).splits.push(Grid { rows, columns, parts: parts.clone() });
@@ -222,7 +254,8 @@ impl Tree {
         let root = self.record(family[0]);
         let nodes = family.iter().map(|&id| {
             let (node, details) = (&mut self.nodes[id.0 as usize], &mut self.details[id.0 as usize]);
-            (node.history, details.splits, details.name) = (History::of_part(), Vec::new(), None);
+            node.history.clear();
+            (details.splits, details.name) = (Vec::new(), None);
             node.generation += 1;
             // A node whose generations have run out is left vacant, so that no old key ever matches again.
             if node.generation != u32::MAX {

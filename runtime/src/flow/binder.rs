@@ -19,7 +19,10 @@ use crate::{
     per_worker::Stash,
     platform::prefetch_to_read,
     settings::Settings,
-    task::{block::Job, links::flag},
+    task::{
+        block::Job,
+        links::flag::{self, Flags},
+    },
 };
 
 /// Turns handles into records, and gets each the rights that its access needs.
@@ -31,7 +34,7 @@ pub struct Binder<'g> {
     fault: Option<Error>,
     /// Whether the accesses may conflict: a node was named twice, or rights moved, as they must if two nodes overlap.
     suspect: bool,
-    flags: u8,
+    flags: Flags,
 }
 
 impl<'g> Binder<'g> {
@@ -53,7 +56,7 @@ impl<'g> Binder<'g> {
     }
 
     #[cold]
-    pub(super) fn refuse(&mut self, fault: Error) {
+    fn refuse(&mut self, fault: Error) {
         self.fault.get_or_insert(fault);
     }
 
@@ -61,6 +64,7 @@ impl<'g> Binder<'g> {
     fn enlist(&mut self, key: Key, mode: AccessMode) -> Option<NodeId> {
         let id = self.find(key)?;
         self.graph.uses.push((id, mode));
+        self.flags |= self.graph.data[id].flags;
         self.suspect |= self.graph.data[id].name(self.graph.submission, mode.writes());
         if !self.graph.claims.is_empty()
             && let Err(fault) = self.graph.check_claims(id, mode)
@@ -79,6 +83,7 @@ impl<'g> Binder<'g> {
         match data.open(key) {
             Some((id, record, history)) if history.rights >= rights && claims.is_empty() => {
                 self.suspect |= history.name(*submission, WRITES);
+                self.flags |= history.flags;
                 uses.push((id, mode));
                 // The task will read it, and with many data it has probably left the caches.
                 prefetch_to_read::<Record>(&*record);
@@ -163,7 +168,7 @@ impl<'g> Binder<'g> {
 
     /// Returns the task's flags if no access is at fault, and every one of them has its rights.
     #[inline(always)]
-    pub(super) fn finish(self) -> Result<u8, Error> {
+    pub(super) fn finish(self) -> Result<Flags, Error> {
         match self.fault {
             Some(fault) => Err(fault),
             None if self.suspect => self.graph.check_aliasing().map(|()| self.flags),
@@ -176,21 +181,25 @@ impl Graph {
     #[inline(never)]
     fn check_aliasing(&mut self) -> Result<(), Error> {
         self.uses.sort_by_key(|&(id, _)| id);
-        let repeats = self.uses.array_windows().any(|[a, b]| a.0 == b.0 && a.1.conflicts_with(b.1));
+        let repeat = self.uses.array_windows().find(|[a, b]| a.0 == b.0 && a.1.conflicts_with(b.1)).copied();
         let has_rights = |&(id, mode): &(NodeId, AccessMode)| match Rights::to(mode) {
             Rights::Group => self.data[id].rights == Rights::Group,
             rights => self.data[id].rights >= rights,
         };
-        if repeats || !self.uses.iter().all(has_rights) { Err(self.explain_aliasing()) } else { Ok(()) }
+        let overlap = || {
+            let loser = *self.uses.iter().find(|access| !has_rights(access))?;
+            let clashes = |&&(id, mode): &&(NodeId, AccessMode)| {
+                id != loser.0
+                    && mode.conflicts_with(loser.1)
+                    && self.data.record(id).overlaps(&self.data.record(loser.0))
+            };
+            Some([loser, *self.uses.iter().find(clashes).expect("only a conflict takes rights away")])
+        };
+        repeat.or_else(overlap).map_or(Ok(()), |pair| Err(self.explain_aliasing(pair)))
     }
 
     #[cold]
-    fn explain_aliasing(&self) -> Error {
-        let mut pairs =
-            self.uses.iter().enumerate().flat_map(|(at, a)| self.uses[at + 1..].iter().map(move |b| (*a, *b)));
-        let ((first, first_mode), (second, second_mode)) = pairs
-            .find(|&(a, b)| a.1.conflicts_with(b.1) && self.data.record(a.0).overlaps(&self.data.record(b.0)))
-            .expect("only a conflict takes rights away");
+    fn explain_aliasing(&self, [(first, first_mode), (second, second_mode)]: [(NodeId, AccessMode); 2]) -> Error {
         let (datum, other) = (self.data.describe(first), self.data.describe(second));
         let message = match first == second {
             true => format!("takes {datum} with both {first_mode}() and {second_mode}(); pass it once, with update()"),

@@ -8,27 +8,27 @@ use super::{
     Submitter,
     binder::Binder,
     event::Event,
+    extras::Extras,
     history::{Graph, Rights},
     shared::Shared,
 };
 use crate::{
-    BoxError, Error, ErrorKind,
+    BoxError, Context, Error,
     access::{Access, View, bind::Grant},
     data::record::Record,
     error::Label,
     task::{
-        block::Job,
-        links::flag,
-        slab::{Draft, Plan},
+        block::{Job, Plan},
+        slab::Draft,
     },
 };
 
 /// Names a submitted task, so that a later one of the same flow can come [`after`](TaskBuilder::after) it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TaskId {
-    flow: u64,
-    sequence: u64,
-    slot: u32,
+    pub(super) flow: u64,
+    pub(super) sequence: u64,
+    pub(super) slot: u32,
 }
 
 /// A task that is yet to be given its body. [`Flow::task`](crate::Flow::task) makes one.
@@ -47,15 +47,9 @@ pub struct TaskBuilder<'f, 's, A> {
     accesses: A,
     label: Label,
     priority: i32,
-    order: Option<Box<Order>>,
+    flops: u64,
+    extras: Option<Box<Extras>>,
     scope: PhantomData<fn(&'s ()) -> &'s ()>,
-}
-
-/// What a task waits for besides its data. Few tasks have any, so it is out of line, in a box that the flow reuses.
-#[derive(Default)]
-pub(super) struct Order {
-    tasks: Vec<TaskId>,
-    events: Vec<Event>,
 }
 
 impl<'f, 's, A: Access<'s>> TaskBuilder<'f, 's, A> {
@@ -63,7 +57,7 @@ impl<'f, 's, A: Access<'s>> TaskBuilder<'f, 's, A> {
     #[inline]
     pub(super) fn new(submitter: &'f Submitter, accesses: A) -> Self {
         let label = Label { name: None, location: Location::caller() };
-        Self { submitter, accesses, label, priority: 0, order: None, scope: PhantomData }
+        Self { submitter, accesses, label, priority: 0, flops: 0, extras: None, scope: PhantomData }
     }
 
     /// What errors call it, besides its source line.
@@ -83,18 +77,43 @@ impl<'f, 's, A: Access<'s>> TaskBuilder<'f, 's, A> {
 
     /// Starts only after an earlier task of this flow has finished, and is skipped if that one fails or is skipped.
     pub fn after(mut self, task: TaskId) -> Self {
-        self.order().tasks.push(task);
+        self.extras().tasks.push(task);
         self
     }
 
     /// Starts only after the event has been completed, and fails if its trigger is dropped instead.
     pub fn after_event(mut self, event: &Event) -> Self {
-        self.order().events.push(event.clone());
+        self.extras().events.push(event.clone());
         self
     }
 
-    fn order(&mut self) -> &mut Order {
-        self.order.get_or_insert_with(|| self.submitter.spare_order.take().unwrap_or_default())
+    /// Runs in this context instead of the flow's. Dependencies hold across contexts.
+    pub fn context(mut self, context: &Context) -> Self {
+        self.extras().context = Some(context.domain.clone());
+        self
+    }
+
+    /// Runs on this worker, which must be in the task's context. If it is removed, the task waits for its return.
+    pub fn worker(mut self, worker: WorkerId) -> Self {
+        self.extras().tie = Some(worker);
+        self
+    }
+
+    /// How much work it is, for the context's [counters](Context::counters) and the [hypervisor](crate::hypervisor).
+    #[inline]
+    pub fn flops(mut self, flops: u64) -> Self {
+        self.flops = flops;
+        self
+    }
+
+    /// Gives it a number that observers see. A hypervisor [acts](crate::hypervisor::OnMark) as soon as such a task ends.
+    pub fn mark(mut self, mark: u32) -> Self {
+        self.extras().mark = Some(mark);
+        self
+    }
+
+    fn extras(&mut self) -> &mut Extras {
+        self.extras.get_or_insert_with(|| self.submitter.spare_extras.take().unwrap_or_default())
     }
 
     /// Submits the task. It starts as soon as it can, and a panic in it is a failure that a wait reports.
@@ -112,24 +131,26 @@ impl<'f, 's, A: Access<'s>> TaskBuilder<'f, 's, A> {
         self,
         body: impl for<'a> FnOnce(<A as View<'a>>::Out) -> Result<(), BoxError> + Send + 's,
     ) -> TaskId {
-        let Self { submitter, accesses, label, priority, order, .. } = self;
+        let Self { submitter, accesses, label, priority, flops, extras, .. } = self;
         let (flow, mut graph) = (&*submitter.shared, submitter.graph.borrow_mut());
 
         let mut binder = Binder::new(&mut graph, &flow.scheduler.settings, label.location);
         let grant = accesses.bind(&mut binder);
-        if let Some(order) = &order {
-            order.check(flow, &mut binder);
-        }
-        match (binder.finish(), grant) {
+        let admit = || match &extras {
+            None => flow.scheduler.admit(&flow.home, submitter.shard),
+            Some(extras) => submitter.admit_with(extras),
+        };
+        match (binder.finish().and_then(|flags| admit().map(|()| flags)), grant) {
             (Ok(flags), Some(grant)) => {
                 let job = Body::<A, _> { grant, body: Some(body), accesses: PhantomData };
                 // SAFETY: the job lives for `'s`, which the flow's end is within, and its accesses are in `uses`, each
-                // with its rights, so the histories give every earlier task that conflicts.
-                let draft = unsafe { graph.tasks.draft(Plan { label, priority, flags }, job) };
+                // with its rights, so the histories give every earlier task that conflicts. It has been admitted.
+                let draft = unsafe { graph.tasks.draft(Plan { label, priority, flops, flags }, job) };
                 let id = graph.identify(flow, &draft);
-                match order {
+                match extras {
                     None => graph.launch(draft),
-                    Some(order) => submitter.spare_order.set(Some(graph.launch_in_order(flow, draft, order))),
+                    // SAFETY: it was admitted with them just now.
+                    Some(extras) => unsafe { submitter.launch_with(&mut graph, draft, extras) },
                 }
                 submitter.dispatch(graph);
                 id
@@ -139,15 +160,6 @@ impl<'f, 's, A: Access<'s>> TaskBuilder<'f, 's, A> {
                 submitter.dispatch(graph);
                 id
             }
-        }
-    }
-}
-
-impl Order {
-    fn check(&self, flow: &Shared, binder: &mut Binder<'_>) {
-        if self.tasks.iter().any(|task| task.flow != flow.id) {
-            let fault = "comes after a task of another flow; order two flows with an Event";
-            binder.refuse(Error::new(ErrorKind::StaleHandle, fault));
         }
     }
 }
@@ -164,24 +176,11 @@ impl Graph {
         drop(self.tasks.launch(draft, 0));
     }
 
-    /// Returns the order, emptied.
-    fn launch_in_order(&mut self, flow: &Shared, mut draft: Draft, mut order: Box<Order>) -> Box<Order> {
-        for task in order.tasks.drain(..) {
-            if !self.tasks.follow_explicitly(task.slot, task.sequence) && flow.has_lost(task.sequence) {
-                draft.flags |= flag::DOOMED;
-            }
-        }
-        self.enter_histories(&draft);
-        let holds = self.tasks.launch(draft, order.events.len() as u32);
-        order.events.drain(..).zip(holds).for_each(|(event, hold)| event.detain(flow, hold));
-        order
-    }
-
     #[cold]
     fn launch_rejection(&mut self, flow: &Shared, label: Label, fault: Error) -> TaskId {
         let job = self.reject(fault);
         // SAFETY: the job touches no elements, and borrows nothing.
-        let draft = unsafe { self.tasks.draft(Plan { label, priority: 0, flags: flag::CHORE }, job) };
+        let draft = unsafe { self.tasks.draft(Plan::chore(label), job) };
         let id = self.identify(flow, &draft);
         self.launch(draft);
         self.strip_rights();
@@ -189,7 +188,7 @@ impl Graph {
     }
 
     #[inline(always)]
-    fn enter_histories(&mut self, draft: &Draft) {
+    pub(super) fn enter_histories(&mut self, draft: &Draft) {
         for &(id, mode) in &self.uses {
             // A member of a group is a reader to the history.
             let rights =

@@ -44,10 +44,8 @@ impl Shared {
     pub(super) fn cancel(&self) {
         self.state.fetch_or(CANCELLED, Relaxed);
         self.open_gates_if_cancelled();
-        // In a paused runtime, its waiter and those of the flows nested in it must drop the tasks themselves.
+        // Where no worker can come, its waiter and those of the flows nested in it must drop the tasks themselves.
         self.bell.ring();
-        if self.scheduler.is_paused() {
-            self.scheduler.rouse_waiters();
-        }
+        self.scheduler.rouse_waiters();
     }
 }

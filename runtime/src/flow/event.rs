@@ -14,7 +14,7 @@ use std::{
 use rustc_hash::FxHashMap;
 
 use super::shared::Shared;
-use crate::{platform::Mutex, task::block::Hold};
+use crate::{platform::Mutex, schedule::domain::Domain, task::ready::Hold};
 
 /// Something that happens once, outside the runtime: a read completes, a message arrives. Tasks of any flows can
 /// [wait for it](crate::TaskBuilder::after_event) without occupying a worker.
@@ -56,7 +56,8 @@ impl Event {
     }
 
     /// Keeps a task back until the event is over.
-    pub(super) fn detain(&self, flow: &Shared, hold: Hold) {
+    pub(super) fn detain(&self, flow: &Shared, domain: &Domain, hold: Hold) {
+        domain.note_gated(flow);
         let mut state = self.0.state.lock();
         match &mut *state {
             &mut State::Over { abandoned } => {
@@ -73,6 +74,7 @@ impl Event {
                 gate.push(hold);
                 drop((gates, state));
                 flow.open_gates_if_cancelled();
+                flow.open_gates_if_ended(domain);
             }
         }
     }
@@ -126,6 +128,19 @@ impl Gates {
 impl Shared {
     fn release(&self, holds: impl IntoIterator<Item = Hold>, abandoned: bool) {
         holds.into_iter().filter_map(|hold| hold.release(abandoned)).for_each(|task| self.scheduler.post(task));
+    }
+
+    /// Lets go of the tasks of a context that has been deleted, which will only be cancelled.
+    pub(crate) fn open_gates_if_ended(&self, domain: &Domain) {
+        if domain.has_ended() {
+            let (mut gates, mut holds) = (self.gates.0.lock(), Vec::new());
+            gates.retain(|_, gate| {
+                holds.extend(gate.extract_if(.., |hold| hold.is_in(domain)));
+                !gate.is_empty()
+            });
+            drop(gates);
+            self.release(holds, false);
+        }
     }
 
     pub(super) fn open_gates_if_cancelled(&self) {

@@ -27,9 +27,9 @@ use crate::{
     error::Label,
     schedule::guest::Pace,
     task::{
-        block::Job,
-        links::flag,
-        slab::{Plan, Slab, Ticket},
+        block::{Job, Plan},
+        links::flag::{self, Flags},
+        slab::{Slab, Ticket},
     },
 };
 
@@ -60,6 +60,8 @@ impl Rights {
 
 pub(crate) struct History {
     pub(super) rights: Rights,
+    /// What a task that names this node must be flagged with.
+    pub(super) flags: Flags,
     /// The number of the last submission to name this node, which is even, plus one if that may write it.
     named: u32,
     /// What a reader must follow: the last writer, and whatever was inherited from other nodes since.
@@ -71,12 +73,33 @@ pub(crate) struct History {
 }
 
 impl History {
-    pub(crate) fn of_root() -> Self {
-        Self { rights: Rights::Write, ..Self::of_part() }
+    pub(crate) fn new(is_root: bool, is_declared: bool) -> Self {
+        let rights = if is_root { Rights::Write } else { Rights::None };
+        let flags = if is_declared { flag::DECLARED } else { 0 };
+        Self { rights, flags, named: 0, writer: Ticket::NONE, own_writer: Ticket::NONE, readers: Vec::new() }
     }
 
-    pub(crate) fn of_part() -> Self {
-        Self { rights: Rights::None, named: 0, writer: Ticket::NONE, own_writer: Ticket::NONE, readers: Vec::new() }
+    pub(crate) fn clear(&mut self) {
+        (self.writer, self.own_writer, self.readers) = (Ticket::NONE, Ticket::NONE, Vec::new());
+    }
+
+    /// A join that wakes the submitter when an access, to which this has the rights, may begin. It takes the place of the
+    /// tasks that it stands for, so that asking again and again builds no more.
+    pub(super) fn await_turn(&mut self, rights: Rights, tasks: &mut Slab) -> Ticket {
+        self.precede(rights, tasks);
+        let join = tasks.join_awaited();
+        if rights == Rights::Write && !self.readers.is_empty() {
+            self.readers.clear();
+            self.readers.push(join);
+        } else {
+            self.writer = join;
+        }
+        join
+    }
+
+    /// Adds a reader that has followed no writer, and so must not stand for one.
+    pub(super) fn add_bystander(&mut self, task: Ticket) {
+        self.readers.extend([self.writer, task]);
     }
 
     /// Notes an access of a submission, and says whether it may clash with an earlier one of the same. That can be a
@@ -138,11 +161,16 @@ pub(crate) struct Group {
 struct Closing {
     record: RecordRef,
     merge: Option<Arc<dyn Merge>>,
+    /// The run of accesses goes on in another group, so this must do nothing to the later members that an earlier one
+    /// wouldn't. Where a run is cut depends on the settings.
+    is_cut: bool,
 }
 
 impl Job for Closing {
     unsafe fn run(&mut self, flow: &Shared, _worker: WorkerId) -> Result<(), Error> {
-        flow.seal(&self.record);
+        if !self.is_cut {
+            flow.seal(&self.record);
+        }
         match self.merge.take() {
             // SAFETY: this task follows every member, as a writer.
             Some(merge) if flow.vouch_for(&self.record).is_ok() => unsafe { merge.merge_into(&self.record) },
@@ -151,7 +179,7 @@ impl Job for Closing {
     }
 
     fn touches(&self, visit: &mut dyn FnMut(&Record, AccessMode)) {
-        visit(&self.record, AccessMode::Update);
+        visit(&self.record, if self.is_cut { AccessMode::Reduce } else { AccessMode::Update });
     }
 }
 
@@ -172,7 +200,7 @@ pub(super) struct Graph {
 impl Graph {
     pub(super) fn new(flow: &Arc<Shared>) -> Self {
         let (uses, submission, claims, pace, groups) = Default::default();
-        Self { tasks: Slab::new(flow.clone()), data: Tree::new(flow.id), uses, submission, claims, pace, groups }
+        Self { tasks: Slab::new(flow.clone()), data: Tree::new(), uses, submission, claims, pace, groups }
     }
 
     /// Gets a node the right to be read or written, if it lacks it. This may build joins and close groups.
@@ -211,6 +239,9 @@ impl Graph {
     }
 
     pub(super) fn open_group(&mut self, id: NodeId, group: Group) {
+        if self.data.details(id).group.as_ref().is_some_and(|full| full.kind == group.kind) {
+            self.end_group(id, true);
+        }
         self.acquire(id, Rights::Write);
         let history = &mut self.data[id];
         history.precede(Rights::Write, &mut self.tasks);
@@ -221,13 +252,16 @@ impl Graph {
     }
 
     pub(super) fn close_group(&mut self, id: NodeId) {
-        if self.data[id].rights != Rights::Group {
-            return;
+        if self.data[id].rights == Rights::Group {
+            self.end_group(id, false);
         }
+    }
+
+    fn end_group(&mut self, id: NodeId, is_cut: bool) {
         let Group { merge, location, .. } = self.data.details(id).group.take().expect("its rights say so");
         self.groups.remove(&id);
-        let job = Closing { record: self.data.record(id), merge };
-        let plan = Plan { label: Label { name: Some("merge".into()), location }, priority: 0, flags: flag::CHORE };
+        let job = Closing { record: self.data.record(id), merge, is_cut };
+        let plan = Plan::chore(Label { name: Some("merge".into()), location });
         let history = &mut self.data[id];
         history.precede(Rights::Write, &mut self.tasks);
         // SAFETY: it follows the group as a writer, and borrows no more than the members do.
@@ -251,9 +285,8 @@ impl Graph {
     /// Gives back the memory of a burst that went past the bound. No task may be unfinished.
     pub(super) fn shrink(&mut self, window: usize) {
         if self.tasks.shrink(2 * window) {
-            self.data
-                .histories()
-                .for_each(|history| *history = History { rights: history.rights, ..History::of_part() });
+            self.data.histories().for_each(History::clear);
+            self.data.forget_makers();
         }
     }
 }

@@ -3,18 +3,29 @@
 //! A guard is backed by a claim, which lasts until the guard is dropped. Taking it waits for the earlier tasks that
 //! conflict, and while it lasts, later ones are refused: they would otherwise wait for the submitter.
 
-use std::{mem, time::Duration};
+use std::{mem, panic::Location, time::Duration};
 
-use tasklane_core::AccessMode;
+use tasklane_core::{AccessMode, WorkerId};
 
 use super::{
     Flow, Submitter,
     history::{Graph, Rights},
+    shared::Shared,
     wait::Awaited,
 };
 use crate::{
     Datum, Error, ErrorKind, Handle, Held, HeldMut,
-    data::{handle::Key, held::Keeper, tree::NodeId},
+    data::{
+        handle::Key,
+        held::Keeper,
+        record::{Record, RecordRef},
+        tree::NodeId,
+    },
+    error::Label,
+    task::{
+        block::{Job, Plan},
+        slab::Ticket,
+    },
 };
 
 #[derive(Clone, Copy)]
@@ -72,10 +83,10 @@ impl<'s> Flow<'s, '_> {
         limit: Option<Duration>,
     ) -> Result<Held<'_, D>, Error> {
         let submitter = &*self.submitter;
-        let (claim, awaited) = submitter.claim(datum.key, mode)?;
+        let (claim, joins) = submitter.claim(datum.key, mode, limit.is_some())?;
         let record = submitter.graph.borrow().data.record(claim.node);
         submitter
-            .wait(awaited, limit)
+            .wait(Awaited::Joins(joins), limit)
             .and_then(|()| submitter.shared.vouch_for(&record))
             .and_then(|()| record.materialise().map_err(|error| error.prefixed("the submitter")))
             .inspect_err(|_| submitter.end_claim(claim.token()))?;
@@ -85,16 +96,16 @@ impl<'s> Flow<'s, '_> {
 }
 
 impl Submitter {
-    fn claim(&self, key: Key, mode: AccessMode) -> Result<(Claim, Awaited), Error> {
+    fn claim(&self, key: Key, mode: AccessMode, is_timed: bool) -> Result<(Claim, [Ticket; 2]), Error> {
         let graph = &mut *self.graph.borrow_mut();
         let node = graph.find(key)?;
         graph.check_claims(node, mode).map_err(|error| error.prefixed("the submitter"))?;
         graph.claims.push(Claim { node, mode });
         graph.acquire(node, Rights::to(mode));
-        graph.data[node].precede(Rights::to(mode), &mut graph.tasks);
-        let join = graph.tasks.join_awaited();
+        let join = graph.data[node].await_turn(Rights::to(mode), &mut graph.tasks);
+        let maker = if is_timed { graph.maker(node) } else { Ticket::NONE };
         self.flush(graph);
-        Ok((Claim { node, mode }, Awaited::Join(join)))
+        Ok((Claim { node, mode }, [join, maker]))
     }
 }
 
@@ -107,7 +118,37 @@ impl Keeper for Submitter {
     }
 }
 
+/// Runs a declared datum's initialiser, which a timed wait can't run itself. Its failure is for the wait to find.
+struct Make(RecordRef);
+
+impl Job for Make {
+    unsafe fn run(&mut self, flow: &Shared, _worker: WorkerId) -> Result<(), Error> {
+        if !flow.is_cancelled() {
+            _ = self.0.materialise();
+        }
+        Ok(())
+    }
+
+    fn touches(&self, _visit: &mut dyn FnMut(&Record, AccessMode)) {}
+}
+
 impl Graph {
+    /// A join after which the datum exists.
+    fn maker(&mut self, node: NodeId) -> Ticket {
+        let (root, record) = (self.data.root(node), self.data.record(node));
+        if record.is_made() {
+            return Ticket::NONE;
+        } else if self.tasks.is_finished(self.data.details(root).maker) {
+            let label = Label { name: Some("initialiser".into()), location: Location::caller() };
+            // SAFETY: it touches no elements, and as a reader of the root it comes before the datum's release.
+            let task = unsafe { self.tasks.spawn(Plan::chore(label), Make(record)) };
+            self.data[root].add_bystander(task);
+            self.tasks.follow(task);
+            self.data.details(root).maker = self.tasks.join_awaited();
+        }
+        self.data.details(root).maker
+    }
+
     /// Looks up a handle that was given to one of the flow's own methods.
     pub(super) fn find(&self, key: Key) -> Result<NodeId, Error> {
         self.data.find(key).ok_or_else(|| self.data.stale(key).prefixed("the flow"))

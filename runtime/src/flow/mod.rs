@@ -4,9 +4,12 @@
 pub(crate) mod binder;
 pub(crate) mod builder;
 pub(crate) mod cancel;
+mod end;
 pub(crate) mod event;
+mod extras;
 pub(crate) mod history;
 mod hold;
+mod kinds;
 mod register;
 pub(crate) mod shared;
 mod trouble;
@@ -24,12 +27,20 @@ use std::{
     time::Duration,
 };
 
-use builder::{Order, TaskBuilder};
+use builder::TaskBuilder;
 use cancel::Canceller;
+use extras::Extras;
 use history::Graph;
+use kinds::Kinds;
 use shared::Shared;
 
-use crate::{Error, Runtime, access::Access, platform, schedule::running};
+use crate::{
+    Context, Error, Runtime,
+    access::Access,
+    context::current,
+    platform,
+    schedule::{registry::Tenancy, running, tally::Shard},
+};
 
 /// One submitter's sequence of tasks: the unit of ordering, waiting, cancelling and failing.
 ///
@@ -54,7 +65,7 @@ use crate::{Error, Runtime, access::Access, platform, schedule::running};
 /// ```
 ///
 /// A flow has a bounded number of unfinished tasks. At the bound, and while it waits, the submitter runs the flow's
-/// tasks itself, so a body must not wait for its submitter unless [helping](Self::set_helping) is off.
+/// tasks itself, unless [helping](Self::set_helping) is off. A body must not wait for its submitter.
 pub struct Flow<'s, 'env: 's> {
     submitter: Ending,
     scope: PhantomData<fn(&'s ()) -> &'s ()>,
@@ -66,11 +77,18 @@ pub struct Flow<'s, 'env: 's> {
 pub(crate) struct Submitter {
     graph: RefCell<Graph>,
     shared: Arc<Shared>,
-    spare_order: Cell<Option<Box<Order>>>,
+    shard: Shard,
+    spare_extras: Cell<Option<Box<Extras>>>,
+    /// Whether any task has named a context or a worker.
+    strays: Cell<bool>,
+    kinds: Kinds,
     helping: Cell<bool>,
     /// How many more tasks may be submitted past the bound.
     grace: Cell<usize>,
     ended: Cell<bool>,
+    /// Whether the thread was unwinding already when the flow was opened.
+    born_in_panic: bool,
+    _tenancy: Option<Tenancy>,
     runtime: Runtime,
 }
 
@@ -87,13 +105,18 @@ impl<'s> Flow<'s, '_> {
         Self::new(runtime, None)
     }
 
-    fn new(runtime: &Runtime, parent: Option<Arc<Shared>>) -> Self {
-        let shared = Shared::new(runtime.scheduler().clone(), parent);
+    fn new(runtime: &Runtime, parent: Option<(Arc<Shared>, u64)>) -> Self {
+        let shared = Shared::new(runtime.scheduler().clone(), current::home(runtime.scheduler()), parent);
         let submitter = Submitter {
             graph: RefCell::new(Graph::new(&shared)),
             helping: Cell::new(shared.scheduler.settings.helping),
+            _tenancy: Tenancy::new(&shared.scheduler, &shared.home),
             shared,
-            spare_order: Cell::new(None),
+            shard: Shard::of_this_thread(),
+            spare_extras: Cell::new(None),
+            strays: Cell::new(false),
+            kinds: Kinds::default(),
+            born_in_panic: thread::panicking(),
             grace: Cell::new(0),
             ended: Cell::new(false),
             runtime: runtime.clone(),
@@ -108,6 +131,11 @@ impl<'s> Flow<'s, '_> {
     /// The runtime that runs its tasks. A task can use it to open a nested flow.
     pub fn runtime(&self) -> &Runtime {
         &self.submitter.runtime
+    }
+
+    /// The context of its tasks, unless they [name another](TaskBuilder::context).
+    pub fn context(&self) -> Context {
+        Context::new(self.runtime().clone(), self.submitter.shared.home.clone())
     }
 
     /// Starts a task with these [accesses](crate::access). Its body gets a view of each, in the same arrangement.
@@ -142,8 +170,8 @@ impl<'s> Flow<'s, '_> {
         Canceller(self.submitter.shared.clone())
     }
 
-    /// Sets whether the submitter runs this flow's tasks while it waits. Turn that off if a body may wait for the
-    /// submitter, or must not run on its thread.
+    /// Sets whether the submitter runs this flow's tasks while it waits. Turn that off if a long body must not hold
+    /// the submitter up, or must not run on its thread.
     pub fn set_helping(&self, helping: bool) {
         self.submitter.helping.set(helping);
     }
@@ -171,7 +199,7 @@ impl Drop for Ending {
         if submitter.ended.get() {
             return drop(ManuallyDrop::into_inner(submitter));
         }
-        if thread::panicking() {
+        if thread::panicking() && !submitter.born_in_panic {
             submitter.shared.cancel();
         }
         let (inside, stack_size) =

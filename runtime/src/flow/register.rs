@@ -12,7 +12,7 @@ use crate::{
         tree::Remains,
     },
     error::Label,
-    task::{block::Job, links::flag, slab::Plan},
+    task::block::{Job, Plan},
 };
 
 impl<'s> Flow<'s, '_> {
@@ -158,7 +158,7 @@ impl<'s> Flow<'s, '_> {
         let job = Release(Some(graph.data.uproot(&family)));
         let label = Label { name: Some("release".into()), location: Location::caller() };
         // SAFETY: it follows every task that names the datum or a part, and borrows no more than the datum does.
-        unsafe { graph.tasks.spawn(Plan { label, priority: 0, flags: flag::CHORE }, job) };
+        unsafe { graph.tasks.spawn(Plan::chore(label), job) };
         self.submitter.dispatch(graph);
         Ok(())
     }

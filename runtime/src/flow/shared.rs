@@ -13,7 +13,7 @@ use crossbeam_utils::CachePadded;
 use super::{event::Gates, trouble::Trouble, turns::Turns};
 use crate::{
     platform::Mutex,
-    schedule::{Lane, Scheduler, Seat, bell::Bell},
+    schedule::{Scheduler, Seat, bell::Bell, domain::Domain},
     task::retired::Returns,
 };
 
@@ -28,33 +28,37 @@ pub struct Shared {
     pub(crate) id: u64,
     pub(crate) this: Weak<Self>,
     pub(crate) scheduler: Arc<Scheduler>,
-    /// The flow of the task that opened this one as a scope.
-    parent: Option<Arc<Self>>,
+    /// The context of its tasks, unless they name another.
+    pub(crate) home: Arc<Domain>,
+    /// Whether its tasks go past a user's policy.
+    pub(crate) skips_policy: bool,
+    /// The flow of the task that opened this one as a scope, and the id of that task's context.
+    parent: Option<(Arc<Self>, u64)>,
     pub(super) state: AtomicU8,
     pub(crate) batch: usize,
     /// Wakes the submitter.
     pub(crate) bell: Arc<Bell<Seat>>,
     pub(crate) returns: CachePadded<Returns>,
-    pub(crate) lane: CachePadded<Lane>,
     pub(crate) turns: CachePadded<Turns>,
     pub(super) gates: Gates,
     pub(super) trouble: Mutex<Trouble>,
 }
 
 impl Shared {
-    pub(super) fn new(scheduler: Arc<Scheduler>, parent: Option<Arc<Self>>) -> Arc<Self> {
+    pub(super) fn new(scheduler: Arc<Scheduler>, home: Arc<Domain>, parent: Option<(Arc<Self>, u64)>) -> Arc<Self> {
         static IDS: AtomicU64 = AtomicU64::new(0);
         Arc::new_cyclic(|this| Self {
             id: IDS.fetch_add(1, Relaxed),
             this: this.clone(),
             // All the workers together keep back a quarter of the window at most.
             batch: (scheduler.settings.window / (4 * scheduler.settings.workers)).clamp(1, BATCH),
+            skips_policy: parent.is_some() && home.has_own_policy() && scheduler.is_short_of_spares(),
             scheduler,
+            home,
             parent,
             state: AtomicU8::new(0),
             bell: Arc::new(Bell::new()),
             returns: CachePadded::default(),
-            lane: CachePadded::default(),
             turns: CachePadded::default(),
             gates: Gates::default(),
             trouble: Mutex::default(),
@@ -74,7 +78,18 @@ impl Shared {
     /// This flow and those that it is nested in.
     #[inline]
     pub(super) fn lineage(&self) -> impl Iterator<Item = &Self> {
-        iter::successors(Some(self), |flow| flow.parent.as_deref())
+        iter::successors(Some(self), |flow| flow.parent.as_ref().map(|(parent, _)| &**parent))
+    }
+
+    /// Whether it is nested in a task of this context.
+    pub(crate) fn is_under(&self, domain: &Domain) -> bool {
+        self.lineage().any(|flow| flow.parent.as_ref().is_some_and(|&(_, opener)| opener == domain.id))
+    }
+
+    /// Whether a user's policy decides which worker runs each of its tasks, so that the submitter can't help.
+    #[inline]
+    pub(crate) fn defers_to_policy(&self) -> bool {
+        self.home.has_own_policy() && !self.skips_policy
     }
 
     /// Whether this is `other`, or is nested in it.

@@ -91,7 +91,10 @@ impl Shared {
         if !self.is_cancelled() {
             let mut cause = None;
             job.touches(&mut |record, _| cause = cause.take().or_else(|| trouble.cause(record).cloned()));
-            let Some(cause) = cause.or_else(|| trouble.first.clone().filter(|_| doomed)) else { return false };
+            // Which of its explicit predecessors failed isn't kept, so it stands as the cause itself.
+            let skipped = || Error::new(ErrorKind::Skipped, "was skipped, because a task that it comes after failed");
+            let own = || Failure { sequence: task.sequence, error: skipped().in_task(&task.label) };
+            let Some(cause) = cause.or_else(|| doomed.then(own)) else { return false };
             trouble.lose(task.sequence, Some(job), &cause);
         }
         trouble.skipped += 1;

@@ -11,7 +11,7 @@ use tasklane_core::AccessMode;
 
 use crate::{
     platform::Mutex,
-    task::block::{Job, Ready},
+    task::{block::Job, ready::Ready},
 };
 
 /// The keys of the records on which a task commutes.

@@ -2,35 +2,34 @@
 
 use std::{
     cell::{Cell, RefMut},
-    mem, ptr,
+    ptr,
     time::Duration,
 };
 
 use super::{Submitter, history::Graph, shared::Shared};
 use crate::{
     Error, ErrorKind,
-    data::tree::Tree,
     error::Tasks,
     platform::{after, now},
     schedule::{
+        obstacle::{Obstacle, POLL},
         running,
         waiter::{Goal, Waiter},
     },
     task::{
-        block::Ready,
-        slab::{Search, Ticket},
+        links::flag,
+        ready::Ready,
+        slab::{Search, Ticket, Unfinished},
     },
 };
 
 /// How long a submitter that can't help sleeps in the hope of half the window, before it settles for any room.
 const HOPE: Duration = Duration::from_millis(1);
-/// How often a waiter looks again when a pause means that no worker will wake it.
-const PAUSED_POLL: Duration = Duration::from_millis(1);
 
 #[derive(Clone, Copy)]
 pub(super) enum Awaited {
     Room,
-    Join(Ticket),
+    Joins([Ticket; 2]),
     Everything,
 }
 
@@ -48,35 +47,57 @@ impl Wait<'_> {
         match self.awaited {
             Awaited::Room if settle => live.saturating_sub(window - 1),
             Awaited::Room => live.saturating_sub(window / 2),
-            Awaited::Join(_) => usize::MAX,
+            Awaited::Joins(_) => usize::MAX,
             Awaited::Everything => live,
         }
     }
 
-    fn search(&self, graph: &mut Graph, join: Ticket) -> Search {
-        let search = self.search.get().unwrap_or_else(|| graph.tasks.search(join));
-        self.search.set(Some(search));
-        search
+    /// None if it needs every task.
+    fn search(&self, graph: &mut Graph) -> Option<Search> {
+        let Awaited::Joins(joins) = self.awaited else { return None };
+        self.search.set(self.search.get().or_else(|| Some(graph.tasks.search(joins))));
+        self.search.get()
+    }
+
+    /// Looks at the unfinished tasks that it needs.
+    fn with_needed<R>(&self, look: impl FnOnce(Vec<Unfinished<'_>>) -> R) -> R {
+        let graph = &mut *self.submitter.graph.borrow_mut();
+        let search = self.search(graph);
+        look(graph.tasks.unfinished(search))
     }
 
     #[cold]
     fn timed_out(&self, limit: Duration) -> Error {
-        let (flow, graph) = (&self.submitter.shared, &mut *self.submitter.graph.borrow_mut());
-        let search = if let Awaited::Join(join) = self.awaited { Some(self.search(graph, join)) } else { None };
-        let unfinished = graph.tasks.unfinished(search);
-        let mut message = format!("timed out after {limit:?} with {} unfinished", Tasks(unfinished.len() as u64));
-        if let Some((first, runnable)) = unfinished.into_iter().min_by_key(|(task, _)| task.sequence) {
-            let state = match runnable {
-                _ if flow.gates.detain(first.sequence) => "is waiting for an event",
-                true => "is running, or waiting for a worker",
-                false => "is about to become ready",
+        let (flow, obstacles) = (&self.submitter.shared, self.submitter.shared.scheduler.obstacles());
+        let mut message = self.with_needed(|tasks| {
+            let count = format!("timed out after {limit:?} with {} unfinished", Tasks(tasks.len() as u64));
+            let Some(first) = tasks.iter().min_by_key(|task| task.identity.sequence) else { return count };
+            let state = match obstacles(first.whereabouts) {
+                _ if flow.gates.detain(first.identity.sequence) => "is waiting for an event".into(),
+                Some((obstacle, context)) => format!("is in context {:?}, and {obstacle}", context.name),
+                None if first.is_runnable => "is running, or waiting for a worker".into(),
+                None => "is about to become ready".into(),
             };
-            message += &format!("; the earliest, {}, {state}", first.label);
-        }
+            format!("{count}; the earliest, {}, {state}", first.identity.label)
+        });
         if flow.scheduler.is_paused() {
             message += "; the runtime is paused";
         }
         Error::new(ErrorKind::TimedOut, message)
+    }
+
+    /// Whether a pause keeps it from ending: it needs a queued task, or a running one that is itself held back.
+    fn is_held_back(&self) -> bool {
+        let flow = &self.submitter.shared;
+        flow.scheduler.is_holding_back(flow, self)
+            || self.with_needed(|tasks| tasks.iter().any(|task| task.flags & flag::HELD_BACK != 0))
+    }
+
+    /// Whether it needs a task whose workers this thread has lent.
+    fn is_lent_out(&self) -> bool {
+        let obstacles = self.submitter.shared.scheduler.obstacles();
+        let is_lent = |task: &Unfinished<'_>| matches!(obstacles(task.whereabouts), Some((Obstacle::Lent, _)));
+        self.with_needed(|tasks| tasks.iter().any(|task| task.is_runnable && is_lent(task)))
     }
 }
 
@@ -84,39 +105,44 @@ impl Goal for Wait<'_> {
     #[inline]
     fn is_reached(&self, unflushed: usize, idle: bool) -> bool {
         match self.awaited {
-            Awaited::Join(join) => self.submitter.graph.borrow().tasks.is_finished(join),
+            Awaited::Joins(joins) => joins.iter().all(|&join| self.submitter.graph.borrow().tasks.is_finished(join)),
             _ => self.submitter.shared.returns.count() + unflushed >= self.returns_wanted(idle),
         }
     }
 
     #[inline]
     fn needs(&self, task: &Ready) -> bool {
-        let Awaited::Join(join) = self.awaited else { return true };
-        let graph = &mut *self.submitter.graph.borrow_mut();
-        let search = self.search(graph, join);
-        ptr::eq(task.flow(), &*self.submitter.shared) && graph.tasks.is_needed(search, task)
+        match self.awaited {
+            Awaited::Everything => true,
+            Awaited::Room => self.submitter.kinds.is_familiar(task),
+            Awaited::Joins(_) => {
+                let graph = &mut *self.submitter.graph.borrow_mut();
+                ptr::eq(task.flow(), &*self.submitter.shared)
+                    && self.search(graph).is_some_and(|search| graph.tasks.is_needed(search, task))
+            }
+        }
     }
 }
 
 impl Submitter {
     #[inline]
-    fn window(&self) -> usize {
+    pub(super) fn window(&self) -> usize {
         self.shared.scheduler.settings.window
     }
 
     /// Queues the tasks that are ready, and then keeps the flow within its bound.
     #[inline]
     pub(super) fn dispatch(&self, mut graph: RefMut<'_, Graph>) {
-        self.flush(&mut graph);
+        let Graph { tasks, pace, .. } = &mut *graph;
+        self.shared.scheduler.submit(&self.shared, &mut tasks.ready, pace);
         if graph.tasks.live() >= self.window() {
             drop(graph);
             self.throttle();
         }
     }
 
-    #[inline]
     pub(super) fn flush(&self, graph: &mut Graph) {
-        self.shared.scheduler.submit(&mut graph.tasks.ready, &mut graph.pace);
+        self.shared.scheduler.hand_in(&self.shared, &mut graph.tasks.ready, &mut graph.pace);
     }
 
     #[inline(never)]
@@ -146,96 +172,81 @@ impl Submitter {
         }
         let (deadline, for_room) = (limit.and_then(after), matches!(wait.awaited, Awaited::Room));
         let mut hope = for_room.then(|| after(HOPE)).flatten();
-        let mut waiter = Waiter::new(flow, self.helping.get() && limit.is_none());
-        while !waiter.help(wait) {
+        let mut waiter = Waiter::new(flow, self.helping.get() && limit.is_none(), for_room);
+        let outcome = loop {
+            if waiter.help(wait) {
+                break Ok(());
+            }
+            let is_pauser = scheduler.is_paused_by_this_thread();
+            if is_pauser {
+                // So that tasks which are waiting say whether they are held back.
+                scheduler.rouse_waiters();
+            }
             hope = hope.filter(|&until| now() < until);
-            let returned = flow.returns.count();
+            let (mood, returned, paused) = (scheduler.mood(), flow.returns.count(), scheduler.is_paused());
             if wait.is_reached(0, hope.is_none()) {
-                break;
+                break Ok(());
             } else if let Some(limit) = limit.filter(|_| deadline.is_some_and(|deadline| now() >= deadline)) {
-                return Err(wait.timed_out(limit));
+                break Err(wait.timed_out(limit));
             }
 
-            let (mut wanted, mut alarm) = (wait.returns_wanted(hope.is_none()), hope.or(deadline));
-            let paused = scheduler.is_paused();
-            if paused {
-                if flow.lineage().any(Shared::is_cancelled) {
-                    self.discard();
-                } else if for_room {
-                    break;
-                } else if limit.is_none()
-                    && scheduler.is_paused_by_this_thread()
-                    && scheduler.is_holding_back(flow, wait)
-                {
-                    let message = "waited for tasks on the thread that has paused the runtime; resume it first";
-                    return Err(Error::new(ErrorKind::Deadlock, message));
-                }
-                if flow.is_cancelled() || scheduler.is_paused_by_this_thread() {
-                    alarm = alarm.into_iter().chain(after(PAUSED_POLL)).min();
-                }
-            } else if for_room && !flow.gates.are_empty() {
-                let tasks = &self.graph.borrow().tasks;
-                if !tasks.any_runnable() {
-                    // The submitter may be the one to complete the events. The grace grows, as looking again costs more.
-                    self.grace.set(self.window().max(tasks.live() / 8));
-                    break;
+            let (is_cancelled, is_lender) =
+                (flow.lineage().any(Shared::is_cancelled), scheduler.is_lent_by_this_thread());
+            let mut wanted = wait.returns_wanted(hope.is_none());
+            if is_cancelled && (paused || self.any_runnable(|_, is_obstructed| is_obstructed)) {
+                self.discard();
+            } else if for_room && paused {
+                break Ok(());
+            } else if for_room && self.may_stall(hope.is_none()) {
+                // A task that wants its turn may be behind one that can't run.
+                if !self.any_runnable(|task, is_obstructed| !is_obstructed && task.flags & flag::WANTS_TURN == 0) {
+                    // The submitter may be the one to mend that. The grace grows, as looking again costs more.
+                    self.grace.set(self.window().max(self.graph.borrow().tasks.live() / 8));
+                    break Ok(());
                 }
                 wanted = returned + 1;
+            } else if !for_room && limit.is_none() {
+                let is_held_back = paused && wait.is_held_back();
+                running::set_held_back(scheduler, is_held_back);
+                if is_held_back && is_pauser {
+                    break Err(deadlock("has paused the runtime; resume it first"));
+                } else if is_lender && wait.is_lent_out() {
+                    break Err(deadlock("has lent their workers; let lend() return first"));
+                }
             }
+            let poll = (is_cancelled || is_pauser || is_lender).then(|| after(POLL)).flatten();
             if flow.returns.wake_at(wanted) {
-                waiter.sleep(paused, alarm);
+                waiter.sleep(mood, hope.or(deadline).into_iter().chain(poll).min());
             }
+        };
+        if !for_room {
+            running::set_held_back(scheduler, false);
         }
-        Ok(())
+        outcome
     }
 
-    /// Drops the tasks of a flow that is cancelled, or is nested in one that is, while the runtime is paused.
+    /// Whether its tasks might all be waiting for something other than each other. Finding out about those in other
+    /// contexts costs more, and is left until the wait has been `long`.
+    fn may_stall(&self, long: bool) -> bool {
+        let flow = &self.shared;
+        !flow.gates.are_empty() || long && self.strays.get() || flow.scheduler.obstacle(&flow.home, None).is_some()
+    }
+
+    /// Whether any queued or running task passes a test, which is told whether no worker will come for it.
+    fn any_runnable(&self, test: impl Fn(&Unfinished<'_>, bool) -> bool) -> bool {
+        let obstacles = self.shared.scheduler.obstacles();
+        self.graph.borrow().tasks.runnable().any(|task| test(&task, obstacles(task.whereabouts).is_some()))
+    }
+
+    /// Drops the tasks of a flow that is cancelled, or is nested in one that is, when no worker will.
     fn discard(&self) {
         if !self.shared.is_cancelled() {
             self.shared.cancel();
         }
         self.shared.scheduler.discard(&self.shared);
     }
+}
 
-    /// Waits for everything, and reports any failure.
-    pub(super) fn drain(&self, limit: Option<Duration>) -> Result<(), Error> {
-        self.settle(limit)?;
-        self.shared.report()
-    }
-
-    fn settle(&self, limit: Option<Duration>) -> Result<(), Error> {
-        loop {
-            let mut graph = self.graph.borrow_mut();
-            graph.close_groups();
-            self.flush(&mut graph);
-            // A body that ran on this thread may have submitted more, so only this test ends the loop.
-            if graph.tasks.live() == 0 {
-                graph.shrink(self.window());
-                self.grace.set(0);
-                return Ok(());
-            }
-            drop(graph);
-            self.wait(Awaited::Everything, limit)?;
-        }
-    }
-
-    /// Waits for everything, whatever it takes, and drops the data. Not from one of the flow's own tasks.
-    pub(super) fn end(&self) -> Result<(), Error> {
-        let settled = self.settle(None);
-        // Tasks may borrow, so there is no leaving before they are gone. Cancelling cures the deadlock of a pause.
-        while settled.is_err() && self.graph.borrow().tasks.live() > 0 {
-            self.shared.cancel();
-            drop(self.settle(None));
-        }
-        self.ended.set(true);
-        self.shared.scheduler.end_lease();
-
-        let mut graph = self.graph.borrow_mut();
-        graph.leak_claimed();
-        let data = mem::replace(&mut graph.data, Tree::new(self.shared.id));
-        drop(graph);
-        let reported = self.shared.report();
-        drop(data);
-        settled.and(reported)
-    }
+fn deadlock(cause: &str) -> Error {
+    Error::new(ErrorKind::Deadlock, format!("waited for tasks on the thread that {cause}"))
 }

@@ -1,16 +1,16 @@
-//! Ready tasks that are on no worker's deque: those with a priority, those queued by a thread without a seat, and those
-//! that a waiter set aside.
+//! A locked queue of ready tasks. Under work stealing it has those that are on no worker's deque: those with a priority,
+//! those queued by a thread without a seat, and those that a waiter set aside. Under the other built-in policies it has
+//! them all.
 //!
-//! Each flow has its own lane, so a waiter finds its tasks without going through anyone else's. Workers serve the lane
-//! with the highest priority, and lanes that tie in turn. The backlog's lock is taken before a lane's.
+//! Each flow has its own lane, so a waiter finds its tasks without going through anyone else's.
 
 use std::{
     cmp::{Ordering, Reverse},
-    collections::{BTreeMap, BinaryHeap},
-    sync::Arc,
+    collections::{BTreeSet, BinaryHeap},
 };
 
 use crossbeam_utils::CachePadded;
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use crate::{
@@ -19,7 +19,8 @@ use crate::{
         Mutex,
         atomic::{AtomicI64, AtomicUsize, Ordering::Relaxed},
     },
-    task::block::Ready,
+    policy::Builtin,
+    task::ready::Ready,
 };
 
 /// Enough to spread the lock's cost, and few enough that the next lane's turn comes soon.
@@ -28,40 +29,22 @@ const BATCH: usize = 32;
 /// Tasks taken together, first in line first.
 pub(super) type Batch = SmallVec<[Ready; BATCH]>;
 
-/// A place in line: higher priorities first, and then earlier arrivals.
+/// A place in line: higher priorities first, and then earlier arrivals or lower draws.
 type Place = (Reverse<i32>, u64);
 
-/// The best priority in a queue, for looking at without its lock.
-struct Top(AtomicI64);
-
-impl Top {
-    fn set(&self, place: Option<Place>) {
-        self.0.store(place.map_or(i64::MIN, |(Reverse(priority), _)| priority.into()), Relaxed);
-    }
-
-    #[inline]
-    fn reaches(&self, priority: i32) -> bool {
-        self.0.load(Relaxed) >= priority.into()
-    }
+/// Whose tasks may be taken.
+pub(super) struct Filter<'a, F> {
+    /// None for any flow's.
+    pub(super) flow: Option<&'a Shared>,
+    /// Whether that flow's tasks may go before those that a strict order puts ahead of them.
+    pub(super) overtakes: bool,
+    pub(super) wanted: F,
 }
 
-impl Default for Top {
-    fn default() -> Self {
-        Self(AtomicI64::new(i64::MIN))
+impl<'a> Filter<'a, ()> {
+    pub(super) fn all_of(flow: Option<&'a Shared>) -> Filter<'a, impl FnMut(&Ready) -> bool> {
+        Filter { flow, overtakes: true, wanted: |_: &Ready| true }
     }
-}
-
-#[derive(Default)]
-pub(crate) struct Lane {
-    top: Top,
-    queue: Mutex<LaneQueue>,
-}
-
-#[derive(Default)]
-struct LaneQueue {
-    tasks: BinaryHeap<Reverse<Entry>>,
-    /// Where the lane is listed, which it is exactly when it has tasks.
-    place: Option<Place>,
 }
 
 struct Entry(Place, Ready);
@@ -87,90 +70,132 @@ impl PartialEq for Entry {
 impl Eq for Entry {}
 
 #[derive(Default)]
+struct Lane {
+    tasks: BinaryHeap<Reverse<Entry>>,
+    /// Where the lane stands in the line.
+    place: Option<Place>,
+}
+
 pub(super) struct Backlog {
-    top: CachePadded<Top>,
-    listed: AtomicUsize,
+    /// The best priority here, or less than any. It and the length are for looking at without the lock.
+    top: CachePadded<AtomicI64>,
+    len: AtomicUsize,
+    order: Builtin,
     lanes: Mutex<Lanes>,
 }
 
 #[derive(Default)]
 struct Lanes {
-    flows: BTreeMap<Place, Arc<Shared>>,
+    /// Those that have tasks, by flow.
+    flows: FxHashMap<u64, Lane>,
+    line: BTreeSet<(Place, u64)>,
+    /// The last one to be emptied, kept for its capacity.
+    spare: Option<Lane>,
     arrivals: u64,
 }
 
-impl Lanes {
-    fn place(&mut self, priority: i32) -> Place {
-        self.arrivals += 1;
-        (Reverse(priority), self.arrivals)
-    }
-}
-
 impl Backlog {
-    /// Whether `flow`, or any flow, has a task of at least this priority here.
-    #[inline]
-    pub(super) fn reaches(&self, flow: Option<&Shared>, priority: i32) -> bool {
-        flow.map_or(&*self.top, |flow| &flow.lane.top).reaches(priority)
+    pub(super) fn new(order: Builtin) -> Self {
+        Self { top: AtomicI64::new(i64::MIN).into(), len: AtomicUsize::new(0), order, lanes: Mutex::default() }
     }
 
-    /// Whether some flow other than this one has a task here.
-    pub(super) fn has_others(&self, flow: &Shared) -> bool {
-        let own = || usize::from(flow.lane.top.reaches(i32::MIN));
-        // The two words agree only under the lock.
-        self.listed.load(Relaxed) > own() && self.lanes.lock().flows.len() > own()
+    pub(super) fn len(&self) -> usize {
+        self.len.load(Relaxed)
+    }
+
+    #[inline]
+    pub(super) fn top(&self) -> i64 {
+        self.top.load(Relaxed)
+    }
+
+    /// Whether there is a task of at least this priority.
+    #[inline]
+    pub(super) fn reaches(&self, priority: i32) -> bool {
+        self.top() >= priority.into()
+    }
+
+    #[inline]
+    pub(super) fn has_tasks(&self) -> bool {
+        self.reaches(i32::MIN)
+    }
+
+    pub(super) fn has_tasks_of(&self, flow: &Shared) -> bool {
+        self.has_tasks() && self.lanes.lock().flows.contains_key(&flow.id)
+    }
+
+    pub(super) fn has_tasks_besides_those_of(&self, flow: &Shared) -> bool {
+        self.has_tasks() && self.lanes.lock().line.iter().any(|&(_, other)| other != flow.id)
     }
 
     pub(super) fn push(&self, task: Ready) {
-        let flow = task.share_flow();
-        let lanes = &mut *self.lanes.lock();
-        let lane = &mut *flow.lane.queue.lock();
-        let place = lanes.place(task.priority());
+        let (flow, lanes) = (task.flow().id, &mut *self.lanes.lock());
+        lanes.arrivals += 1;
+        let place = match self.order {
+            Builtin::WorkStealing | Builtin::Priority => (Reverse(task.priority()), lanes.arrivals),
+            Builtin::Central => (Reverse(0), lanes.arrivals),
+            Builtin::Shuffle { seed } => (Reverse(0), draw(seed, task.identity().sequence)),
+        };
+        let lane = lanes.flows.entry(flow).or_insert_with(|| lanes.spare.take().unwrap_or_default());
         lane.tasks.push(Reverse(Entry(place, task)));
+        self.len.store(self.len() + 1, Relaxed);
         if lane.place.is_none_or(|listed| place < listed) {
-            self.relist(lanes, &flow, lane);
+            self.relist(lanes, flow);
         }
     }
 
-    /// Takes the first task of `flow`, or of the first lane, if it has at least this priority and is `wanted`. Tasks
-    /// without a priority bring some of their like along.
-    pub(super) fn take(
-        &self,
-        flow: Option<&Arc<Shared>>,
-        priority: i32,
-        mut wanted: impl FnMut(&Ready) -> bool,
-        batch: &mut Batch,
-    ) {
-        let lanes = &mut *self.lanes.lock();
-        let Some(flow) = flow.or_else(|| lanes.flows.values().next()).cloned() else { return };
-        let lane = &mut *flow.lane.queue.lock();
-        let most = lane.tasks.len().div_ceil(2).min(BATCH);
+    /// Takes the first task that the filter allows, if it has at least this priority. Under work stealing, tasks without
+    /// a priority bring some of their like along.
+    pub(super) fn take(&self, filter: &mut Filter<'_, impl FnMut(&Ready) -> bool>, priority: i32) -> Batch {
+        let (mut batch, lanes) = (Batch::new(), &mut *self.lanes.lock());
+        let Some(&(_, first)) = lanes.line.first() else { return batch };
+        let (flow, relaxed) = (filter.flow.map_or(first, |flow| flow.id), self.order == Builtin::WorkStealing);
+        let Some(lane) = lanes.flows.get_mut(&flow).filter(|_| flow == first || relaxed || filter.overtakes) else {
+            return batch;
+        };
+        let most = if relaxed { lane.tasks.len().div_ceil(2).min(BATCH) } else { 1 };
         while let Some(Reverse(Entry((Reverse(next), _), task))) = lane.tasks.peek() {
             let plain = batch.first().is_none_or(|first| first.priority() == 0 && *next == 0);
-            if *next < priority || !plain || batch.len() == most || !wanted(task) {
+            if *next < priority || !plain || batch.len() == most || !(filter.wanted)(task) {
                 break;
             }
             batch.extend(lane.tasks.pop().map(|Reverse(Entry(_, task))| task));
         }
         if !batch.is_empty() {
-            self.relist(lanes, &flow, lane);
+            self.len.store(self.len() - batch.len(), Relaxed);
+            self.relist(lanes, flow);
         }
+        batch
     }
 
     /// Whether any task here passes the test.
     pub(super) fn any(&self, mut test: impl FnMut(&Ready) -> bool) -> bool {
-        let lanes = self.lanes.lock();
-        lanes.flows.values().any(|flow| flow.lane.queue.lock().tasks.iter().any(|entry| test(&entry.0.1)))
+        self.lanes.lock().flows.values().any(|lane| lane.tasks.iter().any(|entry| test(&entry.0.1)))
     }
 
-    /// Puts a lane behind all the others of its priority, or off the list if it is empty.
-    fn relist(&self, lanes: &mut Lanes, flow: &Arc<Shared>, lane: &mut LaneQueue) {
-        let listed = lane.place.and_then(|place| lanes.flows.remove(&place));
-        lane.place = lane.tasks.peek().map(|Reverse(Entry((Reverse(priority), _), _))| lanes.place(*priority));
+    /// Moves a lane to the place of its first task, or out of the line if it is empty. Under work stealing it goes behind
+    /// all the others of that priority, so that flows are served in turn.
+    fn relist(&self, lanes: &mut Lanes, flow: u64) {
+        let lane = lanes.flows.get_mut(&flow).expect("the caller has just changed it");
         if let Some(place) = lane.place {
-            lanes.flows.insert(place, listed.unwrap_or_else(|| flow.clone()));
+            lanes.line.remove(&(place, flow));
         }
-        flow.lane.top.set(lane.place);
-        self.top.set(lanes.flows.keys().next().copied());
-        self.listed.store(lanes.flows.len(), Relaxed);
+        lanes.arrivals += 1;
+        lane.place = lane.tasks.peek().map(|&Reverse(Entry((priority, rank), _))| match self.order {
+            Builtin::WorkStealing => (priority, lanes.arrivals),
+            _ => (priority, rank),
+        });
+        match lane.place {
+            Some(place) => _ = lanes.line.insert((place, flow)),
+            None => lanes.spare = lanes.flows.remove(&flow).filter(|lane| lane.tasks.capacity() <= 32 * BATCH),
+        }
+        let top = lanes.line.first().map_or(i64::MIN, |&((Reverse(priority), _), _)| priority.into());
+        if self.top() != top {
+            self.top.store(top, Relaxed);
+        }
     }
+}
+
+/// A task's place in a shuffle. It depends on nothing but the seed and the order of submission.
+fn draw(seed: u64, sequence: u64) -> u64 {
+    fastrand::Rng::with_seed(fastrand::Rng::with_seed(seed).u64(..) ^ sequence).u64(..)
 }

@@ -36,7 +36,7 @@ impl<S> Bell<S> {
     }
 
     /// Sleeps until a ring or the deadline.
-    pub(super) fn sleep(&self, deadline: Option<Instant>) {
+    pub(crate) fn sleep(&self, deadline: Option<Instant>) {
         let mut state = self.state.lock();
         while !state.rung && deadline.is_none_or(|deadline| now() < deadline) {
             state.sleeping = true;

@@ -13,10 +13,15 @@ use tasklane_core::WorkerId;
 use super::{
     Scheduler, Seat,
     bell::Bell,
+    desk::Desk,
+    domain::Domain,
+    pool::Want,
     running,
     shelf::{Shelf, Stamp},
+    worker::STREAK,
 };
 use crate::{
+    flow::shared::Shared,
     platform::{
         Instant, after,
         atomic::{
@@ -26,7 +31,7 @@ use crate::{
         },
         now,
     },
-    task::block::Ready,
+    task::ready::Ready,
 };
 
 /// A guest that takes longer than this for each submission is mostly doing something else.
@@ -82,8 +87,8 @@ impl Lending {
         }
     }
 
-    pub(super) fn has_guests(&self) -> bool {
-        !self.lent.is_empty()
+    pub(super) fn has_guests_in(&self, domain: &Domain) -> bool {
+        self.lent.intersection_within(&domain.members, self.shelves.len()).next().is_some()
     }
 
     /// Ends the loan of a seat, if it is on one.
@@ -110,15 +115,17 @@ pub(crate) struct Pace {
 }
 
 impl Pace {
-    /// A flow tries for a seat at once, and after that only at the end of a quick burst.
-    fn deserves_seat(&mut self, submissions: u32) -> bool {
+    /// A flow tries for a seat at once, and after that only at the end of a quick burst. Returns how many spare workers
+    /// its context must have: until it has shown its pace it leaves one, so that a lone task starts without the watcher.
+    fn deserves_seat(&mut self, submissions: u32) -> Option<usize> {
         self.seatless += submissions;
         if self.last_try.is_some() && self.seatless < BURST {
-            return false;
+            return None;
         }
         let allowed = SLOWEST_PACE * std::mem::take(&mut self.seatless);
         let now = now();
-        self.last_try.replace(now).is_none_or(|last| now - last < allowed) && !is_shy()
+        let needed = self.last_try.replace(now).map_or(Some(2), |last| (now - last < allowed).then_some(1));
+        needed.filter(|_| !is_shy())
     }
 }
 
@@ -133,31 +140,76 @@ pub(super) fn become_shy() {
 impl Scheduler {
     /// Notes one submission, and queues the tasks that it made ready.
     #[inline]
-    pub(crate) fn submit(&self, ready: &mut Vec<Ready>, pace: &mut Pace) {
+    pub(crate) fn submit(&self, flow: &Shared, ready: &mut Vec<Ready>, pace: &mut Pace) {
         pace.unreported += 1;
         if !ready.is_empty() || pace.unreported >= BURST {
-            self.report(ready, pace);
+            self.report(flow, ready, pace);
         }
     }
 
-    fn report(&self, ready: &mut Vec<Ready>, pace: &mut Pace) {
+    /// Queues tasks without counting a submission, so that a thread which only polls doesn't keep its seat.
+    pub(crate) fn hand_in(&self, flow: &Shared, ready: &mut Vec<Ready>, pace: &mut Pace) {
+        if !ready.is_empty() {
+            self.report(flow, ready, pace);
+        }
+    }
+
+    fn report(&self, flow: &Shared, ready: &mut Vec<Ready>, pace: &mut Pace) {
         let progress = std::mem::take(&mut pace.unreported);
-        let any = !ready.is_empty();
-        let mut queue = |seat: &mut Seat| ready.drain(..).for_each(|task| self.queues.push(&mut seat.deque, task));
         if let Some(mut seat) = running::take_seat(self) {
-            queue(&mut seat);
+            self.queue_on(&mut seat, flow, ready);
             running::put_seat(seat);
-        } else if let Some(mut seat) =
-            self.unshelve().or_else(|| pace.deserves_seat(progress).then(|| self.pool.take())?)
-        {
-            queue(&mut seat);
-            self.shelve(seat, progress);
+        } else if let Some(mut seat) = self.unshelve().or_else(|| self.borrow_seat(flow, pace, progress)) {
+            self.queue_on(&mut seat, flow, ready);
+            if self.may_keep(&mut seat, flow, progress) {
+                self.shelve(seat, progress);
+            } else {
+                self.release(seat);
+            }
         } else {
-            ready.drain(..).for_each(|task| self.queues.backlog.push(task));
+            ready.drain(..).for_each(|task| self.post(task));
         }
-        if any {
-            self.announce();
+    }
+
+    #[inline(always)]
+    fn queue_on(&self, desk: &mut Desk, flow: &Shared, ready: &mut Vec<Ready>) {
+        self.visit(desk, &flow.home);
+        let mut queued = false;
+        for task in ready.drain(..) {
+            if task.is_plain_in(&flow.home) {
+                flow.home.queues.push(&mut desk.post.deque, task);
+                queued = true;
+            } else {
+                self.enqueue(Some(&mut desk.post), task);
+            }
         }
+        if queued {
+            self.announce(&flow.home);
+        }
+    }
+
+    #[inline(never)]
+    fn borrow_seat(&self, flow: &Shared, pace: &mut Pace, progress: u32) -> Option<Seat> {
+        let needed = pace.deserves_seat(progress).filter(|_| !flow.defers_to_policy())?;
+        self.pool.spare(&flow.home.members).nth(needed - 1)?;
+        Some(self.occupy(self.pool.take(&Want { among: Some(flow.home.clone()), or: None })?))
+    }
+
+    /// Whether the seat is one of the flow's context, and nothing else needs it.
+    #[inline(always)]
+    fn may_keep(&self, desk: &mut Desk, flow: &Shared, progress: u32) -> bool {
+        desk.streak += progress;
+        let is_tied = flow.home.queues.tied_to(desk.worker).is_some();
+        if is_tied
+            || desk.streak >= STREAK && {
+                desk.streak = 0;
+                self.is_contested(desk)
+            }
+        {
+            become_shy();
+            return false;
+        }
+        desk.is_member() && !flow.defers_to_policy()
     }
 
     /// Takes up this thread's borrowed seat, if it still has one.
@@ -215,5 +267,7 @@ impl Scheduler {
             }
             period = LAST_PERIOD.min(2 * period);
         }
+        // A seat on a shelf may refer to the last flow that it served, and through that to the scheduler.
+        lending.shelves.iter().for_each(|shelf| drop(shelf.take(shelf.stamp())));
     }
 }

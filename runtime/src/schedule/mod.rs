@@ -3,17 +3,30 @@
 //! A worker is a *seat*, and a thread runs tasks only while it holds one. The runtime's own threads take seats from the
 //! [`pool`] when there is work. A submitter borrows one as a [`guest`], so that no more threads are busy than there
 //! are workers, and a [`waiter`] uses its seat to run the tasks that it is waiting for.
+//!
+//! Each context is a [`domain`], with its own members and [`queues`]. The [`registry`] lists them and moves workers, and
+//! a seat's [`desk`] says which of them it is serving.
 
+mod affinity;
 mod backlog;
 pub(crate) mod bell;
+mod desk;
+pub(crate) mod domain;
+mod ending;
 pub(crate) mod guest;
+mod idle;
+mod loan;
+pub(crate) mod obstacle;
 mod patience;
 mod pool;
 mod queues;
+pub(crate) mod registry;
+mod route;
 pub(crate) mod running;
 mod shelf;
+pub(crate) mod tally;
 mod threads;
-mod topology;
+pub(crate) mod topology;
 pub(crate) mod waiter;
 mod worker;
 
@@ -25,13 +38,20 @@ use std::{
     thread::{self, ThreadId},
 };
 
-pub(crate) use backlog::Lane;
+use affinity::Affinity;
+use bell::Bell;
+use desk::Desk;
+use domain::Domain;
 use guest::Lending;
-use pool::Pool;
-use queues::{Desk, Queues};
+use idle::IdleClocks;
+use pool::{Claimant, Mood, Pool, Want};
+use registry::Registry;
+use tasklane_collections::WorkerCollection;
+use tasklane_core::WorkerId;
 use threads::Threads;
+use topology::Topology;
 
-use crate::{platform::Mutex, settings::Settings, task::block::Ready};
+use crate::{platform::Mutex, runtime::WeakRuntime, settings::Settings};
 
 /// The right to run tasks as one worker.
 pub(crate) type Seat = Box<Desk>;
@@ -41,69 +61,106 @@ pub(crate) struct Scheduler {
     /// Tells this scheduler from any other, past or present.
     id: u64,
     this: Weak<Self>,
+    pub(crate) runtime: WeakRuntime,
+    pub(crate) default: Arc<Domain>,
+    registry: Registry,
     pool: Pool<Seat>,
-    queues: Queues,
+    pub(crate) idleness: IdleClocks,
     lending: Lending,
     threads: Threads,
+    topology: Box<Topology>,
+    /// Worker `n` is placed on the `n`th, counting round.
+    cpus: Vec<usize>,
     /// One entry for each pause in force.
     pausers: Mutex<Vec<ThreadId>>,
 }
 
 impl Scheduler {
-    pub(crate) fn new(settings: Settings) -> Arc<Self> {
+    pub(crate) fn new(settings: Settings, runtime: WeakRuntime) -> Arc<Self> {
         static IDS: AtomicU64 = AtomicU64::new(0);
-        let (queues, seats) = Queues::new(&topology::discover(settings.workers));
+        let (id, (topology, cpus)) = (IDS.fetch_add(1, Relaxed), topology::discover(settings.workers));
+        let default = Domain::new(id, settings.workers, "default".into(), settings.policy, None);
+        let seats = (0..settings.workers as u16).map(WorkerId::new).map(|worker| {
+            _ = default.members.insert(worker);
+            Box::new(Desk::new(worker, topology.iter_from(worker).skip(1).collect(), &default))
+        });
+        let pool = Pool::new(seats.collect());
         Arc::new_cyclic(|this| Self {
             settings,
-            id: IDS.fetch_add(1, Relaxed),
+            id,
             this: this.clone(),
-            pool: Pool::new(seats),
-            queues,
+            runtime,
+            registry: Registry::new(&default),
+            default,
+            pool,
+            idleness: IdleClocks::new(settings.workers),
             lending: Lending::new(settings.workers),
             threads: Threads::default(),
+            topology,
+            cpus,
             pausers: Mutex::default(),
         })
     }
 
-    /// Queues a task from any thread.
-    pub(crate) fn post(&self, task: Ready) {
-        self.queues.backlog.push(task);
-        self.announce();
+    pub(crate) fn workers(&self) -> impl Iterator<Item = WorkerId> + use<> {
+        (0..self.settings.workers as u16).map(WorkerId::new)
     }
 
-    /// Must follow every push, so that some worker will find it.
+    /// The CPU to which a worker is pinned, if it is.
+    pub(crate) fn cpu(&self, worker: WorkerId) -> Option<usize> {
+        let index = worker.index().checked_rem(self.cpus.len())?;
+        (self.settings.pin && worker.index() < self.settings.workers).then(|| self.cpus[index])
+    }
+
+    /// Must come before this thread runs a task on a seat that it has just taken.
     #[inline]
-    fn announce(&self) {
-        if self.pool.needs_waking() {
-            self.wake();
+    fn sit(&self, seat: &Seat) {
+        if self.settings.pin {
+            self.cpu(seat.worker).into_iter().for_each(Affinity::pin);
         }
     }
 
-    /// Must follow giving up a seat or a search, in case an announcement counted on this thread.
-    fn look_back(&self) {
-        if self.pool.needs_waking() && self.queues.any_work() {
-            self.wake();
+    /// Notes that a seat has come to a thread that isn't the pool's.
+    fn occupy(&self, seat: Seat) -> Seat {
+        self.idleness.set_idle(seat.worker, false);
+        seat
+    }
+
+    /// Waits for a seat, ahead of any guest.
+    fn await_seat(&self, want: Want) -> Seat {
+        let bell = Arc::new(Bell::new());
+        let mut seat = self.pool.claim(&bell, Claimant::Task, want);
+        loop {
+            if let Some(seat) = seat {
+                return self.occupy(seat);
+            }
+            bell.sleep(None);
+            seat = bell.take_seat();
         }
     }
 
-    #[cold]
-    fn wake(&self) {
-        if let Some(unstaffed) = self.pool.wake() {
-            self.spawn_spare(unstaffed);
+    /// Notes that a worker has nothing to do.
+    fn rest(&self, desk: &mut Desk) {
+        desk.stop_charging();
+        if self.idleness.set_idle(desk.worker, true) {
+            let observed = desk.domains().filter(|domain| domain.is_observed() && domain.members.contains(desk.worker));
+            observed.for_each(|domain| domain.observers.audience().tell(|observer| observer.idle(desk.worker)));
         }
-    }
-
-    /// Clears a seat of what belongs to its holder, before it changes hands.
-    fn tidy(&self, seat: &mut Seat) {
-        seat.retired.clear();
-        self.queues.close(&mut seat.deque);
-        self.lending.settle(seat);
     }
 
     /// Gives up a seat, on behalf of a thread that isn't the pool's.
-    fn release(&self, mut seat: Seat) {
-        self.tidy(&mut seat);
-        self.pool.release(seat);
+    fn release(&self, seat: Seat) {
+        self.vacate(seat, None);
+    }
+
+    /// Clears a seat of what belongs to its holder, and gives it up.
+    fn vacate(&self, mut seat: Seat, thread: Option<&Arc<Bell<Seat>>>) {
+        self.leave_post(&mut seat);
+        seat.retired.clear();
+        self.lending.settle(&mut seat);
+        self.refresh(&mut seat);
+        self.rest(&mut seat);
+        self.pool.release(seat.worker, seat, thread);
         self.look_back();
     }
 
@@ -128,10 +185,15 @@ impl Scheduler {
     }
 
     pub(crate) fn is_paused_by_this_thread(&self) -> bool {
-        self.pausers.lock().contains(&thread::current().id())
+        self.is_paused() && self.pausers.lock().contains(&thread::current().id())
     }
 
-    /// Makes every blocked waiter think again.
+    /// A waiter reads this before it thinks about whether to sleep.
+    pub(crate) fn mood(&self) -> Mood {
+        self.pool.mood()
+    }
+
+    /// Makes every waiter think again.
     pub(crate) fn rouse_waiters(&self) {
         self.pool.rouse_waiters();
     }

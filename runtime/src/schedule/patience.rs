@@ -60,3 +60,14 @@ pub(super) fn let_submitter_lead(limit: Duration) {
     let mut patience = Patience::default();
     while patience.pause(LEAD.min(limit)) {}
 }
+
+/// Waits until a queue has stopped growing, for a millisecond at most.
+pub(super) fn await_lull(len: impl Fn() -> usize) {
+    for _ in 0..10 {
+        let (before, mut patience) = (len(), Patience::default());
+        while patience.pause(Duration::from_micros(100)) {}
+        if len() <= before {
+            return;
+        }
+    }
+}

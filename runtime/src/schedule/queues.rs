@@ -1,150 +1,175 @@
-//! Where ready tasks wait, and the order in which a worker looks for them.
+//! Where a context's ready tasks wait.
 
-use std::sync::Arc;
+use std::sync::OnceLock;
 
 use crossbeam_deque::{Steal, Stealer, Worker};
-use tasklane_collections::{WorkerCollection, WorkerSet};
+use tasklane_collections::WorkerSet;
 use tasklane_core::WorkerId;
 
-use super::{
-    Seat,
-    backlog::{Backlog, Batch},
-    topology::Topology,
-};
+use super::backlog::{Backlog, Filter};
 use crate::{
-    flow::shared::Shared,
-    task::{block::Ready, retired::Retired},
+    platform::atomic::{AtomicBool, Ordering::Relaxed},
+    policy::Builtin,
+    task::ready::Ready,
 };
 
-/// What goes with a seat.
-#[repr(align(128))]
-pub(crate) struct Desk {
-    pub(super) worker: WorkerId,
-    pub(super) deque: Deque,
-    /// The other workers, nearest first.
-    victims: Box<[WorkerId]>,
-    pub(super) retired: Retired,
-    /// Tasks run since the holder last looked beyond its newest work.
-    pub(super) streak: u32,
-    /// Whether the watcher knows that a guest has it.
-    pub(super) lent: bool,
-}
-
-/// The holder takes the newest task, whose data are warm, and thieves take the oldest.
+/// One worker's end of its deque in one context. It takes the newest task, whose data are warm, and thieves take the
+/// oldest. They go on doing so after it has left the context, so nothing has to be moved then.
 pub(super) struct Deque {
     worker: WorkerId,
-    tasks: Worker<Ready>,
+    /// Made at the first use, since most workers never serve most contexts.
+    tasks: Option<Worker<Ready>>,
     /// Whether it is in `Queues::stocked`.
     stocked: bool,
 }
 
-pub(super) struct Queues {
-    pub(super) backlog: Backlog,
-    stealers: Box<[Stealer<Ready>]>,
-    /// The workers whose deques may have tasks, so that a mostly idle machine is quick to search.
-    stocked: WorkerSet,
-}
-
-/// Whose tasks a worker may take from the backlog.
-pub(super) struct Filter<'a, F> {
-    pub(super) flow: Option<&'a Arc<Shared>>,
-    pub(super) wanted: F,
-}
-
-impl Queues {
-    pub(super) fn new(topology: &Topology) -> (Self, Vec<Seat>) {
-        let desks = (0..topology.len() as u16).map(WorkerId::new).map(|worker| Desk {
-            worker,
-            deque: Deque { worker, tasks: Worker::new_lifo(), stocked: false },
-            victims: topology.iter_from(worker).skip(1).collect(),
-            retired: Retired::default(),
-            streak: 0,
-            lent: false,
-        });
-        let mut seats: Vec<Seat> = desks.map(Box::new).collect();
-        let stealers = seats.iter().map(|seat| seat.deque.tasks.stealer()).collect();
-        seats.reverse();
-        (Self { backlog: Backlog::default(), stealers, stocked: WorkerSet::new() }, seats)
+impl Deque {
+    pub(super) fn new(worker: WorkerId) -> Self {
+        Self { worker, tasks: None, stocked: false }
     }
 
     #[inline]
-    fn open(&self, deque: &mut Deque) {
-        if !deque.stocked {
-            deque.stocked = self.stocked.insert(deque.worker).is_ok();
+    pub(super) fn newest(&self) -> Option<Ready> {
+        self.tasks.as_ref()?.pop()
+    }
+}
+
+pub(super) struct Queues {
+    pub(super) backlog: Backlog,
+    stealers: Box<[OnceLock<Stealer<Ready>>]>,
+    /// The workers whose deques may have tasks, so that a mostly idle machine is quick to search.
+    stocked: WorkerSet,
+    /// The tasks that are tied to each worker.
+    tied: Box<[OnceLock<Box<Backlog>>]>,
+    ever_tied: AtomicBool,
+}
+
+impl Queues {
+    pub(super) fn new(workers: usize, order: Builtin) -> Self {
+        Self {
+            backlog: Backlog::new(order),
+            stealers: (0..workers).map(|_| OnceLock::new()).collect(),
+            stocked: WorkerSet::new(),
+            tied: (0..workers).map(|_| OnceLock::new()).collect(),
+            ever_tied: AtomicBool::new(false),
         }
     }
 
+    /// Lets thieves at a deque. There is none to be had if the worker has dropped an earlier one, as it may have done in a
+    /// deleted context.
+    #[inline]
+    fn open<'d>(&self, deque: &'d mut Deque) -> Option<&'d Worker<Ready>> {
+        if !deque.stocked {
+            self.stock(deque);
+        }
+        deque.tasks.as_ref()
+    }
+
+    #[inline(never)]
+    fn stock(&self, deque: &mut Deque) {
+        self.stealers[deque.worker.index()].get_or_init(|| deque.tasks.insert(Worker::new_lifo()).stealer());
+        deque.stocked = self.stocked.insert(deque.worker).is_ok();
+    }
+
     pub(super) fn close(&self, deque: &mut Deque) {
-        if deque.stocked && deque.tasks.is_empty() {
+        if deque.stocked && deque.tasks.as_ref().is_none_or(Worker::is_empty) {
             deque.stocked = !self.stocked.remove(deque.worker);
         }
     }
 
+    /// For a task without a priority, under work stealing.
     #[inline]
     pub(super) fn push(&self, deque: &mut Deque, task: Ready) {
-        if task.priority() == 0 {
-            self.open(deque);
-            deque.tasks.push(task);
-        } else {
-            self.backlog.push(task);
+        match self.open(deque) {
+            Some(tasks) => tasks.push(task),
+            None => self.backlog.push(task),
         }
     }
 
-    pub(super) fn any_work(&self) -> bool {
-        self.backlog.reaches(None, i32::MIN)
-            || self.stocked.iter().any(|worker| !self.stealers[worker.index()].is_empty())
+    pub(super) fn push_tied(&self, worker: WorkerId, task: Ready) {
+        self.tied[worker.index()].get_or_init(|| Box::new(Backlog::new(Builtin::Priority))).push(task);
+        if !self.ever_tied.load(Relaxed) {
+            self.ever_tied.store(true, Relaxed);
+        }
     }
 
-    /// The newest task of this worker.
+    /// The tasks that are tied to this worker, if there are any.
     #[inline]
-    pub(super) fn newest(&self, desk: &mut Desk) -> Option<Ready> {
-        desk.deque.tasks.pop()
+    pub(super) fn tied_to(&self, worker: WorkerId) -> Option<&Backlog> {
+        self.ever_tied
+            .load(Relaxed)
+            .then(|| self.tied[worker.index()].get())?
+            .map(|tied| &**tied)
+            .filter(|tied| tied.has_tasks())
+    }
+
+    /// The same for every worker.
+    pub(super) fn all_tied(&self) -> impl Iterator<Item = (WorkerId, &Backlog)> {
+        let workers = if self.ever_tied.load(Relaxed) { self.tied.len() as u16 } else { 0 };
+        (0..workers).map(WorkerId::new).filter_map(|worker| Some((worker, self.tied_to(worker)?)))
+    }
+
+    pub(super) fn backlogs(&self) -> impl Iterator<Item = &Backlog> {
+        self.all_tied().map(|(_, tied)| tied).chain([&self.backlog])
+    }
+
+    #[inline]
+    fn stocked(&self) -> impl Iterator<Item = &Stealer<Ready>> {
+        self.stocked.iter_within(self.stealers.len()).filter_map(|worker| self.stealers[worker.index()].get())
+    }
+
+    /// Whether there is a task that any member may take.
+    #[inline]
+    pub(super) fn any_work(&self) -> bool {
+        self.backlog.has_tasks() || self.stocked().any(|stealer| !stealer.is_empty())
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.backlogs().map(Backlog::len).chain(self.stocked().map(Stealer::len)).sum()
     }
 
     /// The oldest task of this worker.
-    pub(super) fn oldest(&self, desk: &Desk) -> Option<Ready> {
-        self.stealers[desk.worker.index()].steal().success()
+    pub(super) fn oldest(&self, deque: &Deque) -> Option<Ready> {
+        self.stealers[deque.worker.index()].get()?.steal().success()
     }
 
     /// A task of at least this priority from the backlog. More may land on the deque.
     #[inline(always)]
     pub(super) fn draw(
         &self,
-        desk: &mut Desk,
+        deque: &mut Deque,
         filter: &mut Filter<'_, impl FnMut(&Ready) -> bool>,
         priority: i32,
     ) -> Option<Ready> {
-        self.backlog
-            .reaches(filter.flow.map(|flow| &**flow), priority)
-            .then(|| self.draw_batch(desk, filter, priority))?
+        self.backlog.reaches(priority).then(|| self.draw_batch(deque, filter, priority))?
     }
 
     #[inline(never)]
     fn draw_batch(
         &self,
-        desk: &mut Desk,
+        deque: &mut Deque,
         filter: &mut Filter<'_, impl FnMut(&Ready) -> bool>,
         priority: i32,
     ) -> Option<Ready> {
-        let mut batch = Batch::new();
-        self.backlog.take(filter.flow, priority, &mut filter.wanted, &mut batch);
-        let mut tasks = batch.into_iter();
+        let mut tasks = self.backlog.take(filter, priority).into_iter();
         let first = tasks.next();
-        tasks.rev().for_each(|task| self.push(&mut desk.deque, task));
+        tasks.rev().for_each(|task| self.push(deque, task));
         first
     }
 
-    /// A task from the nearest worker that has any. More may land on the deque.
-    pub(super) fn steal(&self, desk: &mut Desk) -> Option<Ready> {
-        self.open(&mut desk.deque);
-        let victims = desk.victims.iter().filter(|&&victim| self.stocked.contains(victim));
-        let stealers = victims.map(|victim| &self.stealers[victim.index()]).filter(|stealer| !stealer.is_empty());
-        stealers.filter_map(|stealer| stealer.steal_batch_and_pop(&desk.deque.tasks).success()).next()
+    /// A task from the first of the `victims` that has any. More may land on the deque.
+    pub(super) fn steal(&self, deque: &mut Deque, victims: &[WorkerId]) -> Option<Ready> {
+        let victims = victims.iter().filter(|&&victim| self.stocked.contains(victim));
+        let stealers = victims.filter_map(|victim| self.stealers[victim.index()].get());
+        stealers.filter(|stealer| !stealer.is_empty()).find_map(|stealer| match self.open(deque) {
+            Some(tasks) => stealer.steal_batch_and_pop(tasks).success(),
+            None => stealer.steal().success(),
+        })
     }
 
-    /// Moves every task from the deques to its flow's lane.
+    /// Moves every task from the deques to the backlog.
     pub(super) fn sweep(&self) {
-        for stealer in self.stocked.iter().map(|worker| &self.stealers[worker.index()]) {
+        for stealer in self.stocked() {
             loop {
                 match stealer.steal() {
                     Steal::Success(task) => self.backlog.push(task),

@@ -5,15 +5,17 @@ use std::{cell::Cell, iter, ptr, sync::Arc};
 
 use tasklane_core::WorkerId;
 
-use super::{Scheduler, Seat, bell::Bell, pool::Claimant};
+use super::{Scheduler, Seat, domain::Domain, pool::Want};
 use crate::{
     flow::shared::Shared,
-    task::{block::Ready, execute::Done},
+    task::{
+        execute::Done,
+        ready::{Ready, Running},
+    },
 };
 
 struct Frame {
-    /// Lives in `execute`'s task, whose flow outlasts the frame.
-    flow: *const Shared,
+    task: Running,
     /// Empty while the task is inside the runtime, or is only being discarded.
     seat: Cell<Option<Seat>>,
     outer: *const Frame,
@@ -26,23 +28,24 @@ thread_local! {
 /// Looks at this thread's frames, innermost first.
 #[inline]
 fn with_frames<R>(look: impl for<'a> FnOnce(&mut dyn Iterator<Item = (&'a Frame, &'a Shared)>) -> R) -> R {
-    // SAFETY: `execute` links a frame only while it and its flow are alive, and that call is further up this stack.
-    let open = |frame: *const Frame| unsafe { frame.as_ref().map(|frame| (frame, &*frame.flow)) };
+    // SAFETY: `execute` links a frame only while it is alive, and that call is further up this stack.
+    let open = |frame: *const Frame| unsafe { frame.as_ref().map(|frame| (frame, frame.task.flow())) };
     look(&mut iter::successors(open(INNERMOST.get()), |(frame, _)| open(frame.outer)))
 }
 
 #[inline]
 fn with_innermost<R>(look: impl FnOnce(&Frame, &Shared) -> Option<R>) -> Option<R> {
     // SAFETY: as above.
-    let (frame, flow) = unsafe { INNERMOST.get().as_ref().map(|frame| (frame, &*frame.flow)) }?;
+    let (frame, flow) = unsafe { INNERMOST.get().as_ref().map(|frame| (frame, frame.task.flow())) }?;
     look(frame, flow)
 }
 
 /// Runs a task inside a frame.
 #[inline]
 pub(super) fn execute(task: Ready, seat: Option<Seat>) -> (Done, Option<Seat>) {
-    let worker = seat.as_ref().map_or(WorkerId::new(0), |seat| seat.worker);
-    let frame = Frame { flow: task.flow(), seat: Cell::new(seat), outer: INNERMOST.get() };
+    let worker = seat.as_ref().map(|seat| seat.worker);
+    // SAFETY: the frame is gone before the task is finished.
+    let frame = Frame { task: unsafe { task.running() }, seat: Cell::new(seat), outer: INNERMOST.get() };
     INNERMOST.set(&frame);
     let done = task.execute(worker);
     INNERMOST.set(frame.outer);
@@ -71,9 +74,30 @@ pub fn current_worker() -> Option<WorkerId> {
     })
 }
 
-/// The flow of the calling task.
-pub(crate) fn current_flow() -> Option<Arc<Shared>> {
-    with_innermost(|_, flow| flow.this.upgrade())
+/// The flow of the calling task, and the id of its context.
+pub(crate) fn current_flow() -> Option<(Arc<Shared>, u64)> {
+    with_innermost(|frame, flow| Some((flow.this.upgrade()?, frame.task.domain().id)))
+}
+
+/// The calling task's context, if its scheduler is `wanted`, and that scheduler's answer.
+pub(crate) fn current_domain<R>(wanted: impl FnOnce(&Scheduler) -> Option<R>) -> Option<(R, Arc<Domain>)> {
+    with_innermost(|frame, flow| Some((wanted(&flow.scheduler)?, frame.task.share_domain())))
+}
+
+/// Notes whether the calling task, if it is one of this scheduler's, is waiting for tasks that a pause holds back.
+pub(crate) fn set_held_back(scheduler: &Scheduler, held_back: bool) {
+    with_innermost(|frame, flow| ptr::eq(&*flow.scheduler, scheduler).then(|| frame.task.set_held_back(held_back)));
+}
+
+/// Tells the calling task from every other that this thread is in the middle of. It is 0 outside a task.
+pub(crate) fn current_frame() -> usize {
+    INNERMOST.get().addr()
+}
+
+/// Whether a task of `domain` can't finish before the calling task does.
+pub(crate) fn is_in(domain: &Domain) -> bool {
+    let is_ours = |(frame, flow): (&Frame, &Shared)| frame.task.domain().id == domain.id || flow.is_under(domain);
+    with_frames(|mut frames| Iterator::any(&mut frames, is_ours))
 }
 
 /// Whether `flow` can't finish before the calling task does.
@@ -92,35 +116,35 @@ pub(super) fn put_seat(seat: Seat) {
     with_innermost(|frame, _| frame.seat.replace(Some(seat)));
 }
 
+/// Gives the calling task a seat to go on with, after a wait that it began as worker `origin`: the one at hand if that
+/// will do, or else any of its context. Its first will always do, even if it has left the context, since going on is no
+/// new claim. For a tied task no other will.
+pub(super) fn resume(scheduler: &Scheduler, mut seat: Option<Seat>, origin: WorkerId) {
+    if seat.as_ref().is_none_or(|seat| seat.worker != origin) {
+        let among = with_innermost(|frame, _| frame.task.tie().is_none().then(|| frame.task.share_domain() as _));
+        let want = Want { among, or: Some(origin) };
+        seat.take_if(|seat| !want.admits(seat.worker)).into_iter().for_each(|seat| scheduler.release(seat));
+        seat = seat.or_else(|| Some(scheduler.await_seat(want)));
+    }
+    seat.into_iter().inspect(|seat| scheduler.sit(seat)).for_each(put_seat);
+}
+
 /// While this lives, the calling task's seat is free for others.
-pub(crate) struct Absence(Option<Arc<Scheduler>>);
+pub(crate) struct Absence(Option<(Arc<Scheduler>, WorkerId)>);
 
 impl Absence {
     pub(crate) fn begin() -> Self {
         Self(with_innermost(|frame, flow| {
-            flow.scheduler.release(frame.seat.take()?);
-            Some(flow.scheduler.clone())
+            let seat = frame.seat.take()?;
+            let origin = seat.worker;
+            flow.scheduler.release(seat);
+            Some((flow.scheduler.clone(), origin))
         }))
     }
 }
 
 impl Drop for Absence {
     fn drop(&mut self) {
-        self.0.iter().for_each(|scheduler| put_seat(scheduler.regain_seat()));
-    }
-}
-
-impl Scheduler {
-    /// Waits for a seat on which a task can go on.
-    pub(super) fn regain_seat(&self) -> Seat {
-        let bell = Arc::new(Bell::new());
-        let mut seat = self.pool.claim(&bell, Claimant::Task);
-        loop {
-            if let Some(seat) = seat {
-                return seat;
-            }
-            bell.sleep(None);
-            seat = bell.take_seat();
-        }
+        self.0.iter().for_each(|(scheduler, origin)| resume(scheduler, None, *origin));
     }
 }

@@ -4,7 +4,7 @@ use std::{
     io, mem,
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
     },
     thread,
     time::Duration,
@@ -19,9 +19,15 @@ use crate::{
 /// How long a spare thread stays idle before it ends.
 const SPARE_LIFE: Duration = Duration::from_secs(2);
 
+/// With this many tasks waiting, a nested flow keeps its tasks from the user's policy, so that its waiter can run them. A policy
+/// that goes breadth first would otherwise need a thread for each inner node of a recursion.
+const MANY_WAITING: usize = 64;
+
 #[derive(Default)]
 pub(super) struct Threads {
     handles: Mutex<Vec<JoinHandle<()>>>,
+    /// How many tasks are asleep in a wait, each on a thread of its own.
+    waiting: AtomicUsize,
     /// The system refused the last spare, so waiters can't count on one.
     short: AtomicBool,
 }
@@ -34,7 +40,11 @@ impl Threads {
 
 impl Scheduler {
     pub(crate) fn start(&self) -> Result<(), Error> {
-        let workers = (0..self.settings.workers).try_for_each(|_| self.spawn_worker(self.pool.enlist(), None));
+        if self.settings.pin && self.cpus.is_empty() {
+            let message = "workers can't be pinned, since this system doesn't say which CPUs it has; turn pinning off";
+            return Err(Error::new(ErrorKind::InvalidSetting, message));
+        }
+        let workers = self.workers().try_for_each(|worker| self.spawn_worker(self.pool.enlist(worker), None));
         workers.and_then(|()| self.spawn("tasklane-watch", Self::watch)).map_err(|error| {
             let message = format!("can't start a thread: {error}; ask for fewer workers, or for smaller stacks");
             Error::new(ErrorKind::OutOfResources, message)
@@ -52,12 +62,21 @@ impl Scheduler {
         }
     }
 
+    /// Whether a task that waits should rather not need another thread to stand in for it.
+    pub(crate) fn is_short_of_spares(&self) -> bool {
+        self.threads.are_short() || self.threads.waiting.load(Relaxed) >= MANY_WAITING
+    }
+
+    /// Counts a task that has given up its seat to wait, or one that has a seat again.
+    pub(super) fn count_waiting(&self, waits: bool) {
+        _ = if waits { self.threads.waiting.fetch_add(1, Relaxed) } else { self.threads.waiting.fetch_sub(1, Relaxed) };
+    }
+
     pub(super) fn spawn_spare(&self, Unstaffed(bell): Unstaffed<Seat>) {
         let refused = self.spawn_worker(bell.clone(), Some(SPARE_LIFE)).is_err();
         self.threads.short.store(refused, Relaxed);
         if refused {
-            bell.take_seat().into_iter().for_each(|seat| self.pool.release(seat));
-            self.pool.stop_searching();
+            bell.take_seat().into_iter().for_each(|seat| self.pool.release(seat.worker, seat, None));
             self.pool.rouse_waiters();
         }
     }

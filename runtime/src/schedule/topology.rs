@@ -5,21 +5,40 @@ use std::{collections::HashMap, fs};
 use tasklane_collections::{GroupId, TopologyTree};
 use tasklane_core::WorkerId;
 
+use super::affinity::allowed_cpus;
 use crate::settings::MAX_WORKERS;
 
 /// Files in a CPU's folder that list the CPUs with which it shares a socket, a last-level cache and a core.
 const LEVELS: [&str; 3] = ["topology/package_cpus_list", "cache/index3/shared_cpu_list", "topology/core_cpus_list"];
 
-pub(super) type Topology = TopologyTree<MAX_WORKERS, { LEVELS.len() * MAX_WORKERS }>;
+pub type Topology = TopologyTree<MAX_WORKERS, { LEVELS.len() * MAX_WORKERS }>;
 
-/// Places worker `n` where the `n`th CPU of the inherited mask is. Where the system doesn't say, all are equally near.
-pub(super) fn discover(workers: usize) -> Box<Topology> {
+/// With whom a CPU shares each of the levels, where the system says.
+type Place = [Option<String>; LEVELS.len()];
+
+/// The tree of the workers, and the CPUs of the inherited mask in the order in which workers are placed on them.
+pub(super) fn discover(workers: usize) -> (Box<Topology>, Vec<usize>) {
     let describe = |cpu| LEVELS.map(|file| fs::read_to_string(format!("/sys/devices/system/cpu/cpu{cpu}/{file}")).ok());
-    let places: Vec<_> = allowed_cpus().into_iter().take(workers).map(describe).collect();
-    build(workers, &places)
+    let (cpus, places): (_, Vec<_>) =
+        arrange(allowed_cpus().into_iter().map(|cpu| (cpu, describe(cpu)))).into_iter().unzip();
+    (build(workers, &places), cpus)
 }
 
-fn build(workers: usize, places: &[[Option<String>; LEVELS.len()]]) -> Box<Topology> {
+/// Puts one thread of every core before the second of any, and keeps those of a socket, and of a cache, together.
+fn arrange(cpus: impl Iterator<Item = (usize, Place)>) -> Vec<(usize, Place)> {
+    let (mut firsts, mut threads) = (HashMap::new(), HashMap::new());
+    let mut cpus: Vec<_> = cpus
+        .map(|(cpu, place)| {
+            let [socket, cache] = [0, 1].map(|level| *firsts.entry((level, place[level].clone())).or_insert(cpu));
+            let thread = place[2].clone().map_or(0, |core| *threads.entry(core).and_modify(|n| *n += 1).or_insert(0));
+            ((thread, socket, cache, cpu), place)
+        })
+        .collect();
+    cpus.sort();
+    cpus.into_iter().map(|((.., cpu), place)| (cpu, place)).collect()
+}
+
+fn build(workers: usize, places: &[Place]) -> Box<Topology> {
     let (mut tree, mut groups) = (Box::<Topology>::default(), HashMap::new());
     let mut places = places.iter().cycle();
     for worker in (0..workers as u16).map(WorkerId::new) {
@@ -29,21 +48,6 @@ fn build(workers: usize, places: &[[Option<String>; LEVELS.len()]]) -> Box<Topol
         tree.insert_into(group, worker).expect("the settings bound the workers");
     }
     tree
-}
-
-#[cfg(target_os = "linux")]
-fn allowed_cpus() -> Vec<usize> {
-    // SAFETY: a set of zeros is valid, the call is given its true size, and every index is within it.
-    unsafe {
-        let mut set: libc::cpu_set_t = std::mem::zeroed();
-        libc::sched_getaffinity(0, size_of_val(&set), &mut set);
-        (0..8 * size_of_val(&set)).filter(|&cpu| libc::CPU_ISSET(cpu, &set)).collect()
-    }
-}
-
-#[cfg(not(target_os = "linux"))]
-fn allowed_cpus() -> Vec<usize> {
-    Vec::new()
 }
 
 #[cfg(all(test, not(loom)))]
@@ -59,6 +63,14 @@ mod tests {
         let tree = build(8, &(0..8).map(place).collect::<Vec<_>>());
         let order: Vec<_> = tree.iter_from(WorkerId::new(2)).map(WorkerId::index).collect();
         assert_eq!(order, [2, 6, 3, 7, 0, 4, 1, 5]);
+    }
+
+    #[test]
+    fn workers_fill_a_sockets_cores_and_then_the_next_before_they_share_one() {
+        // Each core's threads are adjacent, and the cores alternate between two sockets.
+        let place = |cpu: usize| [Some(format!("socket {}", cpu / 2 % 2)), None, Some(format!("core {}", cpu / 2))];
+        let order: Vec<_> = arrange((0..8).map(|cpu| (cpu, place(cpu)))).into_iter().map(|(cpu, _)| cpu).collect();
+        assert_eq!(order, [0, 4, 2, 6, 1, 5, 3, 7]);
     }
 
     #[test]

@@ -1,28 +1,28 @@
 //! A thread that waits for a flow, and runs the flow's tasks meanwhile.
 //!
-//! It runs only what its wait needs: anything else could be long, or could itself wait for this thread. When it meets
-//! other work, or has none, it gives its seat to the pool and sleeps.
+//! It runs only what its wait needs, in the flow's own context: anything else could be long, or could itself wait for
+//! this thread. When it meets other work, or has none, it gives its seat to the pool and sleeps.
 
-use std::{ptr, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
+
+use tasklane_core::WorkerId;
 
 use super::{
-    Scheduler, Seat,
-    backlog::Batch,
+    Seat,
+    affinity::Affinity,
+    backlog::Filter,
     guest,
+    obstacle::POLL,
     patience::Patience,
-    pool::Claimant,
-    queues::Filter,
+    pool::{Claimant, Mood, Want},
     running::{self, Absence},
     worker::STREAK,
 };
 use crate::{
     flow::shared::Shared,
     platform::{Instant, after},
-    task::{block::Ready, retired::Retired},
+    task::ready::Ready,
 };
-
-/// How often a waiter looks for itself when no thread could be started to do its work.
-const RETRY: Duration = Duration::from_millis(1);
 
 /// What a wait is for.
 pub(crate) trait Goal {
@@ -36,11 +36,15 @@ pub(crate) trait Goal {
 pub(crate) struct Waiter<'a> {
     flow: &'a Arc<Shared>,
     seat: Option<Seat>,
-    /// Whether it came with the seat of a task, and so must leave with one.
-    in_task: bool,
+    /// The worker that it came as, if it came with the seat of a task, and so must leave with one.
+    origin: Option<WorkerId>,
     /// Whether it would take a seat to help.
     eager: bool,
     helps: bool,
+    /// Whether more submissions are sure to follow.
+    resumes: bool,
+    /// The mask of a guest that has been pinned.
+    affinity: Option<Affinity>,
     /// A task of another runtime leaves that one's seat free.
     _absence: Absence,
 }
@@ -53,56 +57,70 @@ enum Stop {
 }
 
 impl<'a> Waiter<'a> {
-    pub(crate) fn new(flow: &'a Arc<Shared>, helps: bool) -> Self {
+    pub(crate) fn new(flow: &'a Arc<Shared>, helps: bool, resumes: bool) -> Self {
         let own = running::take_seat(&flow.scheduler);
-        let (in_task, _absence) = (own.is_some(), Absence::begin());
-        let seat = own.or_else(|| flow.scheduler.unshelve());
-        let eager = helps && seat.is_none() && !guest::is_shy();
-        Self { flow, seat, in_task, eager, helps, _absence }
+        let (origin, _absence) = (own.as_ref().map(|seat| seat.worker), Absence::begin());
+        let (seat, helps) = (own.or_else(|| flow.scheduler.unshelve()), helps && !flow.defers_to_policy());
+        let eager = helps && origin.is_none() && !guest::is_shy();
+        Self { flow, seat, origin, eager, helps, resumes, affinity: None, _absence }
+    }
+
+    fn want(&self) -> Want {
+        Want { among: Some(self.flow.home.clone()), or: None }
     }
 
     /// Runs tasks for as long as it can. Returns true, keeping its seat, if that reached the goal.
     pub(crate) fn help(&mut self, goal: &impl Goal) -> bool {
         let scheduler = &*self.flow.scheduler;
+        if let Some(stranger) = self.seat.take_if(|seat| !self.flow.home.members.contains(seat.worker)) {
+            scheduler.release(stranger);
+        }
         if self.seat.is_none() && self.helps && (self.eager || scheduler.threads.are_short()) {
-            self.seat = scheduler.pool.take();
+            self.seat = scheduler.pool.take(&self.want()).map(|seat| scheduler.occupy(seat));
         }
         let Some(seat) = self.seat.take() else { return false };
         self.eager = false;
         let (mut seat, stop) = if self.helps { self.work(seat, goal) } else { (seat, Stop::Idle) };
         match stop {
             Stop::Reached => {
-                seat.retired.flush();
+                scheduler.flush(&mut seat);
                 self.seat = Some(seat);
                 return true;
             }
-            Stop::Crowded if !self.in_task => guest::become_shy(),
+            Stop::Crowded if self.origin.is_none() => guest::become_shy(),
             Stop::Crowded | Stop::Idle => {}
         }
         scheduler.release(seat);
         false
     }
 
-    fn work(&self, mut seat: Seat, goal: &impl Goal) -> (Seat, Stop) {
-        let (flow, scheduler) = (&**self.flow, &*self.flow.scheduler);
-        let queues = &scheduler.queues;
-        let mut filter = Filter { flow: Some(self.flow), wanted: |task: &Ready| goal.needs(task) };
-        let mut patience = None;
-        let mut next = None;
+    fn work(&mut self, mut seat: Seat, goal: &impl Goal) -> (Seat, Stop) {
+        let (flow, scheduler, is_guest) = (&**self.flow, &*self.flow.scheduler, self.origin.is_none());
+        if is_guest && scheduler.settings.pin {
+            self.affinity.get_or_insert_with(Affinity::save);
+        }
+        scheduler.sit(&seat);
+        scheduler.visit(&mut seat, &flow.home);
+        let (home, backlog) = (&*flow.home, &flow.home.queues.backlog);
+        let has_others =
+            |seat: &Seat| backlog.has_tasks_besides_those_of(flow) || home.queues.tied_to(seat.worker).is_some();
+        let mut filter = Filter { flow: Some(flow), overtakes: !is_guest, wanted: |task: &Ready| goal.needs(task) };
+        let (mut patience, mut next) = (None, None);
         let stop = loop {
             if goal.is_reached(seat.retired.count(flow), false) {
                 break Stop::Reached;
             }
             // A task keeps its seat until it ends, as any other task does. A guest has to share.
-            if seat.streak >= STREAK && !self.in_task {
+            if is_guest && scheduler.is_contested(&mut seat) {
+                break Stop::Crowded;
+            } else if is_guest && seat.streak >= STREAK {
                 seat.streak = 0;
-                if scheduler.pool.is_claimed_by_task() || queues.backlog.has_others(flow) {
+                if has_others(&seat) {
                     break Stop::Crowded;
                 }
                 // The oldest task is left to a spare worker if there is one, in case it is slow.
-                if !scheduler.pool.has_spare_worker() {
-                    let older = queues.draw(&mut seat, &mut filter, 0).or_else(|| queues.oldest(&seat));
-                    scheduler.prefer(&mut seat, older, &mut next);
+                if scheduler.pool.spare(&home.members).next().is_none() {
+                    scheduler.serve_older(&mut seat, &mut next, &mut filter);
                 }
             }
 
@@ -118,85 +136,65 @@ impl<'a> Waiter<'a> {
                 }
                 Some(task) => {
                     let foreign = !task.flow().is_within(flow);
-                    scheduler.post(task);
-                    if foreign && !queues.backlog.reaches(Some(flow), i32::MIN) {
+                    scheduler.repost(task);
+                    if foreign && !backlog.has_tasks_of(flow) {
                         break Stop::Crowded;
                     }
                 }
                 None => {
-                    seat.retired.flush();
+                    scheduler.flush(&mut seat);
                     if goal.is_reached(0, true) {
                         break Stop::Reached;
-                    } else if scheduler.pool.is_claimed_by_task() || queues.backlog.has_others(flow) {
+                    } else if !seat.is_member() {
+                        break Stop::Idle;
+                    } else if scheduler.is_contested(&mut seat) || has_others(&seat) {
                         break Stop::Crowded;
                     }
                     // With tasks queued that it won't run, it stays only for the first short spins.
-                    let unwanted = queues.backlog.reaches(Some(flow), i32::MIN);
-                    let limit = if unwanted { Duration::ZERO } else { scheduler.settings.spin };
+                    let limit = if backlog.has_tasks() { Duration::ZERO } else { scheduler.settings.spin };
                     if !patience.get_or_insert_with(Patience::default).pause(limit) {
                         break Stop::Idle;
                     }
                 }
             }
         };
-        if let Some(task) = next {
-            queues.push(&mut seat.deque, task);
-            scheduler.announce();
-        }
+        next.into_iter().for_each(|task| scheduler.requeue(Some(&mut seat.post), task));
         (seat, stop)
     }
 
-    /// Sleeps until the flow's bell rings, the deadline passes, or the runtime is no longer as `paused` says. If it has
-    /// yet to help, it asks for a seat meanwhile.
-    pub(crate) fn sleep(&mut self, paused: bool, deadline: Option<Instant>) {
+    /// Sleeps until the flow's bell rings, the deadline passes, or the waiters have been roused since the `mood` was read.
+    /// If it has yet to help, it asks for a seat meanwhile.
+    pub(crate) fn sleep(&mut self, mood: Mood, deadline: Option<Instant>) {
         let (scheduler, bell) = (&*self.flow.scheduler, &self.flow.bell);
-        let retry = scheduler.threads.are_short().then(|| after(RETRY)).flatten();
+        // With no thread to be had for its work, it has to look for itself.
+        let retry = scheduler.threads.are_short().then(|| after(POLL)).flatten();
         let deadline = deadline.into_iter().chain(retry).min();
-        if !self.eager || paused {
-            return scheduler.pool.block(bell, paused, deadline);
+        if self.origin.is_some() {
+            scheduler.count_waiting(true);
+            scheduler.pool.block(bell, mood, deadline);
+            return scheduler.count_waiting(false);
+        } else if !self.eager || scheduler.is_paused() {
+            return scheduler.pool.block(bell, mood, deadline);
         }
-        self.seat = scheduler.pool.claim(bell, Claimant::Guest).or_else(|| {
-            scheduler.pool.block(bell, paused, deadline);
+        let seat = scheduler.pool.claim(bell, Claimant::Guest, self.want()).or_else(|| {
+            scheduler.pool.block(bell, mood, deadline);
             scheduler.pool.withdraw(bell)
         });
+        self.seat = seat.map(|seat| scheduler.occupy(seat));
     }
 }
 
 impl Drop for Waiter<'_> {
     fn drop(&mut self) {
         let scheduler = &*self.flow.scheduler;
-        match (self.seat.take(), self.in_task) {
-            (seat, true) => running::put_seat(seat.unwrap_or_else(|| scheduler.regain_seat())),
-            (Some(seat), false) => scheduler.shelve(seat, STREAK),
-            (None, false) => {}
-        }
-    }
-}
-
-/// What a waiter can do while the runtime is paused, and no worker will come.
-impl Scheduler {
-    /// Whether a task that the goal needs is ready, and held back.
-    pub(crate) fn is_holding_back(&self, flow: &Shared, goal: &impl Goal) -> bool {
-        self.queues.sweep();
-        self.look_back();
-        self.queues.backlog.any(|task| task.flow().is_within(flow) && goal.needs(task))
-    }
-
-    /// Drops the ready tasks of a cancelled flow, which takes no seat since no body runs.
-    pub(crate) fn discard(&self, flow: &Arc<Shared>) {
-        assert!(flow.is_cancelled() && ptr::eq(&*flow.scheduler, self));
-        self.queues.sweep();
-        let (mut tasks, mut retired) = (Batch::new(), Retired::default());
-        loop {
-            if tasks.is_empty() {
-                self.queues.backlog.take(Some(flow), i32::MIN, |_| true, &mut tasks);
+        match (self.seat.take(), self.origin) {
+            (seat, Some(origin)) => running::resume(scheduler, seat, origin),
+            // If it goes off to do something else, its next task must not have to wait for the watcher.
+            (Some(seat), None) if self.resumes || scheduler.pool.spare(&self.flow.home.members).next().is_some() => {
+                scheduler.shelve(seat, STREAK);
             }
-            let Some(task) = tasks.pop() else { break };
-            if let Some(task) = task.take_turn() {
-                running::execute(task, None).0.finish(&mut retired, |task| tasks.push(task));
-            }
+            (Some(seat), None) => scheduler.release(seat),
+            (None, None) => {}
         }
-        retired.flush();
-        self.look_back();
     }
 }

@@ -4,12 +4,13 @@ use std::sync::Arc;
 
 use super::{
     Scheduler, Seat,
+    backlog::Filter,
     bell::Bell,
+    desk::{Desk, Post},
     patience::{self, Patience, Stint},
-    queues::{Desk, Filter},
     running,
 };
-use crate::task::block::Ready;
+use crate::{policy::Builtin, task::ready::Ready};
 
 /// How many tasks a worker runs from its newest work before it serves older work once, so that nothing starves.
 pub(super) const STREAK: u32 = 64;
@@ -17,38 +18,46 @@ pub(super) const STREAK: u32 = 64;
 impl Scheduler {
     /// Runs tasks, starting as a searcher, until there are none or the seat is wanted.
     pub(super) fn work(&self, mut seat: Seat, thread: &Arc<Bell<Seat>>) {
-        let mut filter = Filter { flow: None, wanted: |_: &Ready| true };
-        let mut search = Some(Patience::default());
-        let mut next = None;
-        let mut stint = Stint::default();
-        loop {
+        let mut filter = Filter::all_of(None);
+        let (mut search, mut stint, mut next) = (Some(Patience::default()), Stint::default(), None);
+        self.sit(&seat);
+        while !self.pool.wants_back(seat.worker) {
+            self.refresh(&mut seat);
+            if search.is_some() {
+                self.let_shuffles_fill(&seat);
+            } else if seat.has_rivals()
+                && let Some(rival) = seat.due()
+            {
+                next.take().into_iter().for_each(|task| self.requeue(Some(&mut seat.post), task));
+                self.turn(&mut seat, rival);
+            }
             if seat.streak >= STREAK {
                 seat.streak = 0;
-                let older = self.queues.draw(&mut seat, &mut filter, 0).or_else(|| self.queues.oldest(&seat));
-                self.prefer(&mut seat, older, &mut next);
+                self.serve_older(&mut seat, &mut next, &mut filter);
             }
-            next = next.or_else(|| self.queues.newest(&mut seat));
-            if next.is_none() && stint.end_was_brisk() && self.lending.has_guests() {
-                seat.retired.flush();
-                patience::let_submitter_lead(self.settings.spin);
+            if next.is_none() && seat.is_member() {
+                next = seat.post.deque.newest();
+                if next.is_none() && stint.end_was_brisk() && self.lending.has_guests_in(&seat.post.domain) {
+                    self.flush(&mut seat);
+                    patience::let_submitter_lead(self.settings.spin);
+                }
             }
-            let task = self.find(&mut seat, next.take(), &mut filter);
+
+            next = self.find(&mut seat, next, &mut filter).or_else(|| self.find_elsewhere(&mut seat));
             // After the task is found, so that one submitted during a pause can't slip through.
-            if self.pool.wants_seat_back() {
-                task.into_iter().for_each(|task| self.queues.push(&mut seat.deque, task));
+            if self.pool.is_paused() {
                 break;
-            }
-            if let Some(task) = task {
+            } else if let Some(task) = next {
                 if search.take().is_some() {
-                    self.pool.stop_searching();
-                    self.look_back();
+                    self.end_search(&mut seat);
                 }
                 stint.count_task();
                 (seat, next) = self.run(seat, task);
             } else {
-                seat.retired.flush();
+                self.flush(&mut seat);
                 let patience = search.get_or_insert_with(|| {
-                    self.pool.start_searching();
+                    self.rest(&mut seat);
+                    self.pool.start_searching(seat.worker);
                     Patience::default()
                 });
                 if !patience.pause(self.settings.spin) {
@@ -56,64 +65,140 @@ impl Scheduler {
                 }
             }
         }
-        self.tidy(&mut seat);
-        self.pool.vacate(seat, thread);
-        if search.is_some() {
-            self.pool.stop_searching();
+        next.into_iter().for_each(|task| self.requeue(Some(&mut seat.post), task));
+        self.vacate(seat, Some(thread));
+    }
+
+    fn end_search(&self, desk: &mut Desk) {
+        self.pool.stop_searching(desk.worker);
+        self.idleness.set_idle(desk.worker, false);
+        if self.pool.has_free_seat() {
+            // After the fence, so that it knows of every context whose pushers have counted on it.
+            self.refresh(desk);
+            self.wake_for_work(desk.domains());
         }
-        self.look_back();
+    }
+
+    /// A worker that took each task as it came would leave nothing to shuffle.
+    fn let_shuffles_fill(&self, desk: &Desk) {
+        let mut shuffles = desk.domains().filter(|domain| matches!(domain.order, Builtin::Shuffle { .. }));
+        if let Some(domain) = shuffles.find(|domain| domain.queues.backlog.has_tasks()) {
+            patience::await_lull(|| domain.queues.backlog.len());
+        }
+    }
+
+    /// Puts an older task before the next one.
+    pub(super) fn serve_older(
+        &self,
+        desk: &mut Desk,
+        next: &mut Option<Ready>,
+        filter: &mut Filter<'_, impl FnMut(&Ready) -> bool>,
+    ) {
+        if desk.is_member() && desk.post.domain.order == Builtin::WorkStealing {
+            let Post { domain, deque, .. } = &mut desk.post;
+            let older = domain.queues.draw(deque, filter, 0).or_else(|| domain.queues.oldest(deque));
+            self.prefer(desk, older, next);
+        }
     }
 
     /// Makes `better`, if there is one, the next task, and queues the one that it displaces.
     #[inline]
-    pub(super) fn prefer(&self, seat: &mut Seat, better: Option<Ready>, next: &mut Option<Ready>) {
+    fn prefer(&self, desk: &mut Desk, better: Option<Ready>, next: &mut Option<Ready>) {
         if let Some(better) = better {
-            next.replace(better).into_iter().for_each(|displaced| self.queues.push(&mut seat.deque, displaced));
-            self.announce();
+            match next.replace(better) {
+                Some(displaced) => self.requeue(Some(&mut desk.post), displaced),
+                // A batch is in no queue while it moves, so a searcher may have missed it.
+                None => self.look_back_in([&*desk.post.domain]),
+            }
         }
     }
 
-    /// The best task for this seat: an urgent one, then the one handed on, its own, the backlog's, a stolen one, and last
-    /// one of negative priority.
-    #[inline]
+    /// Claims the best task of the desk's context: a tied one, an urgent one, the one handed on, its own, the backlog's,
+    /// a stolen one, one of negative priority, and last the choice of the user's policy.
+    #[inline(always)]
     pub(super) fn find(
         &self,
-        seat: &mut Seat,
+        desk: &mut Desk,
         mut next: Option<Ready>,
         filter: &mut Filter<'_, impl FnMut(&Ready) -> bool>,
     ) -> Option<Ready> {
+        let queues = &desk.post.domain.queues;
+        if next.is_none() || queues.backlog.reaches(1) || queues.tied_to(desk.worker).is_some() {
+            next = self.search(desk, next, filter);
+        }
+        let task = next?;
+        if desk.is_member() {
+            return Some(task);
+        }
+        self.requeue(Some(&mut desk.post), task);
+        None
+    }
+
+    #[inline(never)]
+    fn search(
+        &self,
+        desk: &mut Desk,
+        mut next: Option<Ready>,
+        filter: &mut Filter<'_, impl FnMut(&Ready) -> bool>,
+    ) -> Option<Ready> {
+        if !desk.is_member() {
+            return next;
+        }
+        let Post { domain, deque, .. } = &mut desk.post;
         let above = next.as_ref().map_or(0, Ready::priority).saturating_add(1);
-        let urgent = self.queues.draw(seat, filter, above);
-        self.prefer(seat, urgent, &mut next);
-        next.or_else(|| self.queues.newest(seat)).or_else(|| {
-            let task = self.queues.draw(seat, filter, 0).or_else(|| self.queues.steal(seat));
-            let task = task.or_else(|| self.queues.draw(seat, filter, i32::MIN))?;
-            // A batch is in no queue while it moves, so a searcher may have missed it.
-            self.look_back();
-            Some(task)
+        let tied = domain.queues.tied_to(desk.worker).filter(|tied| tied.top() >= domain.queues.backlog.top());
+        let tied = tied.and_then(|tied| tied.take(filter, if next.is_some() { above - 1 } else { i32::MIN }).pop());
+        let urgent = tied.or_else(|| domain.queues.draw(deque, filter, above));
+        self.prefer(desk, urgent, &mut next);
+
+        let Desk { post: Post { domain, deque, .. }, victims, worker, .. } = desk;
+        next.or_else(|| deque.newest()).or_else(|| {
+            let queues = &domain.queues;
+            let task = queues.draw(deque, filter, 0).or_else(|| queues.steal(deque, victims));
+            let task = task.or_else(|| queues.draw(deque, filter, i32::MIN));
+            let task = task.or_else(|| Some(domain.orphans()?.take(filter, i32::MIN).pop()?.evict()));
+            let host =
+                domain.host.as_ref().filter(|host| task.is_none() && filter.flow.is_none() && host.offers(*worker));
+            let task = task.or_else(|| host?.pop(*worker, &domain.members));
+            if host.is_some_and(|host| host.is_stuck()) {
+                self.pool.rouse_waiters();
+            }
+            // A batch is in no queue while it moves, and a policy may have kept a task for another worker.
+            if task.is_some() || host.is_some() {
+                self.look_back_in([&**domain]);
+            }
+            task
         })
     }
 
-    /// Runs a task, and hands on the earliest of the successors that it made ready. The seat that comes back is another
-    /// if the task gave this one up to wait.
-    #[inline]
+    fn find_elsewhere(&self, desk: &mut Desk) -> Option<Ready> {
+        let other = desk.has_rivals().then(|| desk.alternative())??;
+        self.turn(desk, other);
+        self.find(desk, None, &mut Filter::all_of(None))
+    }
+
+    /// Runs a task, and hands on the earliest of the successors that it made ready, where the context allows. The seat
+    /// that comes back is another if the task gave this one up to wait.
+    #[inline(always)]
     pub(super) fn run(&self, mut seat: Seat, task: Ready) -> (Seat, Option<Ready>) {
         let Some(task) = task.take_turn() else { return (seat, None) };
         seat.retired.turn_to(&task);
         let (done, seat) = running::execute(task, Some(seat));
         let mut seat = seat.expect("a wait inside a task ends with a seat");
-        seat.streak += 1;
+        self.visit(&mut seat, done.domain());
+        (seat.streak, seat.has_news) = (seat.streak + 1, true);
 
-        let (Desk { retired, deque, .. }, mut next, mut queued) = (&mut *seat, None, false);
-        done.finish(retired, |task| {
-            let displaced = if task.priority() == 0 { next.replace(task) } else { Some(task) };
-            if let Some(task) = displaced {
-                self.queues.push(deque, task);
+        let (Desk { retired, post, worker, .. }, mut next, mut queued) = (&mut *seat, None, false);
+        done.finish(Some(*worker), retired, |task| {
+            if !task.is_plain_in(&post.domain) {
+                self.enqueue(Some(post), task);
+            } else if let Some(later) = next.replace(task) {
+                post.domain.queues.push(&mut post.deque, later);
                 queued = true;
             }
         });
         if queued {
-            self.announce();
+            self.announce(&post.domain);
         }
         (seat, next)
     }

@@ -1,25 +1,28 @@
-//! A task is one block, and these are the rights to it.
+//! A task is one block, and this says who may touch it.
 //!
 //! 1. An unused block is the submitter's, which writes all of it and then links it.
 //! 2. From then until it is retired, the label and the header are read-only, and the job belongs to the holder of the
-//!    task's only [`Ready`].
+//!    task's only [`Ready`](super::ready::Ready).
 //! 3. A flow frees its blocks, and lets go of its [`Shared`], only when every block has been retired.
 
 use std::{
     cell::UnsafeCell,
     mem::{self, MaybeUninit},
     panic::Location,
-    ptr::NonNull,
+    ptr::{self, NonNull},
     sync::Arc,
 };
 
 use tasklane_core::{AccessMode, WorkerId};
 
-use super::{
-    links::{Links, flag},
-    retired::Retired,
+use super::links::{
+    Links,
+    flag::{self, Flags},
 };
-use crate::{Error, data::record::Record, error::Label, flow::shared::Shared, platform::prefetch_to_write};
+use crate::{
+    Error, data::record::Record, error::Label, flow::shared::Shared, platform::prefetch_to_write,
+    schedule::domain::Domain,
+};
 
 /// What a task does, with the data that it was granted.
 pub(crate) trait Job: Send {
@@ -35,7 +38,7 @@ pub(crate) trait Job: Send {
 }
 
 /// Room for a job inside its block: what is left of four cache lines.
-type Payload = MaybeUninit<[u128; 7]>;
+pub(super) type Payload = MaybeUninit<[u128; 6]>;
 
 /// Ordered so that a worker touches as few lines as it can, and the label only after a failure.
 #[repr(C)]
@@ -48,12 +51,15 @@ pub(super) struct Block {
 
 const _: () = assert!(size_of::<Block>() == 256);
 
-struct Header {
+pub(super) struct Header {
     /// Points at the payload, or else at a box. A join has none.
-    job: Option<NonNull<dyn Job>>,
-    flow: *const Shared,
+    pub(super) job: Option<NonNull<dyn Job>>,
+    pub(super) flow: *const Shared,
+    /// It came from an `Arc`, which is alive until the task is counted as finished.
+    pub(super) domain: *const Domain,
+    pub(super) flops: u64,
     slot: u32,
-    priority: i32,
+    pub(super) priority: i32,
 }
 
 /// Which task a block holds.
@@ -61,23 +67,57 @@ pub(crate) struct Identity {
     /// Its place in the order of submission.
     pub(crate) sequence: u64,
     pub(crate) label: Label,
+    /// These two mean something only with their flags.
+    tie: WorkerId,
+    pub(super) mark: u32,
+}
+
+/// What a new task is, apart from its job.
+pub(crate) struct Plan {
+    pub(crate) label: Label,
+    pub(crate) priority: i32,
+    pub(crate) flops: u64,
+    pub(crate) flags: Flags,
+}
+
+impl Plan {
+    /// For the runtime's own work.
+    pub(crate) fn chore(label: Label) -> Self {
+        Self { label, priority: 0, flops: 0, flags: flag::CHORE }
+    }
+}
+
+/// Where a task may run. The domain is an address to compare, not to follow.
+#[derive(Clone, Copy)]
+pub(crate) struct Whereabouts {
+    pub(crate) domain: *const Domain,
+    pub(crate) tie: Option<WorkerId>,
 }
 
 impl Block {
     pub(super) fn new(flow: &Arc<Shared>, slot: u32) -> Self {
         Self {
             links: Links::new(),
-            header: UnsafeCell::new(Header { job: None, flow: Arc::as_ptr(flow), slot, priority: 0 }),
+            header: UnsafeCell::new(Header {
+                job: None,
+                flow: Arc::as_ptr(flow),
+                domain: ptr::null(),
+                flops: 0,
+                slot,
+                priority: 0,
+            }),
             payload: UnsafeCell::new(MaybeUninit::uninit()),
             identity: UnsafeCell::new(Identity {
                 sequence: 0,
                 label: Label { name: None, location: Location::caller() },
+                tie: WorkerId::new(0),
+                mark: 0,
             }),
         }
     }
 }
 
-/// A block's address. Only the slab and the rights below hold one, each no longer than rule 3 keeps it valid.
+/// A block's address. Only the slab and the rights in [`ready`](super::ready) hold one, each no longer than rule 3 keeps it valid.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct Task(pub(super) NonNull<Block>);
 
@@ -92,7 +132,7 @@ impl Task {
     }
 
     #[inline]
-    fn header(&self) -> &Header {
+    pub(super) fn header(&self) -> &Header {
         // SAFETY: only the submitter writes it, through the methods below, while no such reference exists.
         unsafe { &*(*self.0.as_ptr()).header.get() }
     }
@@ -107,8 +147,13 @@ impl Task {
         unsafe { &*(*self.0.as_ptr()).identity.get() }
     }
 
+    pub(super) fn whereabouts(&self) -> Whereabouts {
+        let tie = (self.links().flags() & flag::TIED != 0).then(|| self.identity().tie);
+        Whereabouts { domain: self.header().domain, tie }
+    }
+
     #[inline]
-    fn payload(self) -> *mut Payload {
+    pub(super) fn payload(self) -> *mut Payload {
         // SAFETY: the block is valid (rule 3).
         unsafe { (*self.0.as_ptr()).payload.get() }
     }
@@ -122,8 +167,8 @@ impl Task {
     /// # Safety
     ///
     /// The block is unused (rule 1), and the task will be over before anything that the job borrows is.
-    #[inline]
-    pub(super) unsafe fn fill<'s, J: Job + 's>(self, job: J, priority: i32, identity: Identity) {
+    #[inline(always)]
+    pub(super) unsafe fn fill<'s, J: Job + 's>(self, job: J, plan: Plan, domain: &Arc<Domain>, sequence: u64) {
         let place: *mut J = if size_of::<J>() <= size_of::<Payload>() && align_of::<J>() <= align_of::<Payload>() {
             self.payload().cast()
         } else {
@@ -133,110 +178,23 @@ impl Task {
         unsafe {
             place.write(job);
             let job = mem::transmute::<NonNull<dyn Job + 's>, NonNull<dyn Job>>(NonNull::new_unchecked(place));
-            let block = self.0.as_ref();
-            (*block.header.get()).job = Some(job);
-            (*block.header.get()).priority = priority;
-            *block.identity.get() = identity;
-        }
-    }
-}
-
-/// One count of a task's `pending`, held on behalf of an event.
-#[must_use = "a dropped `Hold` is a task that never runs"]
-pub(crate) struct Hold(pub(super) Task);
-
-impl Hold {
-    pub(crate) fn sequence(&self) -> u64 {
-        self.0.identity().sequence
-    }
-
-    pub(crate) fn release(self, abandoned: bool) -> Option<Ready> {
-        if abandoned {
-            self.0.links().raise(flag::ABANDONED);
-        }
-        self.0.links().release(1).then_some(Ready(self.0))
-    }
-}
-
-/// The right to run a task whose predecessors have all finished.
-#[must_use = "a dropped `Ready` is a task that never runs"]
-pub(crate) struct Ready(pub(super) Task);
-
-impl Ready {
-    #[inline]
-    pub(crate) fn priority(&self) -> i32 {
-        self.0.header().priority
-    }
-
-    #[inline]
-    pub(crate) fn flow(&self) -> &Shared {
-        // SAFETY: this task is not retired (rule 3).
-        unsafe { &*self.0.header().flow }
-    }
-
-    /// The flow, for use after this task has gone.
-    pub(crate) fn share_flow(&self) -> Arc<Shared> {
-        let flow = self.0.header().flow;
-        // SAFETY: the pointer came from an `Arc`, which is alive while this task is not retired (rule 3).
-        unsafe {
-            Arc::increment_strong_count(flow);
-            Arc::from_raw(flow)
+            let (header, identity) = (&mut *self.0.as_ref().header.get(), &mut *self.0.as_ref().identity.get());
+            (header.job, header.domain) = (Some(job), Arc::as_ptr(domain));
+            (header.priority, header.flops) = (plan.priority, plan.flops);
+            (identity.sequence, identity.label) = (sequence, plan.label);
         }
     }
 
-    /// Records that the data on which it commutes are now locked for it.
-    pub(crate) fn grant_turn(&self) {
-        self.0.links().toggle(flag::WANTS_TURN | flag::HAS_TURN);
-    }
-
-    /// The job, which is valid until [`drop_job`](Self::drop_job).
-    #[inline]
-    pub(super) fn job(&self) -> NonNull<dyn Job> {
-        self.0.header().job.expect("only joins have no job, and they are never handed out")
-    }
-
+    /// Adds what few tasks have, and returns the flags that say so.
+    ///
     /// # Safety
     ///
-    /// This is the last use of the job.
-    #[inline]
-    pub(super) unsafe fn drop_job(&self) {
-        let job = self.job().as_ptr();
-        // SAFETY: the job is ours (rule 2), and `fill` put it in the payload or else in a box. A box of no size has a
-        // dangling address, which could equal the payload's by chance, but has nothing to free either.
-        unsafe {
-            if job.cast() == self.0.payload() {
-                job.drop_in_place();
-            } else {
-                drop(Box::from_raw(job));
-            }
-        }
-    }
-
-    /// Releases the successors, passing on those that became ready, latest first. Joins finish here, in a loop.
-    #[inline(always)]
-    pub(super) fn finish(self, failed: bool, retired: &mut Retired, mut ready: impl FnMut(Ready)) {
-        retired.turn_to(&self);
-        let (mut task, mut failed) = (self.0, failed);
-        loop {
-            let awaited = task.links().flags() & flag::AWAITED != 0;
-            let mut successors = task.links().close(failed);
-            // SAFETY: closing gave us these edges, and each is released only after the walk has left it.
-            while let Some(edge) = unsafe { successors.next() } {
-                let successor = Task(edge.task.cast());
-                successor.prefetch();
-                if failed && edge.explicit {
-                    successor.links().raise(flag::DOOMED);
-                }
-                if successor.links().release(1) {
-                    match successor.links().flags() & flag::JOIN {
-                        0 => ready(Ready(successor)),
-                        _ => retired.joins.push(successor),
-                    }
-                }
-            }
-            retired.push(task.slot(), awaited);
-            let Some(join) = retired.joins.pop() else { return };
-            (task, failed) = (join, join.links().flags() & flag::DOOMED != 0);
-        }
+    /// The block is filled but not yet linked (rule 1), and the domain has counted the task.
+    pub(super) unsafe fn place(self, domain: &Arc<Domain>, tie: Option<WorkerId>, mark: Option<u32>) -> Flags {
+        // SAFETY: the block is ours to write.
+        let (header, identity) = unsafe { (&mut *self.0.as_ref().header.get(), &mut *self.0.as_ref().identity.get()) };
+        (header.domain, identity.tie, identity.mark) =
+            (Arc::as_ptr(domain), tie.unwrap_or(identity.tie), mark.unwrap_or(0));
+        tie.map_or(0, |_| flag::TIED) | mark.map_or(0, |_| flag::MARKED)
     }
 }

@@ -3,11 +3,12 @@
 use tasklane_core::WorkerId;
 
 use super::{
-    block::{Job, Ready},
-    links::flag,
+    block::Job,
+    links::flag::{self, Flags},
+    ready::Ready,
     retired::Retired,
 };
-use crate::{Error, ErrorKind, error::contain, flow::turns::commuted};
+use crate::{Error, ErrorKind, error::contain, flow::turns::commuted, schedule::domain::Domain};
 
 /// A task whose job is gone, and whose successors still wait for it.
 #[must_use = "its successors never run unless it is finished"]
@@ -17,36 +18,52 @@ pub(crate) struct Done {
 }
 
 impl Done {
-    /// Releases the successors, passing on those that became ready, latest first.
     #[inline]
-    pub(crate) fn finish(self, retired: &mut Retired, ready: impl FnMut(Ready)) {
+    pub(crate) fn domain(&self) -> &Domain {
+        self.task.domain()
+    }
+
+    /// Counts the task, on the seat of `worker` if it had one. Then releases the successors, passing on those that became
+    /// ready, latest first. The caller has its own reference to the task's domain.
+    #[inline(always)]
+    pub(crate) fn finish(self, worker: Option<WorkerId>, retired: &mut Retired, ready: impl FnMut(Ready)) {
+        if !self.task.is_chore() {
+            self.domain().tally.finish(worker, if self.failed { 0 } else { self.task.flops() });
+        }
         self.task.finish(self.failed, retired, ready);
     }
 }
 
 impl Ready {
-    /// Takes the task's turn on the data on which it commutes. If another task has it, this one is set aside, and is
-    /// made ready again later.
+    /// Takes the task's turn on the data on which it commutes. If another task has that, or is making one of its declared
+    /// data, this one is set aside, and is queued again later.
     #[inline]
     pub(crate) fn take_turn(self) -> Option<Self> {
-        if self.0.links().flags() & flag::WANTS_TURN == 0 {
-            return Some(self);
-        }
-        // SAFETY: the job is ours, and alive.
-        let data = commuted(unsafe { self.job().as_ref() });
-        self.share_flow().turns.take(self, data)
+        if self.flags() & (flag::WANTS_TURN | flag::DECLARED) == 0 { Some(self) } else { self.queue_for_data() }
     }
 
-    /// Runs the job or skips it, and drops it. Nothing unwinds out of here.
-    #[inline]
-    pub(crate) fn execute(self, worker: WorkerId) -> Done {
+    #[inline(never)]
+    fn queue_for_data(self) -> Option<Self> {
+        // SAFETY: the job is ours, and alive.
+        let job = unsafe { self.job().as_ref() };
+        let (data, mut unmade) = (commuted(job), None);
+        job.touches(&mut |record, _| unmade = unmade.or_else(|| record.being_made()));
+        match unmade {
+            Some(root) => root.queue_behind_maker(self)?.queue_for_data(),
+            None if self.flags() & flag::WANTS_TURN != 0 => self.share_flow().turns.take(self, data),
+            None => Some(self),
+        }
+    }
+
+    /// Runs the job or skips it, and drops it. Nothing unwinds out of here. Only a cancelled task may have no worker.
+    #[inline(always)]
+    pub(crate) fn execute(self, worker: Option<WorkerId>) -> Done {
         // SAFETY: the job is ours, and alive until it is dropped below.
         let job = unsafe { self.job().as_mut() };
-        let flags = self.0.links().flags();
-        let mut failed = if flags == 0 && self.flow().is_calm() {
-            self.run(job, worker)
-        } else {
-            self.run_with_care(job, flags, worker)
+        let flags = self.flags();
+        let mut failed = match worker {
+            Some(worker) if flags == 0 && self.flow().is_calm() && self.domain().is_plain() => self.run(job, worker),
+            _ => self.run_with_care(job, flags, worker),
         };
         let dropped = contain(|| {
             // SAFETY: `job` is not used again.
@@ -55,7 +72,7 @@ impl Ready {
         });
         if let Err(error) = dropped {
             if !failed {
-                self.flow().fail(self.0.identity(), None, error.prefixed("had a destructor that"));
+                self.flow().fail(self.identity(), None, error.prefixed("had a destructor that"));
             }
             failed = true;
         }
@@ -67,27 +84,49 @@ impl Ready {
     fn run(&self, job: &mut dyn Job, worker: WorkerId) -> bool {
         // SAFETY: the task is ready and has its turn, so every conflicting access is over or has yet to start.
         let Err(error) = contain(|| unsafe { job.run(self.flow(), worker) }) else { return false };
-        self.flow().fail(self.0.identity(), Some(job), error);
+        self.flow().fail(self.identity(), Some(job), error);
         true
     }
 
     /// Returns whether it failed or was skipped.
-    #[cold]
-    fn run_with_care(&self, job: &mut dyn Job, flags: u8, worker: WorkerId) -> bool {
-        let (flow, identity) = (self.flow(), self.0.identity());
-        let failed = if flags & flag::CHORE == 0 && flow.skips(identity, job, flags & flag::DOOMED != 0) {
+    #[inline(never)]
+    fn run_with_care(&self, job: &mut dyn Job, flags: Flags, worker: Option<WorkerId>) -> bool {
+        let (flow, domain, is_chore) = (self.flow(), self.domain(), flags & flag::CHORE != 0);
+        let observed = worker.filter(|_| domain.is_observed() && !is_chore);
+        let observed = observed.map(|worker| (domain.observers.audience(), worker, self.info()));
+        observed.iter().for_each(|(audience, worker, task)| audience.tell(|observer| observer.popped(*worker, task)));
+
+        let failed = if !is_chore && flow.skips(self.identity(), job, flags & flag::DOOMED != 0) {
             true
-        } else if flags & flag::ABANDONED != 0 {
-            let message = "waited for an event whose trigger was dropped; call complete() on it";
-            flow.fail(identity, Some(job), Error::new(ErrorKind::EventDropped, message));
+        } else if let Some(error) = self.refusal(flags).filter(|_| !is_chore) {
+            flow.fail(self.identity(), Some(job), error);
             true
         } else {
-            self.run(job, worker)
+            self.run(job, worker.unwrap_or(WorkerId::new(0)))
         };
+
+        observed.iter().for_each(|(audience, worker, task)| audience.tell(|observer| observer.finished(*worker, task)));
+        self.tie().into_iter().for_each(|worker| domain.tally.untie(worker));
         if flags & flag::HAS_TURN != 0 {
             let next = flow.turns.give_up(&commuted(job));
-            next.into_iter().for_each(|task| flow.scheduler.post(task));
+            next.into_iter().for_each(|task| flow.scheduler.repost(task));
         }
         failed
+    }
+
+    /// Why the task must fail without running, if it must.
+    fn refusal(&self, flags: Flags) -> Option<Error> {
+        let name = &self.domain().name;
+        let (kind, message) = if flags & flag::EVICTED != 0 || self.domain().has_ended() {
+            (ErrorKind::Cancelled, format!("was cancelled, because context {name:?} was deleted"))
+        } else if flags & flag::ABANDONED != 0 {
+            (ErrorKind::EventDropped, "waited for an event whose trigger was dropped; call complete() on it".into())
+        } else if flags & flag::FORFEIT != 0 {
+            let fault = "which dropped its token, gave it to another context or panicked; return each token from pop()";
+            (ErrorKind::FaultyPolicy, format!("was lost by the policy of context {name:?}, {fault}"))
+        } else {
+            return None;
+        };
+        Some(Error::new(kind, message))
     }
 }

@@ -10,8 +10,10 @@
 
 use std::ptr::{self, NonNull};
 
+use flag::Flags;
+
 use crate::platform::atomic::{
-    AtomicPtr, AtomicU8, AtomicU32,
+    AtomicPtr, AtomicU16, AtomicU32,
     Ordering::{AcqRel, Acquire, Relaxed, Release},
 };
 
@@ -26,20 +28,33 @@ const FAILED: *mut Edge = ptr::without_provenance_mut(4);
 
 /// Why a task is not a plain one. Later changes are ordered by `pending`, or made by whoever is running it.
 pub(crate) mod flag {
+    pub(crate) type Flags = u16;
+
     /// It has no job, and finishes as soon as it is ready.
-    pub(crate) const JOIN: u8 = 1;
+    pub(crate) const JOIN: Flags = 1;
     /// The submitter is waiting for this join.
-    pub(crate) const AWAITED: u8 = 2;
+    pub(crate) const AWAITED: Flags = 2;
     /// It is the runtime's own work, which neither poison nor cancelling skips.
-    pub(crate) const CHORE: u8 = 4;
+    pub(crate) const CHORE: Flags = 4;
     /// It has yet to lock the data on which it commutes.
-    pub(crate) const WANTS_TURN: u8 = 8;
+    pub(crate) const WANTS_TURN: Flags = 8;
     /// It has locked them.
-    pub(crate) const HAS_TURN: u8 = 16;
+    pub(crate) const HAS_TURN: Flags = 16;
     /// An explicit predecessor failed or was skipped.
-    pub(crate) const DOOMED: u8 = 32;
+    pub(crate) const DOOMED: Flags = 32;
     /// An event that it waited for was dropped.
-    pub(crate) const ABANDONED: u8 = 64;
+    pub(crate) const ABANDONED: Flags = 64;
+    /// It names a declared datum, which another task may be making.
+    pub(crate) const DECLARED: Flags = 128;
+    /// Its identity has a worker that it is tied to, or a mark.
+    pub(crate) const TIED: Flags = 256;
+    pub(crate) const MARKED: Flags = 512;
+    /// Its context was deleted while its worker was away.
+    pub(crate) const EVICTED: Flags = 1024;
+    /// The user's policy lost it.
+    pub(crate) const FORFEIT: Flags = 2048;
+    /// It is running, and waits for tasks that a pause holds back.
+    pub(crate) const HELD_BACK: Flags = 4096;
 }
 
 #[repr(transparent)]
@@ -48,7 +63,7 @@ struct Edge(AtomicPtr<Edge>);
 #[repr(C, align(64))]
 pub(crate) struct Links {
     pending: AtomicU32,
-    flags: AtomicU8,
+    flags: AtomicU16,
     successors: AtomicPtr<Edge>,
     edges: [Edge; EDGES],
 }
@@ -60,23 +75,27 @@ impl Links {
     pub(crate) fn new() -> Self {
         Self {
             pending: AtomicU32::new(0),
-            flags: AtomicU8::new(0),
+            flags: AtomicU16::new(0),
             successors: AtomicPtr::new(SUCCEEDED),
             edges: std::array::from_fn(|_| Edge(AtomicPtr::new(ptr::null_mut()))),
         }
     }
 
     #[inline]
-    pub(crate) fn flags(&self) -> u8 {
+    pub(crate) fn flags(&self) -> Flags {
         self.flags.load(Relaxed)
     }
 
-    pub(crate) fn toggle(&self, flags: u8) {
+    pub(crate) fn toggle(&self, flags: Flags) {
         self.flags.fetch_xor(flags, Relaxed);
     }
 
-    pub(crate) fn raise(&self, flags: u8) {
+    pub(crate) fn raise(&self, flags: Flags) {
         self.flags.fetch_or(flags, Relaxed);
+    }
+
+    pub(crate) fn lower(&self, flags: Flags) {
+        self.flags.fetch_and(!flags, Relaxed);
     }
 
     /// If so, the caller sees all that the task did.
@@ -129,7 +148,7 @@ pub(crate) struct Neighbour {
 /// The caller is the submitter. The task is unused, and it and the predecessors are valid until they are closed.
 #[inline]
 #[must_use]
-pub(crate) unsafe fn link(task: NonNull<Links>, flags: u8, predecessors: &[Neighbour], holds: u32) -> bool {
+pub(crate) unsafe fn link(task: NonNull<Links>, flags: Flags, predecessors: &[Neighbour], holds: u32) -> bool {
     assert!(predecessors.len() <= EDGES);
     // SAFETY: the caller's promise.
     let links = unsafe { task.as_ref() };

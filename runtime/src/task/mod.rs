@@ -3,5 +3,6 @@
 pub(crate) mod block;
 pub(crate) mod execute;
 pub(crate) mod links;
+pub(crate) mod ready;
 pub(crate) mod retired;
 pub(crate) mod slab;

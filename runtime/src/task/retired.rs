@@ -3,7 +3,7 @@
 
 use std::{mem, ptr, sync::Arc};
 
-use super::block::{Ready, Task};
+use super::{block::Task, ready::Ready};
 use crate::{
     flow::shared::Shared,
     platform::{

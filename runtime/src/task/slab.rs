@@ -4,10 +4,14 @@
 use std::{ptr::NonNull, sync::Arc};
 
 use super::{
-    block::{Block, Hold, Identity, Job, Ready, Task},
-    links::{self, EDGES, Neighbour, Successors, flag},
+    block::{Block, Identity, Job, Plan, Task, Whereabouts},
+    links::{
+        self, EDGES, Neighbour, Successors,
+        flag::{self, Flags},
+    },
+    ready::{Hold, Ready},
 };
-use crate::{error::Label, flow::shared::Shared};
+use crate::{WorkerId, flow::shared::Shared, schedule::domain::Domain};
 
 /// Few, so that a short flow is cheap to open. Each later chunk doubles the total.
 const FIRST_CHUNK: usize = 4;
@@ -35,19 +39,31 @@ struct Slot {
     mark: u64,
 }
 
-/// What a new task is, apart from its job.
-pub(crate) struct Plan {
-    pub(crate) label: Label,
-    pub(crate) priority: i32,
-    pub(crate) flags: u8,
-}
-
 /// A task that is written, but has no edges yet.
 #[must_use = "a dropped `Draft` is a task that never runs"]
 pub(crate) struct Draft {
     pub(crate) ticket: Ticket,
     task: Task,
-    pub(crate) flags: u8,
+    pub(crate) flags: Flags,
+}
+
+impl Draft {
+    /// # Safety
+    ///
+    /// This domain, and not the flow's home, has counted the task.
+    pub(crate) unsafe fn place(&mut self, domain: &Arc<Domain>, tie: Option<WorkerId>, mark: Option<u32>) {
+        // SAFETY: a draft is filled and not linked, and the rest is the caller's promise.
+        self.flags |= unsafe { self.task.place(domain, tie, mark) };
+    }
+}
+
+/// A task that has yet to finish, or has only just.
+pub(crate) struct Unfinished<'a> {
+    pub(crate) identity: &'a Identity,
+    pub(crate) whereabouts: Whereabouts,
+    pub(crate) flags: Flags,
+    /// Whether it is queued or running.
+    pub(crate) is_runnable: bool,
 }
 
 /// The question of which tasks lead to one task. Its answers are kept in the slots' marks.
@@ -147,14 +163,15 @@ impl Slab {
     /// # Safety
     ///
     /// The flow will wait for the task before anything that the job borrows is gone, and by its launch the predecessors
-    /// will include every earlier task that conflicts with it.
+    /// will include every earlier task that conflicts with it. Unless it is a chore or is yet to be
+    /// [placed](Draft::place), the flow's home has counted it.
     #[inline(always)]
     pub(crate) unsafe fn draft(&mut self, plan: Plan, job: impl Job) -> Draft {
-        let (ticket, task) = self.allocate();
+        let ((ticket, task), flags) = (self.allocate(), plan.flags);
         self.sequence += 1;
         // SAFETY: the block is unused, and the caller answers for the borrows.
-        unsafe { task.fill(job, plan.priority, Identity { sequence: self.sequence, label: plan.label }) };
-        Draft { ticket, task, flags: plan.flags }
+        unsafe { task.fill(job, plan, &self.flow.home, self.sequence) };
+        Draft { ticket, task, flags }
     }
 
     /// Starts a task behind the predecessors given so far. It also waits for the release of the `holds` that this returns.
@@ -194,13 +211,17 @@ impl Slab {
         self.build_join(flag::JOIN)
     }
 
-    /// Builds a join that wakes the submitter when the predecessors given so far have finished.
+    /// Stands a join that wakes the submitter for all the predecessors given so far. If they are just such a join, it
+    /// serves again.
     pub(crate) fn join_awaited(&mut self) -> Ticket {
         self.forget_finished();
+        if matches!(self.predecessors[..], [only] if Task(only.task.cast()).links().flags() & flag::AWAITED != 0) {
+            return self.join();
+        }
         self.build_join(flag::JOIN | flag::AWAITED)
     }
 
-    fn build_join(&mut self, flags: u8) -> Ticket {
+    fn build_join(&mut self, flags: Flags) -> Ticket {
         if self.predecessors.is_empty() {
             self.clear_predecessors();
             return Ticket::NONE;
@@ -219,7 +240,7 @@ impl Slab {
     }
 
     #[inline(always)]
-    fn link(&mut self, task: Task, flags: u8, holds: u32) -> bool {
+    fn link(&mut self, task: Task, flags: Flags, holds: u32) -> bool {
         if self.predecessors.len() > EDGES {
             self.funnel();
         }
@@ -323,17 +344,19 @@ impl Slab {
         shrinks
     }
 
-    /// Whether any task is queued or running.
-    pub(crate) fn any_runnable(&self) -> bool {
-        self.slots.iter().any(|slot| slot.task.links().is_runnable())
+    /// The tasks that are queued or running.
+    pub(crate) fn runnable(&self) -> impl Iterator<Item = Unfinished<'_>> {
+        self.slots.iter().filter(|slot| slot.task.links().is_runnable()).filter_map(|slot| describe(&slot.task))
     }
 
-    /// Starts asking which tasks `goal` waits for.
-    pub(crate) fn search(&mut self, goal: Ticket) -> Search {
+    /// Starts asking which tasks the `goals` wait for.
+    pub(crate) fn search(&mut self, goals: [Ticket; 2]) -> Search {
         let search = Search { leads: self.stamp + 1, misses: self.stamp + 2 };
         self.stamp += 3;
-        if self.is_live(goal) {
-            self.slots[goal.slot as usize].mark = search.leads;
+        for goal in goals {
+            if self.is_live(goal) {
+                self.slots[goal.slot as usize].mark = search.leads;
+            }
         }
         search
     }
@@ -343,12 +366,11 @@ impl Slab {
         self.leads(search, task.0.slot())
     }
 
-    /// The unfinished tasks, or those that a search's goal waits for, each with whether it is queued or running.
-    pub(crate) fn unfinished(&mut self, search: Option<Search>) -> Vec<(&Identity, bool)> {
+    /// The unfinished tasks, or those that a search's goal waits for.
+    pub(crate) fn unfinished(&mut self, search: Option<Search>) -> Vec<Unfinished<'_>> {
         let slots = (0..self.slots.len() as u32).filter(|&slot| search.is_none_or(|search| self.leads(search, slot)));
         let tasks = slots.collect::<Vec<_>>().into_iter().map(|slot| &self.slots[slot as usize].task);
-        let tasks = tasks.filter(|task| !task.links().is_finished() && task.links().flags() & flag::JOIN == 0);
-        tasks.map(|task| (task.identity(), task.links().is_runnable())).collect()
+        tasks.filter_map(describe).collect()
     }
 
     /// A depth-first walk along successors, which visits each task once in a whole search.
@@ -374,6 +396,13 @@ impl Slab {
             }
         }
     }
+}
+
+/// None for a join, or for a task that has finished.
+fn describe(task: &Task) -> Option<Unfinished<'_>> {
+    let (flags, is_runnable) = (task.links().flags(), task.links().is_runnable());
+    let is_unfinished = !task.links().is_finished() && flags & flag::JOIN == 0;
+    is_unfinished.then(|| Unfinished { identity: task.identity(), whereabouts: task.whereabouts(), flags, is_runnable })
 }
 
 impl Drop for Slab {

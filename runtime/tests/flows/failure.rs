@@ -213,3 +213,27 @@ fn every_closure_and_owned_datum_is_dropped_exactly_once() {
         assert!(drops.iter().all(|drops| drops.load(Relaxed) == 1));
     }
 }
+
+#[test]
+fn what_a_failed_member_of_an_ordered_reduction_skips_does_not_depend_on_the_window() {
+    for window in [3, 1024] {
+        let flow = tasklane::Runtime::builder().workers(2).window(window).build().unwrap().flow();
+        let (total, sum) = (flow.own(0), tasklane::Reduction::ordered(|| 0, |total, part| *total += part));
+        for member in 0..100 {
+            flow.task(total.reduce(&sum)).try_run(move |_| if member == 0 { Err("first".into()) } else { Ok(()) });
+        }
+        flow.task(total.read()).run(|_| unreachable!());
+        assert_eq!(expect(flow.wait(), ErrorKind::Failed, &["first"]).skipped(), 1);
+    }
+}
+
+#[test]
+fn a_datum_whose_writer_came_after_a_failure_does_not_blame_another() {
+    let flow = runtime(1).flow();
+    let x = flow.own(0);
+    flow.task(()).try_run(|()| Err("unrelated".into()));
+    let cause = flow.task(()).try_run(|()| Err("related".into()));
+    flow.task(x.write()).name("writer").after(cause).run(|_| unreachable!());
+    expect(flow.read(x), ErrorKind::Skipped, &["\"writer\"", "comes after"]);
+    expect(flow.wait(), ErrorKind::Failed, &["unrelated"]);
+}

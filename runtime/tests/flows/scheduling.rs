@@ -37,22 +37,23 @@ fn tasks_that_wait_for_each_other_all_run_while_the_submitter_sleeps() {
 
 #[test]
 fn one_slow_task_does_not_stop_a_million_independent_ones_behind_it() {
-    let (started, all_ran, ran) = (Tally::default(), Tally::default(), AtomicUsize::new(0));
-    let outcome = runtime(2).scope(|flow| {
-        flow.task(()).run(|()| {
-            started.add();
-            all_ran.reach(1);
-        });
-        started.reach(1);
-        for _ in 0..1_000_000 {
-            flow.task(()).run(|()| {
-                if ran.fetch_add(1, SeqCst) == 999_999 {
-                    all_ran.add();
+    // With 1,000 ahead of it, it is among the newest when the submitter reaches the bound and starts to help.
+    for (ahead, behind) in [(0, 1_000_000), (1000, 10_000), (1022, 10_000), (5000, 10_000)] {
+        let (all_ran, ran) = (Tally::default(), AtomicUsize::new(0));
+        let outcome = runtime(2).scope(|flow| {
+            for number in 0..ahead + behind {
+                if number == ahead {
+                    flow.task(()).run(|()| all_ran.reach(1));
                 }
-            });
-        }
-    });
-    outcome.unwrap();
+                flow.task(()).run(|()| {
+                    if ran.fetch_add(1, SeqCst) + 1 == ahead + behind {
+                        all_ran.add();
+                    }
+                });
+            }
+        });
+        outcome.unwrap();
+    }
 }
 
 #[test]

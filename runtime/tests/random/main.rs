@@ -4,6 +4,7 @@
 #![cfg(not(loom))]
 
 mod parallel;
+mod policies;
 mod program;
 mod sequential;
 mod work;
@@ -36,6 +37,7 @@ fn runtimes() -> Vec<Runtime> {
     variants.into_iter().flatten().map(|builder| builder.build().unwrap()).collect()
 }
 
+/// The program runs in the current context.
 fn check(runtime: &Runtime, seed: u64, failures: bool) -> Outcome {
     let mut rng = Rng::with_seed(seed);
     let shapes: Vec<_> = (0..rng.usize(1..8)).map(|_| (rng.usize(..9), rng.usize(1..5))).collect();

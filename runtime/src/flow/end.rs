@@ -1,0 +1,58 @@
+//! Waiting for all of a flow's tasks, and ending it.
+
+use std::{mem, time::Duration};
+
+use super::{Submitter, wait::Awaited};
+use crate::{Error, data::tree::Tree};
+
+impl Submitter {
+    /// Waits for everything, and reports any failure.
+    pub(super) fn drain(&self, limit: Option<Duration>) -> Result<(), Error> {
+        self.settle(limit)?;
+        self.shared.report()
+    }
+
+    fn settle(&self, limit: Option<Duration>) -> Result<(), Error> {
+        loop {
+            let mut graph = self.graph.borrow_mut();
+            graph.close_groups();
+            self.flush(&mut graph);
+            // A body that ran on this thread may have submitted more, so only this test ends the loop.
+            if graph.tasks.live() == 0 {
+                graph.shrink(self.window());
+                self.grace.set(0);
+                return Ok(());
+            }
+            drop(graph);
+            self.wait(Awaited::Everything, limit)?;
+        }
+    }
+
+    /// Waits for everything, whatever it takes, and drops the data. Not from one of the flow's own tasks.
+    pub(super) fn end(&self) -> Result<(), Error> {
+        let mut outcome = Ok(());
+        // A datum's destructor may reach the flow, and give it more tasks and data.
+        loop {
+            let settled = self.settle(None);
+            // Tasks may borrow, so there is no leaving before they are gone. Cancelling cures every known deadlock.
+            while settled.is_err() && self.graph.borrow().tasks.live() > 0 {
+                self.shared.cancel();
+                drop(self.settle(None));
+            }
+            outcome = outcome.and(settled).and(self.shared.report());
+
+            let mut graph = self.graph.borrow_mut();
+            graph.leak_claimed();
+            if graph.data.is_empty() && graph.tasks.live() == 0 {
+                break;
+            } else if graph.tasks.live() == 0 {
+                let data = mem::replace(&mut graph.data, Tree::new());
+                drop(graph);
+                outcome = outcome.and(data.destroy());
+            }
+        }
+        self.ended.set(true);
+        self.shared.scheduler.end_lease();
+        outcome
+    }
+}

@@ -1,0 +1,56 @@
+//! What few tasks have: an order besides that of their data, a place of their own, or a mark. It is out of line, in a box
+//! that the flow reuses, so that a plain task pays one branch for it all.
+
+use std::sync::Arc;
+
+use super::{Submitter, builder::TaskId, event::Event, history::Graph};
+use crate::{
+    Error, ErrorKind, WorkerId,
+    schedule::domain::Domain,
+    task::{links::flag, slab::Draft},
+};
+
+#[derive(Default)]
+pub(super) struct Extras {
+    pub(super) tasks: Vec<TaskId>,
+    pub(super) events: Vec<Event>,
+    pub(super) context: Option<Arc<Domain>>,
+    pub(super) tie: Option<WorkerId>,
+    pub(super) mark: Option<u32>,
+}
+
+impl Submitter {
+    /// Checks a task's extras, and has its context count it.
+    pub(super) fn admit_with(&self, extras: &Extras) -> Result<(), Error> {
+        let (scheduler, domain) = (&self.shared.scheduler, extras.context.as_ref().unwrap_or(&self.shared.home));
+        if extras.tasks.iter().any(|task| task.flow != self.shared.id) {
+            let fault = "comes after a task of another flow; order two flows with an Event";
+            return Err(Error::new(ErrorKind::StaleHandle, fault));
+        }
+        scheduler.check_own(domain).map_err(|error| error.prefixed("can't be placed:"))?;
+        self.strays.update(|strays| strays || extras.context.is_some() || extras.tie.is_some());
+        match extras.tie {
+            Some(worker) => scheduler.admit_tied(domain, self.shard, worker),
+            None => scheduler.admit(domain, self.shard),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The task was admitted with these extras.
+    pub(super) unsafe fn launch_with(&self, graph: &mut Graph, mut draft: Draft, mut extras: Box<Extras>) {
+        let (flow, context) = (&*self.shared, extras.context.take());
+        let domain = context.as_ref().unwrap_or(&flow.home);
+        // SAFETY: the caller's promise.
+        unsafe { draft.place(domain, extras.tie.take(), extras.mark.take()) };
+        for task in extras.tasks.drain(..) {
+            if !graph.tasks.follow_explicitly(task.slot, task.sequence) && flow.has_lost(task.sequence) {
+                draft.flags |= flag::DOOMED;
+            }
+        }
+        graph.enter_histories(&draft);
+        let holds = graph.tasks.launch(draft, extras.events.len() as u32);
+        extras.events.drain(..).zip(holds).for_each(|(event, hold)| event.detain(flow, domain, hold));
+        self.spare_extras.set(Some(extras));
+    }
+}

@@ -1,0 +1,273 @@
+//! What a hypervisor hears, and when it reviews.
+//!
+//! Events only add to counters and *stir* the watch. Its thread reviews a period later, and then sleeps until it is stirred
+//! again, unless time alone could change its mind. A marked task is reviewed at once, by its worker.
+
+use std::{
+    collections::VecDeque,
+    sync::{
+        Arc, Weak,
+        atomic::{
+            AtomicBool, AtomicU64,
+            Ordering::{Relaxed, SeqCst},
+            fence,
+        },
+    },
+    time::Duration,
+};
+
+use crossbeam_utils::CachePadded;
+
+use super::{
+    Limits, Move, Review, Strategy,
+    review::{Damper, Load},
+};
+use crate::{
+    Context, Error, ErrorKind, Observation, Observer, TaskInfo, WorkerId,
+    error::contain,
+    platform::{Instant, Mutex, after, now},
+    schedule::{bell::Bell, registry::Ties},
+};
+
+const LOG_LENGTH: usize = 4096;
+
+pub(super) struct Managed {
+    pub(super) context: Context,
+    pub(super) limits: Limits,
+    /// Declared flops that have yet to be done.
+    pub(super) remaining: AtomicU64,
+    meters: Box<[CachePadded<Meter>]>,
+}
+
+/// One worker's work for one context. Times are in nanoseconds.
+#[derive(Default)]
+struct Meter {
+    popped_at: AtomicU64,
+    busy: AtomicU64,
+    flops: AtomicU64,
+}
+
+impl Managed {
+    pub(super) fn new(context: Context, limits: Limits) -> Result<Self, Error> {
+        if context.domain.managed.swap(true, Relaxed) {
+            let message = format!("context {:?} is managed already; give it to one hypervisor, once", context.name());
+            return Err(Error::new(ErrorKind::InUse, message));
+        }
+        let meters = (0..context.runtime().workers()).map(|_| CachePadded::default()).collect();
+        Ok(Self { context, limits, remaining: AtomicU64::new(0), meters })
+    }
+
+    /// None once the context has been deleted.
+    fn load(&self, pace: &mut Pace) -> Option<Load> {
+        let sum = |field: fn(&Meter) -> &AtomicU64| {
+            self.meters.iter().map(|meter| field(meter).swap(0, Relaxed) as f64).sum()
+        };
+        pace.add(sum(|meter| &meter.flops), sum(|meter| &meter.busy) / 1e9);
+        let domain = &self.context.domain;
+        Some(Load {
+            context: self.context.clone(),
+            workers: self.context.workers().ok()?,
+            ready: domain.ready(),
+            unfinished: domain.tally.unfinished(),
+            remaining_flops: self.remaining.load(Relaxed),
+            flops_per_second: (pace.flops > 0.0 && pace.seconds > 0.0).then(|| pace.flops / pace.seconds),
+        })
+    }
+}
+
+impl Drop for Managed {
+    fn drop(&mut self) {
+        self.context.domain.managed.store(false, Relaxed);
+    }
+}
+
+/// A context's recent flops, and the time that workers spent on them.
+#[derive(Clone, Default)]
+struct Pace {
+    flops: f64,
+    seconds: f64,
+}
+
+impl Pace {
+    /// How much work it takes for older work to count 1/e as much.
+    const MEMORY: f64 = 0.25;
+
+    fn add(&mut self, flops: f64, seconds: f64) {
+        let kept = (-seconds / Self::MEMORY).exp();
+        (self.flops, self.seconds) = (self.flops * kept + flops, self.seconds * kept + seconds);
+    }
+}
+
+pub(super) struct Watch {
+    pub(super) contexts: Vec<Managed>,
+    pub(super) period: Duration,
+    pub(super) started: Instant,
+    stirred: AtomicBool,
+    stopped: AtomicBool,
+    bell: Bell<()>,
+    /// Held during a review.
+    mind: Mutex<Mind>,
+    log: Mutex<VecDeque<Move>>,
+}
+
+struct Mind {
+    /// None once it has stopped.
+    strategy: Option<Box<dyn Strategy>>,
+    panic: Option<Error>,
+    paces: Vec<Pace>,
+    damper: Damper,
+}
+
+impl Watch {
+    pub(super) fn new(contexts: Vec<Managed>, strategy: Box<dyn Strategy>, period: Duration) -> Arc<Self> {
+        let paces = vec![Pace::default(); contexts.len()];
+        Arc::new(Self {
+            contexts,
+            period,
+            started: now(),
+            stirred: AtomicBool::new(true),
+            stopped: AtomicBool::new(false),
+            bell: Bell::new(),
+            mind: Mutex::new(Mind { strategy: Some(strategy), panic: None, paces, damper: Damper::default() }),
+            log: Mutex::default(),
+        })
+    }
+
+    pub(super) fn observe(self: &Arc<Self>) -> Result<Vec<Observation>, Error> {
+        let probe = |index| Probe { watch: Arc::downgrade(self), index };
+        self.contexts.iter().enumerate().map(|(index, managed)| managed.context.observe(probe(index))).collect()
+    }
+
+    pub(super) fn find(&self, context: &Context) -> Option<&Managed> {
+        self.contexts.iter().find(|managed| managed.context == *context)
+    }
+
+    pub(super) fn stir(&self) {
+        fence(SeqCst);
+        if !self.stirred.load(Relaxed) && !self.stirred.swap(true, Relaxed) {
+            self.bell.ring();
+        }
+    }
+
+    /// The hypervisor's thread.
+    pub(super) fn run(&self) {
+        while !self.stopped.load(Relaxed) {
+            let due = after(self.period);
+            while due.is_some_and(|due| now() < due) && !self.stopped.load(Relaxed) {
+                self.bell.sleep(due);
+            }
+            self.stirred.store(false, Relaxed);
+            fence(SeqCst);
+            if self.review(None) {
+                self.stirred.store(true, Relaxed);
+            }
+            while !self.stirred.load(Relaxed) && !self.stopped.load(Relaxed) {
+                self.bell.sleep(None);
+            }
+        }
+    }
+
+    /// Returns whether there should be another even if nothing happens.
+    fn review(&self, mark: Option<u32>) -> bool {
+        let Mind { strategy, panic, paces, damper } = &mut *self.mind.lock();
+        let Some(reviewer) = strategy else { return false };
+        let loads = self.contexts.iter().zip(paces).filter_map(|(managed, pace)| managed.load(pace)).collect();
+        let mut review = Review::new(self, damper, loads, mark);
+        let outcome = contain(|| Ok(reviewer.review(&mut review)));
+        // A task is heard of just before it is queued, so one that is unfinished may be ready with no further event.
+        let is_waiting = |load: &Load| load.unfinished > 0 && (load.workers.is_empty() || load.ready > 0);
+        let again = review.loads().iter().any(is_waiting);
+        if let Err(error) = outcome {
+            *panic = Some(error.prefixed("the hypervisor's strategy"));
+            self.retire(strategy, damper);
+        }
+        again
+    }
+
+    pub(super) fn stop(&self) -> Result<(), Error> {
+        self.stopped.store(true, Relaxed);
+        self.bell.ring();
+        let Mind { strategy, panic, damper, .. } = &mut *self.mind.lock();
+        self.retire(strategy, damper);
+        panic.take().map_or(Ok(()), Err)
+    }
+
+    /// Drops the strategy. A context that it emptied would never run another task, so that gets its last worker back, and
+    /// shares it if the context that has it now can't spare it.
+    fn retire(&self, strategy: &mut Option<Box<dyn Strategy>>, damper: &mut Damper) {
+        _ = contain(|| Ok(drop(strategy.take())));
+        for (context, worker) in damper.take_last_losses().filter(|(context, _)| context.domain.members.is_empty()) {
+            let can_spare = |other: &&Managed| {
+                let workers = other.context.workers().unwrap_or_default();
+                workers.contains(&worker)
+                    && workers.len() > other.limits.min.max(1)
+                    && !other.limits.fixed.contains(&worker)
+            };
+            let shift = |from: Option<&Context>| {
+                let from = from.map(|from| &*from.domain);
+                context.scheduler().shift(worker, from, Some(&context.domain), Ties::Respect).unwrap_or(false)
+            };
+            if !self.contexts.iter().find(can_spare).is_some_and(|other| shift(Some(&other.context))) {
+                shift(None);
+            }
+        }
+    }
+
+    /// Makes a move, and logs it if it was made. Whoever sees its effect and then asks for the log finds it there.
+    pub(super) fn record(&self, entry: Move, make: impl FnOnce() -> bool) -> bool {
+        let mut log = self.log.lock();
+        let is_made = make();
+        if is_made {
+            if log.len() == LOG_LENGTH {
+                log.pop_front();
+            }
+            log.push_back(entry);
+        }
+        is_made
+    }
+
+    pub(super) fn log(&self) -> Vec<Move> {
+        self.log.lock().iter().cloned().collect()
+    }
+
+    fn nanos(&self) -> u64 {
+        (now() - self.started).as_nanos() as u64
+    }
+}
+
+/// The hypervisor's ear in one context.
+struct Probe {
+    watch: Weak<Watch>,
+    index: usize,
+}
+
+impl Observer for Probe {
+    fn pushed(&self, _task: &TaskInfo) {
+        self.watch.upgrade().inspect(|watch| watch.stir());
+    }
+
+    fn popped(&self, worker: WorkerId, _task: &TaskInfo) {
+        let Some(watch) = self.watch.upgrade() else { return };
+        watch.contexts[self.index].meters[worker.index()].popped_at.store(watch.nanos(), Relaxed);
+    }
+
+    fn finished(&self, worker: WorkerId, task: &TaskInfo) {
+        let Some(watch) = self.watch.upgrade() else { return };
+        let (managed, now) = (&watch.contexts[self.index], watch.nanos());
+        let meter = &managed.meters[worker.index()];
+        // A task that waited is charged from the end of the last one that ran inside it.
+        meter.busy.fetch_add(now.saturating_sub(meter.popped_at.swap(now, Relaxed)), Relaxed);
+        if task.flops() > 0 {
+            meter.flops.fetch_add(task.flops(), Relaxed);
+            managed.remaining.update(Relaxed, Relaxed, |remaining| remaining.saturating_sub(task.flops()));
+        }
+        if task.mark().is_some() {
+            watch.review(task.mark());
+        }
+        watch.stir();
+    }
+
+    fn idle(&self, _worker: WorkerId) {
+        self.watch.upgrade().inspect(|watch| watch.stir());
+    }
+}

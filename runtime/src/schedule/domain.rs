@@ -1,0 +1,199 @@
+//! A context, as the scheduler knows it.
+//!
+//! 1. Tasks point at their domain without owning it. It stays listed in the registry, and so alive, while it is open, has
+//!    an unfinished task or is the home of a flow. Chores, which aren't counted, run in their flow's home.
+//! 2. So whoever uses a domain after giving up or counting its task needs a reference of their own.
+//! 3. A domain that has *ended* has every worker as a member, and runs no body. Whatever is left in it is thus dropped by
+//!    the first worker to come by, through the usual path.
+
+use std::sync::{
+    Arc, Weak,
+    atomic::{
+        AtomicBool, AtomicI64, AtomicU8, AtomicU64, AtomicUsize,
+        Ordering::{Relaxed, SeqCst},
+    },
+};
+
+use rustc_hash::FxHashMap;
+use tasklane_collections::WorkerSet;
+use tasklane_core::WorkerId;
+
+use super::{
+    backlog::{Backlog, Filter},
+    bell::Bell,
+    queues::Queues,
+    tally::Tally,
+};
+use crate::{
+    Error, ErrorKind,
+    context::observer::Observers,
+    flow::shared::Shared,
+    platform::Mutex,
+    policy::{Builtin, host::Host},
+    task::ready::Ready,
+};
+
+/// Bits of `Domain::state`. With none, its tasks take the quick paths.
+const NO_STEALING: u8 = 1;
+const OBSERVED: u8 = 2;
+const CLOSED: u8 = 4;
+const ENDED: u8 = 8;
+
+pub(crate) struct Domain {
+    state: AtomicU8,
+    pub(crate) members: WorkerSet,
+    pub(super) queues: Queues,
+    pub(crate) tally: Tally,
+    /// The user's policy, if it has one.
+    pub(super) host: Option<Host>,
+    pub(super) order: Builtin,
+    /// Tells it from any other, past or present.
+    pub(crate) id: u64,
+    pub(crate) scheduler: u64,
+    pub(crate) name: String,
+    pub(crate) observers: Observers,
+    /// Whether a hypervisor has it.
+    pub(crate) managed: AtomicBool,
+    /// Its idle time in nanoseconds, less its members' idle clocks. It changes under the registry's lock.
+    pub(super) idle_base: AtomicI64,
+    pub(super) watch: crossbeam_utils::CachePadded<Watch>,
+}
+
+/// Who depends on what becomes of a domain.
+#[derive(Default)]
+pub(super) struct Watch {
+    /// The flows whose home it is.
+    pub(super) tenants: AtomicUsize,
+    /// The threads that wait for all its tasks, and their number.
+    pub(super) waiters: Mutex<Vec<Arc<Bell<()>>>>,
+    pub(super) waiting: AtomicUsize,
+    /// The flows that may have tasks of this domain behind events.
+    gated: Mutex<FxHashMap<u64, Weak<Shared>>>,
+}
+
+impl AsRef<WorkerSet> for Domain {
+    fn as_ref(&self) -> &WorkerSet {
+        &self.members
+    }
+}
+
+impl Domain {
+    /// With a `host`, the `order` is for the tasks that don't go through the user's policy.
+    pub(super) fn new(scheduler: u64, workers: usize, name: String, order: Builtin, host: Option<Host>) -> Arc<Self> {
+        static IDS: AtomicU64 = AtomicU64::new(0);
+        Arc::new(Self {
+            state: AtomicU8::new(if order == Builtin::WorkStealing { 0 } else { NO_STEALING }),
+            members: WorkerSet::new(),
+            queues: Queues::new(workers, order),
+            tally: Tally::new(workers),
+            host,
+            order,
+            id: IDS.fetch_add(1, Relaxed),
+            scheduler,
+            name,
+            observers: Observers::default(),
+            managed: AtomicBool::new(false),
+            idle_base: AtomicI64::new(0),
+            watch: Default::default(),
+        })
+    }
+
+    #[inline]
+    fn has(&self, bits: u8) -> bool {
+        self.state.load(SeqCst) & bits != 0
+    }
+
+    /// Whether it is open, steals work, and has no observer.
+    #[inline]
+    pub(crate) fn is_plain(&self) -> bool {
+        !self.has(u8::MAX)
+    }
+
+    #[inline]
+    pub(crate) fn is_observed(&self) -> bool {
+        self.has(OBSERVED)
+    }
+
+    /// Whether its deletion has begun.
+    pub(crate) fn is_closed(&self) -> bool {
+        self.has(CLOSED)
+    }
+
+    pub(crate) fn has_ended(&self) -> bool {
+        self.has(ENDED)
+    }
+
+    pub(crate) fn has_own_policy(&self) -> bool {
+        self.host.is_some()
+    }
+
+    pub(crate) fn set_observed(&self, observed: bool) {
+        _ = if observed { self.state.fetch_or(OBSERVED, SeqCst) } else { self.state.fetch_and(!OBSERVED, SeqCst) };
+    }
+
+    pub(super) fn close(&self) {
+        self.state.fetch_or(CLOSED, SeqCst);
+        self.tally.close();
+    }
+
+    pub(super) fn set_ended(&self) {
+        self.state.fetch_or(ENDED, SeqCst);
+    }
+
+    pub(crate) fn check_open(&self) -> Result<(), Error> {
+        if !self.is_closed() {
+            return Ok(());
+        }
+        Err(Error::new(ErrorKind::StaleHandle, format!("context {:?} has been deleted; use another", self.name)))
+    }
+
+    /// Whether this worker, if it is a member, would find a task.
+    #[inline]
+    pub(super) fn offers(&self, worker: WorkerId) -> bool {
+        self.queues.any_work()
+            || self.queues.tied_to(worker).is_some()
+            || !self.is_plain()
+                && (self.orphans().is_some() || self.host.as_ref().is_some_and(|host| host.offers(worker)))
+    }
+
+    /// Tasks of a closed domain whose worker will never come. Any member takes them, to cancel them.
+    pub(super) fn orphans(&self) -> Option<&Backlog> {
+        let is_orphaned = |&(worker, _): &(WorkerId, _)| self.has_ended() || !self.members.contains(worker);
+        self.is_closed().then(|| self.queues.all_tied().find(is_orphaned))?.map(|(_, tied)| tied)
+    }
+
+    /// How many tasks are queued.
+    pub(crate) fn ready(&self) -> u64 {
+        (self.queues.len() + self.host.as_ref().map_or(0, Host::len)) as u64
+    }
+
+    /// Whether any queued task passes the test. The caller must look back, since this moves tasks.
+    pub(super) fn any_queued(&self, mut test: impl FnMut(&Ready) -> bool) -> bool {
+        self.queues.sweep();
+        self.queues.backlogs().any(|backlog| backlog.any(&mut test))
+            || self.host.as_ref().is_some_and(|host| host.any(test))
+    }
+
+    /// Takes a flow's queued tasks, wherever they are.
+    pub(super) fn extract(&self, flow: &Shared) -> Vec<Ready> {
+        self.queues.sweep();
+        let mut tasks = self.host.as_ref().map_or_else(Vec::new, |host| host.extract(flow));
+        for backlog in self.queues.backlogs() {
+            let batches = std::iter::repeat_with(|| backlog.take(&mut Filter::all_of(Some(flow)), i32::MIN));
+            tasks.extend(batches.take_while(|batch| !batch.is_empty()).flatten());
+        }
+        tasks
+    }
+
+    /// Notes that a flow is about to put a task of this domain behind an event.
+    pub(crate) fn note_gated(&self, flow: &Shared) {
+        let mut gated = self.watch.gated.lock();
+        if gated.insert(flow.id, flow.this.clone()).is_none() && gated.len() == gated.capacity() {
+            gated.retain(|_, flow| flow.strong_count() > 0);
+        }
+    }
+
+    pub(super) fn take_gated(&self) -> impl Iterator<Item = Arc<Shared>> + use<> {
+        std::mem::take(&mut *self.watch.gated.lock()).into_values().filter_map(|flow| flow.upgrade())
+    }
+}

@@ -1,0 +1,62 @@
+//! Holding seats for code that isn't a task.
+
+use std::cell::RefCell;
+
+use tasklane_collections::WorkerSet;
+use tasklane_core::WorkerId;
+
+use super::{Scheduler, Seat, affinity::Affinity, pool::Want, running::Absence};
+use crate::{Error, ErrorKind};
+
+thread_local! {
+    /// The scheduler whose seats this thread holds, and which they are. It needs no destructor, so it can always be read.
+    static LOAN: RefCell<Option<(u64, WorkerSet)>> = const { RefCell::new(None) };
+}
+
+pub(super) fn includes(scheduler: &Scheduler, worker: WorkerId) -> bool {
+    LOAN.with_borrow(|loan| loan.as_ref().is_some_and(|(id, workers)| *id == scheduler.id && workers.contains(worker)))
+}
+
+/// Gives the seats back when it is dropped, and then regains the calling task's own.
+pub(crate) struct Seats<'a> {
+    scheduler: &'a Scheduler,
+    seats: Vec<Seat>,
+    _affinity: Option<Affinity>,
+    _absence: Absence,
+}
+
+impl Scheduler {
+    pub(crate) fn is_lent_by_this_thread(&self) -> bool {
+        LOAN.with_borrow(|loan| loan.as_ref().is_some_and(|(id, _)| *id == self.id))
+    }
+
+    /// Waits for the seats of these workers, which are in rising order. Each thread starts with none and takes them in
+    /// that order, so two loans can't wait for each other.
+    pub(crate) fn hold_seats(&self, workers: &[WorkerId]) -> Result<Seats<'_>, Error> {
+        if LOAN.with_borrow(Option::is_some) {
+            let message =
+                "lend() was called inside lend(), which could deadlock; lend one context that has all the workers";
+            return Err(Error::new(ErrorKind::Deadlock, message));
+        }
+        self.end_lease();
+        let (_absence, held) = (Absence::begin(), WorkerSet::new());
+        let seats = workers.iter().map(|&worker| {
+            _ = held.insert(worker);
+            self.await_seat(Want { among: None, or: Some(worker) })
+        });
+        let seats = seats.collect();
+        LOAN.set(Some((self.id, held)));
+        let _affinity = self.settings.pin.then(Affinity::save);
+        if self.settings.pin {
+            Affinity::confine(workers.iter().filter_map(|&worker| self.cpu(worker)));
+        }
+        Ok(Seats { scheduler: self, seats, _affinity, _absence })
+    }
+}
+
+impl Drop for Seats<'_> {
+    fn drop(&mut self) {
+        LOAN.set(None);
+        self.seats.drain(..).for_each(|seat| self.scheduler.release(seat));
+    }
+}

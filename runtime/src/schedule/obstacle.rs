@@ -1,0 +1,87 @@
+//! Ready tasks that no worker will come for, and what a waiter can do about them.
+
+use std::{fmt, ptr, sync::Arc, time::Duration};
+
+use tasklane_core::WorkerId;
+
+use super::{Scheduler, domain::Domain, loan, running, waiter::Goal};
+use crate::{
+    flow::shared::Shared,
+    task::{block::Whereabouts, retired::Retired},
+};
+
+/// How often a waiter looks again when an obstacle means that no worker may wake it.
+pub(crate) const POLL: Duration = Duration::from_millis(1);
+
+/// Why a ready task can't start until someone acts.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Obstacle {
+    NoWorkers,
+    TiedToAbsentee(WorkerId),
+    /// By the thread that asks.
+    Lent,
+    Policy,
+}
+
+/// The end of a sentence that has named the context.
+impl fmt::Display for Obstacle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::NoWorkers => f.write_str("the context has no workers"),
+            Self::TiedToAbsentee(worker) => write!(f, "{worker} has left the context while a task is tied to it"),
+            Self::Lent => f.write_str("this thread has lent the context's workers"),
+            Self::Policy => f.write_str("the context's policy is holding tasks back"),
+        }
+    }
+}
+
+impl Scheduler {
+    pub(crate) fn obstacle(&self, domain: &Domain, tie: Option<WorkerId>) -> Option<Obstacle> {
+        let members = || domain.members.iter_within(self.settings.workers);
+        let mut able = members().filter(|&worker| domain.has_ended() || tie.is_none_or(|tie| tie == worker)).peekable();
+        if able.peek().is_none() {
+            Some(tie.map_or(Obstacle::NoWorkers, Obstacle::TiedToAbsentee))
+        } else if able.all(|worker| loan::includes(self, worker)) {
+            Some(Obstacle::Lent)
+        } else {
+            domain.host.as_ref().filter(|host| tie.is_none() && host.is_stuck()).map(|_| Obstacle::Policy)
+        }
+    }
+
+    /// A way to learn what holds a task back, and in which context. The task may finish meanwhile, so its domain is looked
+    /// up and not followed.
+    pub(crate) fn obstacles(&self) -> impl Fn(Whereabouts) -> Option<(Obstacle, Arc<Domain>)> {
+        let listed = self.registry.listed();
+        move |task| {
+            let domain = listed.iter().find(|domain| ptr::eq(Arc::as_ptr(domain), task.domain))?;
+            Some((self.obstacle(domain, task.tie)?, domain.clone()))
+        }
+    }
+
+    /// Whether a task that the goal needs is queued, while the runtime is paused.
+    pub(crate) fn is_holding_back(&self, flow: &Shared, goal: &impl Goal) -> bool {
+        let listed = self.registry.listed();
+        let found =
+            listed.iter().any(|domain| domain.any_queued(|task| task.flow().is_within(flow) && goal.needs(task)));
+        self.look_back();
+        found
+    }
+
+    /// Drops the ready tasks of a cancelled flow, which takes no seat since no body runs.
+    pub(crate) fn discard(&self, flow: &Shared) {
+        assert!(flow.is_cancelled() && ptr::eq(&*flow.scheduler, self));
+        let mut tasks: Vec<_> = self.registry.listed().iter().flat_map(|domain| domain.extract(flow)).collect();
+        let (mut retired, mut domains) = (Retired::default(), Vec::<Arc<Domain>>::new());
+        while let Some(task) = tasks.pop() {
+            if domains.iter().all(|domain| domain.id != task.domain().id) {
+                domains.push(task.share_domain());
+            }
+            if let Some(task) = task.take_turn() {
+                running::execute(task, None).0.finish(None, &mut retired, |task| tasks.push(task));
+            }
+        }
+        domains.iter().for_each(|domain| self.stir(domain));
+        retired.flush();
+        self.look_back();
+    }
+}

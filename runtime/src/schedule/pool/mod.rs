@@ -1,0 +1,343 @@
+//! Free seats, idle threads, and the protocol by which workers sleep without missing a task.
+//!
+//! # States
+//!
+//! A seat is *free*, or held by a thread. A pool thread that holds one but has no task is *searching*: it is counted
+//! from the moment it is handed the seat. The promise is that while a task is queued and a seat that may run it is free,
+//! some such seat is searching, or is about to be woken.
+//!
+//! # Protocol
+//!
+//! - Whoever queues a task then asks [`Pool::needs_waking`] about the members of its context, and wakes a thread if one
+//!   of them is free and none searches.
+//! - Whoever frees a seat, stops searching or changes the members asks too, and wakes a thread if besides that a task is
+//!   queued.
+//!
+//! # Why nothing is lost
+//!
+//! Each side writes, passes the fence in [`Pool::has_free_seat`], and then reads what the other side writes. So either
+//! the pusher sees the free member and the absence of searchers, or the other sees the task. A pusher that sees a
+//! searcher does nothing, rightly: that one has yet to stop or to be removed, and there will be another look then. One
+//! thread is woken at a time, and wakes the next when it finds work, so a burst spreads without the pusher paying for it.
+//!
+//! When every seat is held, a push costs the fence and one load of a word that nobody is writing.
+//!
+//! # Claims
+//!
+//! A thread that needs a seat when none of those that it [`Want`]s is free leaves a claim, which *calls* them all. Their
+//! holders look for a call between tasks, and a released seat goes to the first claimant that wants it.
+
+#[cfg(all(test, loom))]
+mod models;
+
+use std::{collections::VecDeque, sync::Arc};
+
+use crossbeam_utils::CachePadded;
+use tasklane_collections::WorkerSet;
+use tasklane_core::WorkerId;
+
+use super::bell::{Bell, Sleeper};
+use crate::platform::{
+    Instant, Mutex, MutexGuard,
+    atomic::{
+        AtomicU8, AtomicU64,
+        Ordering::{Acquire, Relaxed, Release, SeqCst},
+        fence,
+    },
+};
+
+/// Bits of `Pool::signals`.
+const PAUSED: u8 = 1;
+const SEAT_FREE: u8 = 2;
+const CLAIMS: u8 = 4;
+
+pub(super) struct Pool<S> {
+    /// These four sum up `state` for the hot paths, and are written under its lock.
+    signals: CachePadded<AtomicU8>,
+    free: CachePadded<WorkerSet>,
+    /// For each worker, the [`Claimant`] bits of the claims that want it.
+    calls: Box<[AtomicU8]>,
+    mood: AtomicU64,
+    searching: CachePadded<WorkerSet>,
+    state: Mutex<State<S>>,
+}
+
+struct State<S> {
+    /// The free seats, by worker.
+    seats: Vec<Option<S>>,
+    /// Pool threads without a seat, each with the worker that it was last. The last one is the warmest.
+    idle: Vec<(Arc<Bell<S>>, WorkerId)>,
+    /// Tasks come before guests.
+    claims: VecDeque<Claim<S>>,
+    /// Waiters asleep, who must hear of a change of mood.
+    blocked: Vec<Arc<Bell<S>>>,
+    paused: bool,
+    closed: bool,
+}
+
+struct Claim<S> {
+    bell: Arc<Bell<S>>,
+    claimant: Claimant,
+    want: Want,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Claimant {
+    /// A task that gave up its seat to wait, or a loan. It can't go on without one.
+    Task = 1,
+    /// A submitter that would like to help.
+    Guest = 2,
+}
+
+/// The seats that would do: the members of a context, one given worker, or either.
+pub(super) struct Want {
+    pub(super) among: Option<Arc<dyn AsRef<WorkerSet> + Send + Sync>>,
+    pub(super) or: Option<WorkerId>,
+}
+
+impl Want {
+    pub(super) fn admits(&self, worker: WorkerId) -> bool {
+        self.or == Some(worker) || self.among.as_deref().is_some_and(|members| members.as_ref().contains(worker))
+    }
+}
+
+/// What waiters had been told when one of them last thought about whether to sleep.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Mood(u64);
+
+/// A seat that was handed out when no thread was idle. It is in the bell, on which a new thread must start.
+#[must_use]
+pub(super) struct Unstaffed<S>(pub(super) Arc<Bell<S>>);
+
+impl<S> Pool<S> {
+    /// The seats are in the order of their workers.
+    pub(super) fn new(seats: Vec<S>) -> Self {
+        let (idle, claims, blocked, free): (_, _, _, WorkerSet) = Default::default();
+        (0..seats.len() as u16).for_each(|worker| _ = free.insert(WorkerId::new(worker)));
+        let calls = seats.iter().map(|_| AtomicU8::new(0)).collect();
+        let seats = seats.into_iter().map(Some).collect();
+        Self {
+            signals: AtomicU8::new(SEAT_FREE).into(),
+            free: free.into(),
+            calls,
+            mood: AtomicU64::new(0),
+            searching: CachePadded::default(),
+            state: Mutex::new(State { seats, idle, claims, blocked, paused: false, closed: false }),
+        }
+    }
+
+    #[inline]
+    fn workers(&self) -> usize {
+        self.calls.len()
+    }
+
+    fn publish(&self, state: &State<S>) {
+        if self.signals(CLAIMS) != 0 || !state.claims.is_empty() {
+            for (worker, call) in (0..).map(WorkerId::new).zip(&self.calls) {
+                let wanting = state.claims.iter().filter(|claim| claim.want.admits(worker));
+                call.store(wanting.fold(0, |call, claim| call | claim.claimant as u8), Relaxed);
+            }
+        }
+        let bit = |on: bool, bit: u8| if on { bit } else { 0 };
+        let any_free = self.free.iter_within(self.workers()).next().is_some();
+        let signals = bit(state.paused, PAUSED) | bit(any_free, SEAT_FREE) | bit(!state.claims.is_empty(), CLAIMS);
+        self.signals.store(signals, Relaxed);
+    }
+
+    #[inline]
+    fn signals(&self, mask: u8) -> u8 {
+        self.signals.load(Relaxed) & mask
+    }
+
+    #[inline]
+    pub(super) fn is_paused(&self) -> bool {
+        self.signals(PAUSED) != 0
+    }
+
+    /// Whether a pool thread should give up this seat.
+    #[inline]
+    pub(super) fn wants_back(&self, worker: WorkerId) -> bool {
+        self.signals(PAUSED | CLAIMS) != 0 && (self.is_paused() || self.calls[worker.index()].load(Relaxed) != 0)
+    }
+
+    #[inline]
+    pub(super) fn is_claimed_by_task(&self, worker: WorkerId) -> bool {
+        self.signals(CLAIMS) != 0 && self.calls[worker.index()].load(Relaxed) & Claimant::Task as u8 != 0
+    }
+
+    /// The members that have nothing to do.
+    pub(super) fn spare(&self, members: &WorkerSet) -> impl Iterator<Item = WorkerId> {
+        [&self.free, &self.searching].into_iter().flat_map(|set| set.intersection_within(members, self.workers()))
+    }
+
+    /// The protocol's fence, and its quick way out.
+    #[inline]
+    pub(super) fn has_free_seat(&self) -> bool {
+        fence(SeqCst);
+        self.signals(SEAT_FREE | PAUSED) == SEAT_FREE
+    }
+
+    /// A free member that is `suitable`, unless one is searching. It must come after [`has_free_seat`](Self::has_free_seat).
+    #[inline]
+    pub(super) fn needs_waking(&self, members: &WorkerSet, suitable: impl Fn(WorkerId) -> bool) -> Option<WorkerId> {
+        let first = |set: &WorkerSet| set.intersection_within(members, self.workers()).find(|&worker| suitable(worker));
+        first(&self.free).filter(|_| first(&self.searching).is_none())
+    }
+
+    /// Sets a thread searching on such a member, unless there is no longer a need.
+    pub(super) fn wake(&self, members: &WorkerSet, suitable: impl Fn(WorkerId) -> bool) -> Option<Unstaffed<S>> {
+        let mut state = self.state.lock();
+        let worker = self.needs_waking(members, suitable).filter(|_| !state.paused)?;
+        self.start_searching(worker);
+        let seat = self.remove_free(&mut state, worker);
+        // A thread that has been this worker before is on the right core, if it is pinned.
+        let index = state.idle.iter().rposition(|&(_, last)| last == worker).or(state.idle.len().checked_sub(1));
+        let bell = index.map_or_else(|| Arc::new(Bell::new()), |index| state.idle.remove(index).0);
+        self.hand_over(state, seat, &bell);
+        index.is_none().then(|| Unstaffed(bell))
+    }
+
+    fn remove_free(&self, state: &mut State<S>, worker: WorkerId) -> S {
+        self.free.remove(worker);
+        state.seats[worker.index()].take().expect("the set of free seats is exact under the lock")
+    }
+
+    fn find_free(&self, want: &Want) -> Option<WorkerId> {
+        let own = want.or.filter(|&worker| self.free.contains(worker));
+        own.or_else(|| self.free.intersection_within(want.among.as_deref()?.as_ref(), self.workers()).next())
+    }
+
+    /// The seat is delivered under the lock, so that a thread which finds itself off a list also finds its seat.
+    fn hand_over(&self, state: MutexGuard<'_, State<S>>, seat: S, bell: &Bell<S>) {
+        self.publish(&state);
+        let sleeper = bell.deliver(Some(seat));
+        drop(state);
+        sleeper.into_iter().for_each(Sleeper::wake);
+    }
+
+    pub(super) fn start_searching(&self, worker: WorkerId) {
+        _ = self.searching.insert(worker);
+    }
+
+    pub(super) fn stop_searching(&self, worker: WorkerId) {
+        self.searching.remove(worker);
+    }
+
+    /// Frees a seat, or passes it to a claimant, and ends its search. A pool `thread` becomes idle in the same step, so
+    /// that the seat never looks as if it needed a new one.
+    pub(super) fn release(&self, worker: WorkerId, seat: S, thread: Option<&Arc<Bell<S>>>) {
+        let mut state = self.state.lock();
+        self.stop_searching(worker);
+        state.idle.extend(thread.map(|thread| (thread.clone(), worker)));
+        let first = state.claims.iter().position(|claim| claim.want.admits(worker));
+        match first.and_then(|index| state.claims.remove(index)) {
+            Some(claim) => self.hand_over(state, seat, &claim.bell),
+            None => {
+                state.seats[worker.index()] = Some(seat);
+                _ = self.free.insert(worker);
+                self.publish(&state);
+            }
+        }
+    }
+
+    /// Must follow a change of members, which changes what the claims want.
+    pub(super) fn review_claims(&self) {
+        loop {
+            let mut state = self.state.lock();
+            let met = state.claims.iter().enumerate().find_map(|(at, claim)| Some((at, self.find_free(&claim.want)?)));
+            let Some((claim, worker)) = met.and_then(|(at, worker)| Some((state.claims.remove(at)?, worker))) else {
+                if !state.claims.is_empty() {
+                    self.publish(&state);
+                }
+                return;
+            };
+            let seat = self.remove_free(&mut state, worker);
+            self.hand_over(state, seat, &claim.bell);
+        }
+    }
+
+    /// Lists a thread that is yet to start as idle.
+    pub(super) fn enlist(&self, worker: WorkerId) -> Arc<Bell<S>> {
+        let thread = Arc::new(Bell::new());
+        self.state.lock().idle.push((thread.clone(), worker));
+        thread
+    }
+
+    /// Sleeps as an idle thread until it is given a seat. With none, the pool has closed or the deadline has passed,
+    /// and the thread is no longer listed.
+    pub(super) fn await_seat(&self, thread: &Arc<Bell<S>>, deadline: Option<Instant>) -> Option<S> {
+        if !self.state.lock().closed {
+            thread.sleep(deadline);
+        }
+        thread.take_seat().or_else(|| {
+            self.state.lock().idle.retain(|(other, _)| !Arc::ptr_eq(other, thread));
+            thread.take_seat()
+        })
+    }
+
+    /// Takes a free seat.
+    pub(super) fn take(&self, want: &Want) -> Option<S> {
+        self.find_free(want)?;
+        let mut state = self.state.lock();
+        let seat = self.remove_free(&mut state, self.find_free(want)?);
+        self.publish(&state);
+        Some(seat)
+    }
+
+    /// Takes a free seat, or else has the next one that is released delivered to `bell`.
+    pub(super) fn claim(&self, bell: &Arc<Bell<S>>, claimant: Claimant, want: Want) -> Option<S> {
+        let mut state = self.state.lock();
+        let seat = self.find_free(&want).map(|worker| self.remove_free(&mut state, worker));
+        if seat.is_none() {
+            let ahead = state.claims.partition_point(|other| [Claimant::Task, claimant].contains(&other.claimant));
+            state.claims.insert(ahead, Claim { bell: bell.clone(), claimant, want });
+        }
+        self.publish(&state);
+        seat
+    }
+
+    /// Ends a claim, and returns the seat if one has come.
+    pub(super) fn withdraw(&self, bell: &Arc<Bell<S>>) -> Option<S> {
+        let mut state = self.state.lock();
+        state.claims.retain(|claim| !Arc::ptr_eq(&claim.bell, bell));
+        self.publish(&state);
+        bell.take_seat()
+    }
+
+    /// Whoever reads this sees all that came before the waiters were last roused.
+    pub(super) fn mood(&self) -> Mood {
+        Mood(self.mood.load(Acquire))
+    }
+
+    /// Sleeps as a waiter, unless the waiters have been roused since the caller read the `mood`.
+    pub(super) fn block(&self, bell: &Arc<Bell<S>>, mood: Mood, deadline: Option<Instant>) {
+        let mut state = self.state.lock();
+        if self.mood() == mood {
+            state.blocked.push(bell.clone());
+            drop(state);
+            bell.sleep(deadline);
+            self.state.lock().blocked.retain(|other| !Arc::ptr_eq(other, bell));
+        }
+    }
+
+    pub(super) fn rouse_waiters(&self) {
+        let state = self.state.lock();
+        self.mood.fetch_add(1, Release);
+        state.blocked.iter().for_each(|bell| bell.ring());
+    }
+
+    pub(super) fn set_paused(&self, paused: bool) {
+        let mut state = self.state.lock();
+        state.paused = paused;
+        self.publish(&state);
+        drop(state);
+        self.rouse_waiters();
+    }
+
+    pub(super) fn close(&self) {
+        let mut state = self.state.lock();
+        (state.closed, state.paused) = (true, true);
+        self.publish(&state);
+        state.idle.iter().for_each(|(bell, _)| bell.ring());
+    }
+}
