@@ -20,7 +20,11 @@ use tasklane::{Flow, Handle};
 pub fn factor<'s>(flow: &Flow<'s, '_>, a: &[Vec<Handle<'s, Mat<f64>>>], tile: usize) {
     let cube = (tile as u64).saturating_pow(3);
     for k in 0..a.len() {
-        flow.task(a[k][k].update()).name("potrf").flops(cube / 3).priority(1).try_run(move |akk| Ok(potrf(akk, k * tile)?));
+        flow.task(a[k][k].update())
+            .name("potrf")
+            .flops(cube / 3)
+            .priority(1)
+            .try_run(move |akk| Ok(potrf(akk, k * tile)?));
         for i in k + 1..a.len() {
             flow.task((a[i][k].update(), a[k][k].read())).name("trsm").flops(cube).run(|(aik, akk)| trsm(aik, akk));
         }
@@ -28,7 +32,8 @@ pub fn factor<'s>(flow: &Flow<'s, '_>, a: &[Vec<Handle<'s, Mat<f64>>>], tile: us
             flow.task((a[i][i].update(), a[i][k].read())).name("syrk").flops(cube).run(|(aii, aik)| syrk(aii, aik));
             for j in k + 1..i {
                 flow.task((a[i][j].update(), a[i][k].read(), a[j][k].read()))
-                    .name("gemm").flops(cube.saturating_mul(2))
+                    .name("gemm")
+                    .flops(cube.saturating_mul(2))
                     .run(|(aij, aik, ajk)| gemm(aij, aik, ajk));
             }
         }

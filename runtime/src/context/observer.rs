@@ -113,7 +113,10 @@ pub(crate) struct Attached(Option<Box<dyn Observer>>);
 
 impl Drop for Attached {
     fn drop(&mut self) {
-        _ = contain(|| Ok(drop(self.0.take())));
+        _ = contain(|| {
+            drop(self.0.take());
+            Ok(())
+        });
     }
 }
 
@@ -132,10 +135,12 @@ impl Observers {
 
 impl Audience {
     pub(crate) fn tell(&self, event: impl Fn(&dyn Observer)) {
-        self.0
-            .iter()
-            .flat_map(|attached| attached.0.as_deref())
-            .for_each(|observer| _ = contain(|| Ok(event(observer))));
+        self.0.iter().flat_map(|attached| attached.0.as_deref()).for_each(|observer| {
+            _ = contain(|| {
+                event(observer);
+                Ok(())
+            })
+        });
     }
 }
 

@@ -52,6 +52,18 @@ impl Wait<'_> {
         }
     }
 
+    #[inline(never)]
+    fn have_finished(&self, joins: [Ticket; 2]) -> bool {
+        joins.iter().all(|&join| self.submitter.graph.borrow().tasks.is_finished(join))
+    }
+
+    #[inline(never)]
+    fn leads_to_joins(&self, task: &Ready) -> bool {
+        let graph = &mut *self.submitter.graph.borrow_mut();
+        ptr::eq(task.flow(), &*self.submitter.shared)
+            && self.search(graph).is_some_and(|search| graph.tasks.is_needed(search, task))
+    }
+
     /// None if it needs every task.
     fn search(&self, graph: &mut Graph) -> Option<Search> {
         let Awaited::Joins(joins) = self.awaited else { return None };
@@ -102,24 +114,20 @@ impl Wait<'_> {
 }
 
 impl Goal for Wait<'_> {
-    #[inline]
+    #[inline(always)]
     fn is_reached(&self, unflushed: usize, idle: bool) -> bool {
         match self.awaited {
-            Awaited::Joins(joins) => joins.iter().all(|&join| self.submitter.graph.borrow().tasks.is_finished(join)),
+            Awaited::Joins(joins) => self.have_finished(joins),
             _ => self.submitter.shared.returns.count() + unflushed >= self.returns_wanted(idle),
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn needs(&self, task: &Ready) -> bool {
         match self.awaited {
             Awaited::Everything => true,
             Awaited::Room => self.submitter.kinds.is_familiar(task),
-            Awaited::Joins(_) => {
-                let graph = &mut *self.submitter.graph.borrow_mut();
-                ptr::eq(task.flow(), &*self.submitter.shared)
-                    && self.search(graph).is_some_and(|search| graph.tasks.is_needed(search, task))
-            }
+            Awaited::Joins(_) => self.leads_to_joins(task),
         }
     }
 }

@@ -24,8 +24,10 @@ use crate::Context;
 /// # Ok::<(), tasklane::Error>(())
 /// ```
 pub trait Strategy: Send + 'static {
-    /// Called once a period while there are events or tasks waiting for workers, and whenever a marked task ends. It must
-    /// not wait for tasks, or stop its own hypervisor.
+    /// Called while there are events, or tasks waiting for workers: once a period, or every eighth while all the workers
+    /// are busy. It is also called whenever a marked task ends.
+    ///
+    /// It must not wait for tasks, or stop its own hypervisor.
     fn review(&mut self, review: &mut Review<'_>);
 }
 

@@ -1,7 +1,9 @@
 //! What a hypervisor hears, and when it reviews.
 //!
 //! Events only add to counters and *stir* the watch. Its thread reviews a period later, and then sleeps until it is stirred
-//! again, unless time alone could change its mind. A marked task is reviewed at once, by its worker.
+//! again, unless tasks are waiting for workers. Each review takes a core from some worker for a moment, so while
+//! all are busy they come less often, until an idle worker or a starved context *hurries* the watch. A marked task is
+//! reviewed at once, by its worker.
 
 use std::{
     collections::VecDeque,
@@ -30,6 +32,8 @@ use crate::{
 };
 
 const LOG_LENGTH: usize = 4096;
+/// The periods between reviews while every worker is busy and every context with tasks has one.
+const LULL: u32 = 8;
 
 pub(super) struct Managed {
     pub(super) context: Context,
@@ -103,6 +107,9 @@ pub(super) struct Watch {
     pub(super) period: Duration,
     pub(super) started: Instant,
     stirred: AtomicBool,
+    hurried: AtomicBool,
+    /// Whether the last review found an idle worker.
+    had_idlers: AtomicBool,
     stopped: AtomicBool,
     bell: Bell<()>,
     /// Held during a review.
@@ -126,6 +133,8 @@ impl Watch {
             period,
             started: now(),
             stirred: AtomicBool::new(true),
+            had_idlers: AtomicBool::new(true),
+            hurried: AtomicBool::new(true),
             stopped: AtomicBool::new(false),
             bell: Bell::new(),
             mind: Mutex::new(Mind { strategy: Some(strategy), panic: None, paces, damper: Damper::default() }),
@@ -143,45 +152,61 @@ impl Watch {
     }
 
     pub(super) fn stir(&self) {
+        self.raise(&self.stirred);
+    }
+
+    fn hurry(&self) {
+        self.raise(&self.hurried);
+    }
+
+    /// This and the thread each write, fence and read, so either a review sees the event or there is another.
+    fn raise(&self, flag: &AtomicBool) {
         fence(SeqCst);
-        if !self.stirred.load(Relaxed) && !self.stirred.swap(true, Relaxed) {
+        if !flag.load(Relaxed) && !flag.swap(true, Relaxed) {
             self.bell.ring();
         }
     }
 
     /// The hypervisor's thread.
     pub(super) fn run(&self) {
+        let sleep = |until: Option<Instant>, flags: &[&AtomicBool]| {
+            let is_woken = || flags.iter().chain([&&self.stopped]).any(|flag| flag.load(Relaxed));
+            while !is_woken() && until.is_none_or(|until| now() < until) {
+                self.bell.sleep(until);
+            }
+        };
         while !self.stopped.load(Relaxed) {
-            let due = after(self.period);
-            while due.is_some_and(|due| now() < due) && !self.stopped.load(Relaxed) {
-                self.bell.sleep(due);
-            }
-            self.stirred.store(false, Relaxed);
+            sleep(after((LULL - 1) * self.period), &[&self.hurried]);
+            sleep(after(self.period), &[]);
+            [&self.stirred, &self.hurried].iter().for_each(|flag| flag.store(false, Relaxed));
             fence(SeqCst);
-            if self.review(None) {
-                self.stirred.store(true, Relaxed);
-            }
-            while !self.stirred.load(Relaxed) && !self.stopped.load(Relaxed) {
-                self.bell.sleep(None);
-            }
+            self.review(None);
+            sleep(None, &[&self.stirred, &self.hurried]);
         }
     }
 
-    /// Returns whether there should be another even if nothing happens.
-    fn review(&self, mark: Option<u32>) -> bool {
+    fn review(&self, mark: Option<u32>) {
         let Mind { strategy, panic, paces, damper } = &mut *self.mind.lock();
-        let Some(reviewer) = strategy else { return false };
+        let Some(reviewer) = strategy else { return };
         let loads = self.contexts.iter().zip(paces).filter_map(|(managed, pace)| managed.load(pace)).collect();
         let mut review = Review::new(self, damper, loads, mark);
-        let outcome = contain(|| Ok(reviewer.review(&mut review)));
-        // A task is heard of just before it is queued, so one that is unfinished may be ready with no further event.
-        let is_waiting = |load: &Load| load.unfinished > 0 && (load.workers.is_empty() || load.ready > 0);
-        let again = review.loads().iter().any(is_waiting);
+        let outcome = contain(|| {
+            let _: () = reviewer.review(&mut review);
+            Ok(())
+        });
+
+        // A task is heard of just before it is queued, so one that is unfinished may become ready with no further event.
+        let is_starved = |load: &Load| load.unfinished > 0 && load.workers.is_empty();
+        let has_idlers = |load: &Load| load.workers.iter().any(|&worker| review.idle_for(worker).is_some());
+        let loads = review.loads();
+        self.had_idlers.store(loads.iter().any(has_idlers), Relaxed);
+        if loads.iter().any(|load| is_starved(load) || load.ready > 0) {
+            if loads.iter().any(|load| is_starved(load) || has_idlers(load)) { self.hurry() } else { self.stir() }
+        }
         if let Err(error) = outcome {
             *panic = Some(error.prefixed("the hypervisor's strategy"));
             self.retire(strategy, damper);
         }
-        again
     }
 
     pub(super) fn stop(&self) -> Result<(), Error> {
@@ -195,7 +220,10 @@ impl Watch {
     /// Drops the strategy. A context that it emptied would never run another task, so that gets its last worker back, and
     /// shares it if the context that has it now can't spare it.
     fn retire(&self, strategy: &mut Option<Box<dyn Strategy>>, damper: &mut Damper) {
-        _ = contain(|| Ok(drop(strategy.take())));
+        _ = contain(|| {
+            drop(strategy.take());
+            Ok(())
+        });
         for (context, worker) in damper.take_last_losses().filter(|(context, _)| context.domain.members.is_empty()) {
             let can_spare = |other: &&Managed| {
                 let workers = other.context.workers().unwrap_or_default();
@@ -243,7 +271,9 @@ struct Probe {
 
 impl Observer for Probe {
     fn pushed(&self, _task: &TaskInfo) {
-        self.watch.upgrade().inspect(|watch| watch.stir());
+        let Some(watch) = self.watch.upgrade() else { return };
+        let is_urgent = watch.had_idlers.load(Relaxed) || watch.contexts[self.index].context.domain.members.is_empty();
+        if is_urgent { watch.hurry() } else { watch.stir() }
     }
 
     fn popped(&self, worker: WorkerId, _task: &TaskInfo) {
@@ -268,6 +298,6 @@ impl Observer for Probe {
     }
 
     fn idle(&self, _worker: WorkerId) {
-        self.watch.upgrade().inspect(|watch| watch.stir());
+        self.watch.upgrade().inspect(|watch| watch.hurry());
     }
 }

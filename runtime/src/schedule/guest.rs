@@ -15,7 +15,8 @@ use super::{
     bell::Bell,
     desk::Desk,
     domain::Domain,
-    pool::Want,
+    patience::Patience,
+    pool::{Claimant, Want},
     running,
     shelf::{Shelf, Stamp},
     worker::STREAK,
@@ -191,8 +192,22 @@ impl Scheduler {
     #[inline(never)]
     fn borrow_seat(&self, flow: &Shared, pace: &mut Pace, progress: u32) -> Option<Seat> {
         let needed = pace.deserves_seat(progress).filter(|_| !flow.defers_to_policy())?;
-        self.pool.spare(&flow.home.members).nth(needed - 1)?;
-        Some(self.occupy(self.pool.take(&Want { among: Some(flow.home.clone()), or: None })?))
+        let spare = || self.pool.spare(&flow.home.members);
+        let worker = spare().nth(needed - 1).and(spare().next())?;
+        let want = Want { among: None, or: Some(worker) };
+        // Once it has shown its pace it also takes a seat from a searcher. Otherwise workers that keep up with it would
+        // never let go of one, and there would be a busy thread too many for good.
+        let seat = if needed == 1 { self.ask_for_seat(want) } else { self.pool.take(&want) };
+        seat.map(|seat| self.occupy(seat))
+    }
+
+    fn ask_for_seat(&self, want: Want) -> Option<Seat> {
+        let (bell, mut patience) = (Arc::new(Bell::new()), Patience::default());
+        let mut seat = self.pool.claim(&bell, Claimant::Guest, want);
+        while seat.is_none() && patience.pause(SLOWEST_PACE) {
+            seat = bell.take_seat();
+        }
+        seat.or_else(|| self.pool.withdraw(&bell))
     }
 
     /// Whether the seat is one of the flow's context, and nothing else needs it.

@@ -101,6 +101,7 @@ impl Ready {
         self.0.header().flops
     }
 
+    #[inline]
     pub(crate) fn identity(&self) -> &Identity {
         self.0.identity()
     }

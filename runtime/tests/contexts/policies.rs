@@ -3,10 +3,7 @@
 use std::{
     collections::VecDeque,
     mem,
-    sync::{
-        Arc,
-        atomic::AtomicUsize,
-    },
+    sync::{Arc, atomic::AtomicUsize},
 };
 
 use tasklane::{

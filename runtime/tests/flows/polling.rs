@@ -49,7 +49,7 @@ fn a_timed_read_does_not_outwait_its_limit_for_an_initialiser() {
             5
         });
         (0..3).for_each(|_| {
-            drop(expect(flow.read_timeout(slow, BRIEFLY), ErrorKind::TimedOut, &["1 task", "initialiser"]))
+            drop(expect(flow.read_timeout(slow, BRIEFLY), ErrorKind::TimedOut, &["1 task", "initialiser"]));
         });
         go.add();
         Ok(*flow.read_timeout(slow, FOR_EVER)?)

@@ -1,0 +1,87 @@
+//! Two Cholesky factorisations of different sizes at once: with half the workers each, and then with a hypervisor.
+
+#![forbid(unsafe_code)]
+
+#[path = "cholesky/factor.rs"]
+mod factor;
+
+use std::{thread, time::Instant};
+
+use faer::Mat;
+use tasklane::{
+    Deletion, Error, Runtime,
+    hypervisor::{Hypervisor, Limits, Rate},
+};
+
+const TILE: usize = 128;
+
+/// The lower tiles of a positive definite matrix, row by row.
+type Tiles = Vec<Vec<Mat<f64>>>;
+
+fn generate(tiles: usize, tile: usize) -> Tiles {
+    let element = |row: usize, column: usize| 1.0 / (1 + row.abs_diff(column)) as f64 + f64::from(row == column);
+    let make = |i, j| Mat::from_fn(tile, tile, |row, column| element(i * tile + row, j * tile + column));
+    (0..tiles).map(|i| (0..=i).map(|j| make(i, j)).collect()).collect()
+}
+
+/// A library's function, which knows nothing of contexts.
+fn cholesky(runtime: &Runtime, matrix: &mut Tiles, tile: usize) -> Result<(), Error> {
+    runtime.scope(|flow| {
+        let tiles = matrix.iter_mut().map(|row| row.iter_mut().map(|tile| flow.data(tile)).collect());
+        factor::factor(flow, &tiles.collect::<Vec<_>>(), tile);
+    })
+}
+
+/// Factors both matrices at once, and returns the seconds that it took.
+fn race(runtime: &Runtime, [large, small]: &mut [Tiles; 2], tile: usize, managed: bool) -> Result<f64, Error> {
+    // A lone worker is shared.
+    let (all, default) = (runtime.default_context().workers()?, runtime.default_context());
+    let first = runtime.context("large").workers(all[..all.len().div_ceil(2)].to_vec()).build()?;
+    let second = runtime.context("small").workers(all[all.len() - (all.len() / 2).max(1)..].to_vec()).build()?;
+
+    let builder =
+        Hypervisor::builder(Rate::default()).manage(&first, Limits::default()).manage(&second, Limits::default());
+    let hypervisor = managed.then(|| builder.start()).transpose()?;
+    if let Some(hypervisor) = &hypervisor {
+        let flops = |matrix: &Tiles| ((matrix.len() * tile) as u64).pow(3) / 3;
+        hypervisor.declare(&first, flops(large))?;
+        hypervisor.declare(&second, flops(small))?;
+    }
+
+    let start = Instant::now();
+    thread::scope(|threads| {
+        let other = threads.spawn(|| second.enter(|| cholesky(runtime, small, tile))?);
+        first.enter(|| cholesky(runtime, large, tile))??;
+        other.join().expect("a flow's failures are errors, not panics")
+    })?;
+    let seconds = start.elapsed().as_secs_f64();
+
+    hypervisor.iter().flat_map(Hypervisor::log).for_each(|entry| println!("  {entry}"));
+    first.delete(Deletion::Drain, &default)?;
+    second.delete(Deletion::Drain, &default)?;
+    Ok(seconds)
+}
+
+fn main() -> Result<(), Error> {
+    let (runtime, sizes) = (Runtime::new()?, [40, 20]);
+    println!("orders {} and {}, workers: {}", sizes[0] * TILE, sizes[1] * TILE, runtime.workers());
+    for (name, managed) in [("fixed split", false), ("hypervisor", true)] {
+        let seconds = race(&runtime, &mut sizes.map(|tiles| generate(tiles, TILE)), TILE, managed)?;
+        println!("{name}: {seconds:.3} s");
+    }
+    Ok(())
+}
+
+#[test]
+fn the_factors_are_those_of_one_worker_however_the_workers_are_divided() {
+    let (matrices, runtime) =
+        ([12, 5].map(|tiles| generate(tiles, 4)), |workers| Runtime::builder().workers(workers).build().unwrap());
+    let mut expected = matrices.clone();
+    expected.iter_mut().for_each(|matrix| cholesky(&runtime(1), matrix, 4).unwrap());
+    assert_ne!(expected, matrices);
+    for (workers, managed) in [(1, true), (2, false), (2, true), (5, true)] {
+        let mut actual = matrices.clone();
+        race(&runtime(workers), &mut actual, 4, managed).unwrap();
+        assert_eq!(actual, expected);
+    }
+}
