@@ -77,4 +77,5 @@ pub use {
 /// The manual's programs are tests.
 #[cfg(doctest)]
 #[doc = concat!(include_str!("../../README.md"), include_str!("../../docs/guide.md"))]
+#[doc = include_str!("../../docs/contexts.md")]
 struct Manual;

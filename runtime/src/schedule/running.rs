@@ -126,7 +126,10 @@ pub(super) fn resume(scheduler: &Scheduler, mut seat: Option<Seat>, origin: Work
         seat.take_if(|seat| !want.admits(seat.worker)).into_iter().for_each(|seat| scheduler.release(seat));
         seat = seat.or_else(|| Some(scheduler.await_seat(want)));
     }
-    seat.into_iter().inspect(|seat| scheduler.sit(seat)).for_each(put_seat);
+    if let Some(seat) = seat {
+        scheduler.sit(&seat);
+        put_seat(seat);
+    }
 }
 
 /// While this lives, the calling task's seat is free for others.

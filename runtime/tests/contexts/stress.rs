@@ -35,13 +35,15 @@ impl Policy for Stack {
     }
 }
 
+/// The times before a worker joined and after it left.
+type Span = (u64, u64);
+
 #[derive(Default)]
 struct World {
     clock: AtomicU64,
     /// The contexts that submitters pick from, which may have just been deleted.
     contexts: Mutex<Vec<Context>>,
-    /// For each context and worker, the times before it joined and after it left.
-    memberships: Mutex<HashMap<(Context, usize), Vec<(u64, u64)>>>,
+    memberships: Mutex<HashMap<(Context, usize), Vec<Span>>>,
     runs: Mutex<Vec<(Context, usize, u64, u64)>>,
     over: AtomicBool,
 }
