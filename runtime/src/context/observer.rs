@@ -48,7 +48,7 @@ impl TaskInfo {
 /// Hears of the events of a context that it [observes](Context::observe). A [hypervisor](crate::hypervisor) is one.
 ///
 /// The methods are called on the thread where the event happens, and from many at once. They may query and resize
-/// contexts, but must not wait for tasks. A panic in one is contained. When a cancelled flow drops tasks that no worker
+/// contexts, but must not submit or wait for tasks. A panic in one is contained. When a cancelled flow drops tasks that no worker
 /// can reach, there are no events for them.
 ///
 /// ```
@@ -139,7 +139,7 @@ impl Audience {
             _ = contain(|| {
                 event(observer);
                 Ok(())
-            })
+            });
         });
     }
 }

@@ -30,8 +30,11 @@ pub struct Shared {
     pub(crate) scheduler: Arc<Scheduler>,
     /// The context of its tasks, unless they name another.
     pub(crate) home: Arc<Domain>,
-    /// Whether its tasks go past a user's policy.
-    pub(crate) skips_policy: bool,
+    /// It is nested, and was opened when many tasks were waiting, each on a thread. So its tasks go past any policy, and
+    /// before those of flows that are less deeply nested, which makes a recursion go depth first.
+    pub(crate) is_pressing: bool,
+    /// How many flows it is nested in.
+    pub(crate) depth: u64,
     /// The flow of the task that opened this one as a scope, and the id of that task's context.
     parent: Option<(Arc<Self>, u64)>,
     pub(super) state: AtomicU8,
@@ -52,7 +55,8 @@ impl Shared {
             this: this.clone(),
             // All the workers together keep back a quarter of the window at most.
             batch: (scheduler.settings.window / (4 * scheduler.settings.workers)).clamp(1, BATCH),
-            skips_policy: parent.is_some() && home.has_own_policy() && scheduler.is_short_of_spares(),
+            is_pressing: parent.is_some() && scheduler.is_short_of_spares(),
+            depth: parent.as_ref().map_or(0, |(parent, _)| parent.depth + 1),
             scheduler,
             home,
             parent,
@@ -89,7 +93,7 @@ impl Shared {
     /// Whether a user's policy decides which worker runs each of its tasks, so that the submitter can't help.
     #[inline]
     pub(crate) fn defers_to_policy(&self) -> bool {
-        self.home.has_own_policy() && !self.skips_policy
+        self.home.has_own_policy() && !self.is_pressing
     }
 
     /// Whether this is `other`, or is nested in it.

@@ -35,7 +35,8 @@ impl Turns {
         attempt(&mut self.0.lock(), task, data)
     }
 
-    /// Ends a turn, and returns the tasks whose turn it now is.
+    /// Ends a turn, and returns the tasks whose turn it now is. Those that no worker would come for are returned without
+    /// a turn, to ask again when they run.
     pub(crate) fn give_up(&self, data: &Commuted) -> SmallVec<[Ready; 2]> {
         let busy = &mut *self.0.lock();
         let queues: SmallVec<[_; 2]> = data.iter().filter_map(|datum| busy.remove_entry(datum)).collect();
@@ -44,7 +45,8 @@ impl Turns {
             while !busy.contains_key(&datum)
                 && let Some((task, data)) = queue.pop_front()
             {
-                next.extend(attempt(busy, task, data));
+                let is_obstructed = task.flow().scheduler.obstacle(task.domain(), task.tie()).is_some();
+                next.extend(if is_obstructed { Some(task) } else { attempt(busy, task, data) });
             }
             if let Some(newcomers) = busy.get_mut(&datum) {
                 queue.append(newcomers);

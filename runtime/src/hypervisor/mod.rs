@@ -10,7 +10,6 @@ mod watch;
 use std::{
     fmt,
     sync::{Arc, atomic::Ordering::Relaxed},
-    thread,
     time::Duration,
 };
 
@@ -185,10 +184,9 @@ impl Hypervisor {
 
     fn halt(&mut self) -> Result<(), Error> {
         self.observations.clear();
-        let outcome = self.watch.stop();
-        if let Some(thread) = self.thread.take().filter(|thread| thread.thread().id() != thread::current().id()) {
-            drop(thread.join());
-        }
+        let thread = self.thread.take();
+        let Some(outcome) = self.watch.stop() else { return Ok(()) };
+        thread.into_iter().for_each(|thread| drop(thread.join()));
         outcome
     }
 }

@@ -1,6 +1,6 @@
 //! What a strategy sees, and the rules that its moves must pass.
 
-use std::{collections::HashMap, fmt, mem, time::Duration};
+use std::{collections::HashMap, fmt, time::Duration};
 
 use super::watch::Watch;
 use crate::{
@@ -60,8 +60,15 @@ impl fmt::Display for Move {
 pub(super) struct Damper {
     /// When each worker was last moved, and how often its stay has doubled.
     moves: HashMap<WorkerId, (Instant, u32)>,
-    /// The last worker that each context lost.
-    losses: HashMap<u64, (Context, WorkerId)>,
+    /// The contexts that a move has left with no workers, and that have had none since.
+    pub(super) debts: Vec<Debt>,
+}
+
+/// The last worker of a context, and where it went.
+pub(super) struct Debt {
+    pub(super) worker: WorkerId,
+    pub(super) creditor: Context,
+    pub(super) debtor: Context,
 }
 
 impl Damper {
@@ -71,16 +78,11 @@ impl Damper {
         self.moves.get(&worker).is_none_or(|&(moved, doublings)| now() - moved >= stay(doublings))
     }
 
-    fn note(&mut self, worker: WorkerId, from: &Context, period: Duration) {
+    fn note(&mut self, worker: WorkerId, period: Duration) {
         let now = now();
         let is_restless = |&&(moved, doublings): &&(Instant, u32)| now - moved < 4 * period * (STAY << doublings);
         let doublings = self.moves.get(&worker).filter(is_restless).map_or(0, |&(_, doublings)| doublings + 1);
         self.moves.insert(worker, (now, doublings.min(DOUBLINGS)));
-        self.losses.insert(from.domain.id, (from.clone(), worker));
-    }
-
-    pub(super) fn take_last_losses(&mut self) -> impl Iterator<Item = (Context, WorkerId)> + use<> {
-        mem::take(&mut self.losses).into_values()
     }
 }
 
@@ -134,17 +136,13 @@ impl<'a> Review<'a> {
     /// Moves a worker and logs the reason, if the [rules](Self::can_move) allow it. Returns whether they did.
     pub fn move_worker(&mut self, worker: WorkerId, from: &Context, to: &Context, reason: impl Into<String>) -> bool {
         let shift = || from.scheduler().shift(worker, Some(&from.domain), Some(&to.domain), Ties::Respect);
-        let entry = || Move {
-            at: now() - self.watch.started,
-            worker,
-            from: from.name().into(),
-            to: to.name().into(),
-            reason: reason.into(),
-        };
-        if !self.can_move(worker, from, to) || !self.watch.record(entry(), || shift().unwrap_or(false)) {
+        if !self.can_move(worker, from, to) || !self.watch.record(worker, from, to, reason.into(), shift) {
             return false;
         }
-        self.damper.note(worker, from, self.watch.period);
+        self.damper.note(worker, self.watch.period);
+        if from.domain.members.is_empty() {
+            self.damper.debts.push(Debt { worker, creditor: from.clone(), debtor: to.clone() });
+        }
         for load in &mut self.loads {
             if load.context == *from {
                 load.workers.retain(|&other| other != worker);

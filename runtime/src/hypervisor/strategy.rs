@@ -25,9 +25,9 @@ use crate::Context;
 /// ```
 pub trait Strategy: Send + 'static {
     /// Called while there are events, or tasks waiting for workers: once a period, or every eighth while all the workers
-    /// are busy. It is also called whenever a marked task ends.
+    /// are busy. Without events the gaps double. It is also called whenever a marked task ends.
     ///
-    /// It must not wait for tasks, or stop its own hypervisor.
+    /// It must not wait for tasks.
     fn review(&mut self, review: &mut Review<'_>);
 }
 
@@ -82,10 +82,11 @@ impl Strategy for Idle {
 
 impl Idle {
     fn give_idle_worker(&self, review: &mut Review<'_>, to: &Context, backlog: u64) -> bool {
-        let offers = review.loads().iter().filter(|load| load.ready == 0).filter_map(|load| {
-            let worker = review.spare_worker(&load.context, to)?;
-            Some((review.idle_for(worker).filter(|&idle| idle >= self.patience)?, worker, load.context.clone()))
-        });
+        let offers =
+            review.loads().iter().filter(|load| load.ready == 0 || load.workers.len() > 1).filter_map(|load| {
+                let worker = review.spare_worker(&load.context, to)?;
+                Some((review.idle_for(worker).filter(|&idle| idle >= self.patience)?, worker, load.context.clone()))
+            });
         offers.max_by_key(|&(idle, ..)| idle).is_some_and(|(idle, worker, from)| {
             review.move_worker(worker, &from, to, format!("idle for {idle:.1?}, beside a backlog of {backlog}"))
         })

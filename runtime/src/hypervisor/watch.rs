@@ -1,7 +1,7 @@
 //! What a hypervisor hears, and when it reviews.
 //!
 //! Events only add to counters and *stir* the watch. Its thread reviews a period later, and then sleeps until it is stirred
-//! again, unless tasks are waiting for workers. Each review takes a core from some worker for a moment, so while
+//! again; if tasks are waiting for workers, for a time that doubles. Each review takes a core from some worker for a moment, so while
 //! all are busy they come less often, until an idle worker or a starved context *hurries* the watch. A marked task is
 //! reviewed at once, by its worker.
 
@@ -15,6 +15,7 @@ use std::{
             fence,
         },
     },
+    thread::{self, ThreadId},
     time::Duration,
 };
 
@@ -22,7 +23,7 @@ use crossbeam_utils::CachePadded;
 
 use super::{
     Limits, Move, Review, Strategy,
-    review::{Damper, Load},
+    review::{Damper, Debt, Load},
 };
 use crate::{
     Context, Error, ErrorKind, Observation, Observer, TaskInfo, WorkerId,
@@ -105,15 +106,16 @@ impl Pace {
 pub(super) struct Watch {
     pub(super) contexts: Vec<Managed>,
     pub(super) period: Duration,
-    pub(super) started: Instant,
+    started: Instant,
     stirred: AtomicBool,
     hurried: AtomicBool,
-    /// Whether the last review found an idle worker.
-    had_idlers: AtomicBool,
+    /// Whether the last review found an idle worker or a starved context, so that any event hurries it.
+    is_uneven: AtomicBool,
     stopped: AtomicBool,
     bell: Bell<()>,
     /// Held during a review.
     mind: Mutex<Mind>,
+    reviewer: Mutex<Option<ThreadId>>,
     log: Mutex<VecDeque<Move>>,
 }
 
@@ -133,11 +135,12 @@ impl Watch {
             period,
             started: now(),
             stirred: AtomicBool::new(true),
-            had_idlers: AtomicBool::new(true),
+            is_uneven: AtomicBool::new(true),
             hurried: AtomicBool::new(true),
             stopped: AtomicBool::new(false),
             bell: Bell::new(),
             mind: Mutex::new(Mind { strategy: Some(strategy), panic: None, paces, damper: Damper::default() }),
+            reviewer: Mutex::default(),
             log: Mutex::default(),
         })
     }
@@ -152,7 +155,7 @@ impl Watch {
     }
 
     pub(super) fn stir(&self) {
-        self.raise(&self.stirred);
+        self.raise(if self.is_uneven.load(Relaxed) { &self.hurried } else { &self.stirred });
     }
 
     fn hurry(&self) {
@@ -175,19 +178,35 @@ impl Watch {
                 self.bell.sleep(until);
             }
         };
+        let mut quiet = self.period;
         while !self.stopped.load(Relaxed) {
             sleep(after((LULL - 1) * self.period), &[&self.hurried]);
             sleep(after(self.period), &[]);
-            [&self.stirred, &self.hurried].iter().for_each(|flag| flag.store(false, Relaxed));
+            let events = [&self.stirred, &self.hurried];
+            events.iter().for_each(|flag| flag.store(false, Relaxed));
             fence(SeqCst);
-            self.review(None);
-            sleep(None, &[&self.stirred, &self.hurried]);
+            let is_pending = self.review(None);
+            sleep(is_pending.then(|| after(quiet)).flatten(), &events);
+            if events.iter().any(|flag| flag.load(Relaxed)) {
+                quiet = self.period;
+            } else {
+                quiet = quiet.saturating_mul(2);
+                self.hurried.store(true, Relaxed);
+            }
         }
     }
 
-    fn review(&self, mark: Option<u32>) {
+    /// Returns whether tasks may be waiting for workers.
+    fn review(&self, mark: Option<u32>) -> bool {
         let Mind { strategy, panic, paces, damper } = &mut *self.mind.lock();
-        let Some(reviewer) = strategy else { return };
+        let Some(reviewer) = strategy else { return false };
+        *self.reviewer.lock() = Some(thread::current().id());
+        // A worker that went with a deleted context is beyond any strategy's reach.
+        let is_lost =
+            |worker| self.contexts.iter().all(|other| !other.context.workers().unwrap_or_default().contains(&worker));
+        damper.debts.retain(|debt| debt.creditor.domain.members.is_empty());
+        damper.debts.extract_if(.., |debt| is_lost(debt.worker)).for_each(|debt| self.repay(debt));
+
         let loads = self.contexts.iter().zip(paces).filter_map(|(managed, pace)| managed.load(pace)).collect();
         let mut review = Review::new(self, damper, loads, mark);
         let outcome = contain(|| {
@@ -198,58 +217,78 @@ impl Watch {
         // A task is heard of just before it is queued, so one that is unfinished may become ready with no further event.
         let is_starved = |load: &Load| load.unfinished > 0 && load.workers.is_empty();
         let has_idlers = |load: &Load| load.workers.iter().any(|&worker| review.idle_for(worker).is_some());
-        let loads = review.loads();
-        self.had_idlers.store(loads.iter().any(has_idlers), Relaxed);
-        if loads.iter().any(|load| is_starved(load) || load.ready > 0) {
-            if loads.iter().any(|load| is_starved(load) || has_idlers(load)) { self.hurry() } else { self.stir() }
-        }
-        if let Err(error) = outcome {
-            *panic = Some(error.prefixed("the hypervisor's strategy"));
+        self.is_uneven.store(review.loads().iter().any(|load| is_starved(load) || has_idlers(load)), Relaxed);
+        let is_pending = review.loads().iter().any(|load| is_starved(load) || load.ready > 0);
+        *panic = outcome.err().map(|error| error.prefixed("the hypervisor's strategy"));
+        if panic.is_some() || self.stopped.load(Relaxed) {
             self.retire(strategy, damper);
         }
+        *self.reviewer.lock() = None;
+        is_pending
     }
 
-    pub(super) fn stop(&self) -> Result<(), Error> {
+    /// None if this thread is inside a review, which then finishes the job.
+    pub(super) fn stop(&self) -> Option<Result<(), Error>> {
         self.stopped.store(true, Relaxed);
         self.bell.ring();
+        if *self.reviewer.lock() == Some(thread::current().id()) {
+            return None;
+        }
         let Mind { strategy, panic, damper, .. } = &mut *self.mind.lock();
         self.retire(strategy, damper);
-        panic.take().map_or(Ok(()), Err)
+        Some(panic.take().map_or(Ok(()), Err))
     }
 
-    /// Drops the strategy. A context that it emptied would never run another task, so that gets its last worker back, and
-    /// shares it if the context that has it now can't spare it.
     fn retire(&self, strategy: &mut Option<Box<dyn Strategy>>, damper: &mut Damper) {
         _ = contain(|| {
             drop(strategy.take());
             Ok(())
         });
-        for (context, worker) in damper.take_last_losses().filter(|(context, _)| context.domain.members.is_empty()) {
-            let can_spare = |other: &&Managed| {
-                let workers = other.context.workers().unwrap_or_default();
-                workers.contains(&worker)
-                    && workers.len() > other.limits.min.max(1)
-                    && !other.limits.fixed.contains(&worker)
+        damper.debts.drain(..).filter(|debt| debt.creditor.domain.members.is_empty()).for_each(|debt| self.repay(debt));
+    }
+
+    /// Gives an emptied context its last worker back, without which it would never run another task. It shares the worker
+    /// if the context that has it now can't spare it.
+    fn repay(&self, Debt { worker, creditor, debtor }: Debt) {
+        let can_spare = |other: &&Managed| {
+            let workers = other.context.workers().unwrap_or_default();
+            workers.contains(&worker)
+                && workers.len() > other.limits.min.max(1)
+                && !other.limits.fixed.contains(&worker)
+        };
+        let shift = |from: Option<&Context>| {
+            let shift = || {
+                creditor.scheduler().shift(
+                    worker,
+                    from.map(|from| &*from.domain),
+                    Some(&creditor.domain),
+                    Ties::Respect,
+                )
             };
-            let shift = |from: Option<&Context>| {
-                let from = from.map(|from| &*from.domain);
-                context.scheduler().shift(worker, from, Some(&context.domain), Ties::Respect).unwrap_or(false)
-            };
-            if !self.contexts.iter().find(can_spare).is_some_and(|other| shift(Some(&other.context))) {
-                shift(None);
-            }
+            self.record(worker, from.unwrap_or(&debtor), &creditor, "given back".into(), shift)
+        };
+        if !self.contexts.iter().find(can_spare).is_some_and(|other| shift(Some(&other.context))) {
+            shift(None);
         }
     }
 
-    /// Makes a move, and logs it if it was made. Whoever sees its effect and then asks for the log finds it there.
-    pub(super) fn record(&self, entry: Move, make: impl FnOnce() -> bool) -> bool {
+    /// Makes a move, and returns whether it was made. It is logged first, so that whoever sees its effect finds it there.
+    pub(super) fn record(
+        &self,
+        worker: WorkerId,
+        from: &Context,
+        to: &Context,
+        reason: String,
+        make: impl FnOnce() -> Result<bool, Error>,
+    ) -> bool {
+        let entry = Move { at: now() - self.started, worker, from: from.name().into(), to: to.name().into(), reason };
+        self.log.lock().push_back(entry);
+        let is_made = make().unwrap_or(false);
         let mut log = self.log.lock();
-        let is_made = make();
-        if is_made {
-            if log.len() == LOG_LENGTH {
-                log.pop_front();
-            }
-            log.push_back(entry);
+        if !is_made {
+            log.pop_back();
+        } else if log.len() > LOG_LENGTH {
+            log.pop_front();
         }
         is_made
     }
@@ -272,8 +311,8 @@ struct Probe {
 impl Observer for Probe {
     fn pushed(&self, _task: &TaskInfo) {
         let Some(watch) = self.watch.upgrade() else { return };
-        let is_urgent = watch.had_idlers.load(Relaxed) || watch.contexts[self.index].context.domain.members.is_empty();
-        if is_urgent { watch.hurry() } else { watch.stir() }
+        let is_starved = watch.contexts[self.index].context.domain.members.is_empty();
+        if is_starved { watch.hurry() } else { watch.stir() }
     }
 
     fn popped(&self, worker: WorkerId, _task: &TaskInfo) {

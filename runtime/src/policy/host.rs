@@ -116,7 +116,7 @@ impl Host {
         let tenant = tenant.as_deref_mut()?;
         self.deliver_notices(tenant);
         // No more than are here now, or a quick submitter could keep this worker from ever popping.
-        for token in (0..self.len()).map_while(|_| self.ledger.issue()) {
+        for token in (0..self.ledger.unissued()).map_while(|_| self.ledger.issue()) {
             self.call(|| tenant.push(token));
         }
         while let Some(token) = self.call(|| tenant.pop(worker)).flatten() {
@@ -169,5 +169,13 @@ impl Host {
         let tenant = (!INSIDE.get()).then(|| self.tenant.lock().take());
         self.call(|| drop(tenant));
         tasks
+    }
+}
+
+/// A worker may have the last reference, and must outlive a destructor that panics.
+impl Drop for Host {
+    fn drop(&mut self) {
+        let tenant = self.tenant.lock().take();
+        self.call(|| drop(tenant));
     }
 }

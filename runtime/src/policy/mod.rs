@@ -71,12 +71,13 @@ impl FromStr for Builtin {
 
 /// A policy of your own. The runtime calls it from one thread at a time, so it needs no locks.
 ///
-/// It gets each task before any worker could have taken it. Once a worker has been given none, that worker asks again
+/// It gets the ready tasks that aren't tied to a worker. Once a worker has been given none, that worker asks again
 /// only after a push, a change of members, or a pop that gave a task.
 ///
 /// A mistake here can't break memory safety. A token that is dropped fails its task, and a panic fails all the tasks
 /// that the policy holds. One that is never given back leaves its task waiting until the flow is cancelled. The methods
-/// should be quick, and must not wait for tasks.
+/// should be quick, and must not wait for tasks. A policy that holds a [`Context`](crate::Context) keeps the runtime
+/// alive until its own context is deleted.
 ///
 /// ```
 /// use tasklane::{WorkerId, policy::{self, Policy, ReadyTask}};

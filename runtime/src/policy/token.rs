@@ -82,6 +82,12 @@ impl Ledger {
         })
     }
 
+    /// How many tasks may have yet to get a token.
+    pub(super) fn unissued(&self) -> u64 {
+        let entries = self.entries.lock();
+        entries.entered - entries.issued
+    }
+
     /// The token of the earliest task that has yet to have one.
     pub(super) fn issue(self: &Arc<Self>) -> Option<ReadyTask> {
         let entries = &mut *self.entries.lock();

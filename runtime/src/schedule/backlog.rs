@@ -32,6 +32,9 @@ pub(super) type Batch = SmallVec<[Ready; BATCH]>;
 /// A place in line: higher priorities first, and then earlier arrivals or lower draws.
 type Place = (Reverse<i32>, u64);
 
+/// Set in the rank of every task but those of pressing flows.
+const ORDINARY: u64 = 1 << 63;
+
 /// Whose tasks may be taken.
 pub(super) struct Filter<'a, F> {
     /// None for any flow's.
@@ -130,11 +133,12 @@ impl Backlog {
     pub(super) fn push(&self, task: Ready) {
         let (flow, lanes) = (task.flow().id, &mut *self.lanes.lock());
         lanes.arrivals += 1;
-        let place = match self.order {
+        let (priority, rank) = match self.order {
             Builtin::WorkStealing | Builtin::Priority => (Reverse(task.priority()), lanes.arrivals),
             Builtin::Central => (Reverse(0), lanes.arrivals),
             Builtin::Shuffle { seed } => (Reverse(0), draw(seed, task.identity().sequence)),
         };
+        let place = (priority, if task.flow().is_pressing { ORDINARY - task.flow().depth } else { ORDINARY | rank });
         let lane = lanes.flows.entry(flow).or_insert_with(|| lanes.spare.take().unwrap_or_default());
         lane.tasks.push(Reverse(Entry(place, task)));
         self.len.store(self.len() + 1, Relaxed);
@@ -181,7 +185,7 @@ impl Backlog {
         }
         lanes.arrivals += 1;
         lane.place = lane.tasks.peek().map(|&Reverse(Entry((priority, rank), _))| match self.order {
-            Builtin::WorkStealing => (priority, lanes.arrivals),
+            Builtin::WorkStealing if rank >= ORDINARY => (priority, ORDINARY | lanes.arrivals),
             _ => (priority, rank),
         });
         match lane.place {

@@ -25,6 +25,8 @@ pub(crate) struct Desk {
     pub(super) streak: u32,
     /// Whether it has finished a task since it last told the context's waiters.
     pub(super) has_news: bool,
+    /// Whether a tied task goes before the next untied one of its priority. They take turns.
+    pub(super) favours_ties: bool,
     /// Whether the watcher knows that a guest has it.
     pub(super) lent: bool,
     /// The other workers, nearest first.
@@ -68,6 +70,7 @@ impl Desk {
             retired,
             streak: 0,
             has_news: false,
+            favours_ties: true,
             lent: false,
             victims,
             others,
@@ -208,6 +211,13 @@ impl Scheduler {
     pub(super) fn is_contested(&self, desk: &mut Desk) -> bool {
         self.refresh(desk);
         self.pool.is_claimed_by_task(desk.worker) || desk.has_rivals() && self.has_needy_rival(desk)
+    }
+
+    /// The context to which a task that is helping a nested flow should leave its seat. That takes another thread.
+    #[inline]
+    pub(super) fn rival_of_task(&self, desk: &mut Desk) -> Option<usize> {
+        self.refresh(desk);
+        desk.has_rivals().then(|| desk.due())?.filter(|_| !self.is_short_of_spares())
     }
 
     fn has_needy_rival(&self, desk: &mut Desk) -> bool {

@@ -50,17 +50,17 @@ impl Scheduler {
         fence(SeqCst);
 
         let deadline = limit.and_then(after);
-        let in_the_way = self.is_paused_by_this_thread() || self.is_lent_by_this_thread();
+        let is_lender = self.is_lent_by_this_thread();
         let outcome = loop {
             let unfinished = domain.tally.unfinished();
             if unfinished == 0 {
                 break Ok(());
             } else if let Some(limit) = limit.filter(|_| deadline.is_some_and(|deadline| now() >= deadline)) {
                 break Err(self.timed_out(domain, limit, unfinished));
-            } else if let Some(error) = self.self_inflicted(domain).filter(|_| limit.is_none() && domain.ready() > 0) {
+            } else if let Some(error) = self.self_inflicted(domain).filter(|_| limit.is_none()) {
                 break Err(error);
             }
-            bell.sleep(deadline.or_else(|| in_the_way.then(|| after(POLL)).flatten()));
+            bell.sleep(deadline.or_else(|| is_lender.then(|| after(POLL)).flatten()));
         };
         watch.waiting.fetch_sub(1, Relaxed);
         watch.waiters.lock().retain(|other| !Arc::ptr_eq(other, &bell));
@@ -69,9 +69,10 @@ impl Scheduler {
 
     /// The error for a wait that this very thread keeps from ending.
     fn self_inflicted(&self, domain: &Domain) -> Option<Error> {
+        let is_lent = |tie| self.obstacle(domain, tie) == Some(Obstacle::Lent);
         let cause = if self.is_paused_by_this_thread() {
             "paused the runtime; resume it first"
-        } else if self.obstacle(domain, None) == Some(Obstacle::Lent) {
+        } else if is_lent(None) || self.workers().any(|worker| domain.tally.has_ties(worker) && is_lent(Some(worker))) {
             "lent its workers; let lend() return first"
         } else {
             return None;

@@ -174,6 +174,9 @@ impl Scheduler {
 
     #[inline(always)]
     fn queue_on(&self, desk: &mut Desk, flow: &Shared, ready: &mut Vec<Ready>) {
+        if !flow.home.members.contains(desk.worker) {
+            return ready.drain(..).for_each(|task| self.post(task));
+        }
         self.visit(desk, &flow.home);
         let mut queued = false;
         for task in ready.drain(..) {
@@ -224,7 +227,7 @@ impl Scheduler {
             become_shy();
             return false;
         }
-        desk.is_member() && !flow.defers_to_policy()
+        flow.home.members.contains(desk.worker) && !flow.defers_to_policy()
     }
 
     /// Takes up this thread's borrowed seat, if it still has one.

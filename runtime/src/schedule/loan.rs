@@ -13,6 +13,11 @@ thread_local! {
     static LOAN: RefCell<Option<(u64, WorkerSet)>> = const { RefCell::new(None) };
 }
 
+/// If so, this thread runs no tasks, which would take its loan for their own.
+pub(super) fn is_held() -> bool {
+    LOAN.with_borrow(Option::is_some)
+}
+
 pub(super) fn includes(scheduler: &Scheduler, worker: WorkerId) -> bool {
     LOAN.with_borrow(|loan| loan.as_ref().is_some_and(|(id, workers)| *id == scheduler.id && workers.contains(worker)))
 }
@@ -33,7 +38,7 @@ impl Scheduler {
     /// Waits for the seats of these workers, which are in rising order. Each thread starts with none and takes them in
     /// that order, so two loans can't wait for each other.
     pub(crate) fn hold_seats(&self, workers: &[WorkerId]) -> Result<Seats<'_>, Error> {
-        if LOAN.with_borrow(Option::is_some) {
+        if is_held() {
             let message =
                 "lend() was called inside lend(), which could deadlock; lend one context that has all the workers";
             return Err(Error::new(ErrorKind::Deadlock, message));

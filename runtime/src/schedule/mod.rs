@@ -32,7 +32,7 @@ mod worker;
 
 use std::{
     sync::{
-        Arc, Weak,
+        Arc, OnceLock, Weak,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
     thread::{self, ThreadId},
@@ -64,6 +64,7 @@ pub(crate) struct Scheduler {
     pub(crate) runtime: WeakRuntime,
     pub(crate) default: Arc<Domain>,
     registry: Registry,
+    house: OnceLock<Arc<Domain>>,
     pool: Pool<Seat>,
     pub(crate) idleness: IdleClocks,
     lending: Lending,
@@ -92,6 +93,7 @@ impl Scheduler {
             runtime,
             registry: Registry::new(&default),
             default,
+            house: OnceLock::new(),
             pool,
             idleness: IdleClocks::new(settings.workers),
             lending: Lending::new(settings.workers),

@@ -154,6 +154,20 @@ impl Scheduler {
         Ok(domain)
     }
 
+    /// Where the chores of a flow go while its home has no workers, since its tasks may all be in other contexts. It is
+    /// like a deleted context that is never forgotten.
+    pub(super) fn house(&self) -> &Arc<Domain> {
+        self.house.get_or_init(|| {
+            let house = Domain::new(self.id, self.settings.workers, "chores".into(), Builtin::Central, None);
+            house.watch.tenants.store(1, SeqCst);
+            house.close();
+            house.set_ended();
+            self.workers().for_each(|worker| _ = house.members.insert(worker));
+            self.registry.list(&mut self.registry.lock(), &house);
+            house
+        })
+    }
+
     /// Adds a member, under the lock. Returns false if it is one already.
     pub(super) fn enrol(&self, domain: &Domain, worker: WorkerId, now: i64) -> bool {
         if domain.members.contains(worker) {

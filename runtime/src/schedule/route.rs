@@ -19,7 +19,8 @@ impl Scheduler {
     /// Queues a task that has been queued before.
     #[inline(never)]
     pub(super) fn requeue(&self, post: Option<&mut Post>, task: Ready) {
-        let domain = &*task.share_domain();
+        let is_homeless = task.is_chore() && task.domain().members.is_empty();
+        let domain = &*if is_homeless { self.house().clone() } else { task.share_domain() };
         if let Some(worker) = task.tie() {
             domain.queues.push_tied(worker, task);
             self.look_back_in([domain]);

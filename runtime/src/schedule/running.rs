@@ -120,11 +120,16 @@ pub(super) fn put_seat(seat: Seat) {
 /// will do, or else any of its context. Its first will always do, even if it has left the context, since going on is no
 /// new claim. For a tied task no other will.
 pub(super) fn resume(scheduler: &Scheduler, mut seat: Option<Seat>, origin: WorkerId) {
-    if seat.as_ref().is_none_or(|seat| seat.worker != origin) {
-        let among = with_innermost(|frame, _| frame.task.tie().is_none().then(|| frame.task.share_domain() as _));
-        let want = Want { among, or: Some(origin) };
-        seat.take_if(|seat| !want.admits(seat.worker)).into_iter().for_each(|seat| scheduler.release(seat));
-        seat = seat.or_else(|| Some(scheduler.await_seat(want)));
+    while seat.as_ref().is_none_or(|seat| seat.worker != origin) {
+        // A context that has ended has members that were never really its own.
+        let is_free = |frame: &Frame| frame.task.tie().is_none() && !frame.task.domain().has_ended();
+        let has = |frame: &Frame, seat: &Seat| frame.task.domain().members.contains(seat.worker);
+        if with_innermost(|frame, _| Some(has(frame, seat.as_ref()?) && is_free(frame))) == Some(true) {
+            break;
+        }
+        seat.into_iter().for_each(|seat| scheduler.release(seat));
+        let among = with_innermost(|frame, _| is_free(frame).then(|| frame.task.share_domain() as _));
+        seat = Some(scheduler.await_seat(Want { among, or: Some(origin) }));
     }
     if let Some(seat) = seat {
         scheduler.sit(&seat);

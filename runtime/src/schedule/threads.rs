@@ -19,8 +19,8 @@ use crate::{
 /// How long a spare thread stays idle before it ends.
 const SPARE_LIFE: Duration = Duration::from_secs(2);
 
-/// With this many tasks waiting, a nested flow keeps its tasks from the user's policy, so that its waiter can run them. A policy
-/// that goes breadth first would otherwise need a thread for each inner node of a recursion.
+/// With this many tasks waiting, a new nested flow is *pressing*. Going breadth first, a recursion would otherwise need a
+/// thread for each of its inner nodes.
 const MANY_WAITING: usize = 64;
 
 #[derive(Default)]

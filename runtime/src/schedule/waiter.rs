@@ -11,7 +11,7 @@ use super::{
     Seat,
     affinity::Affinity,
     backlog::Filter,
-    guest,
+    guest, loan,
     obstacle::POLL,
     patience::Patience,
     pool::{Claimant, Mood, Want},
@@ -60,7 +60,8 @@ impl<'a> Waiter<'a> {
     pub(crate) fn new(flow: &'a Arc<Shared>, helps: bool, resumes: bool) -> Self {
         let own = running::take_seat(&flow.scheduler);
         let (origin, _absence) = (own.as_ref().map(|seat| seat.worker), Absence::begin());
-        let (seat, helps) = (own.or_else(|| flow.scheduler.unshelve()), helps && !flow.defers_to_policy());
+        let (seat, helps) =
+            (own.or_else(|| flow.scheduler.unshelve()), helps && !flow.defers_to_policy() && !loan::is_held());
         let eager = helps && origin.is_none() && !guest::is_shy();
         Self { flow, seat, origin, eager, helps, resumes, affinity: None, _absence }
     }
@@ -110,8 +111,12 @@ impl<'a> Waiter<'a> {
             if goal.is_reached(seat.retired.count(flow), false) {
                 break Stop::Reached;
             }
-            // A task keeps its seat until it ends, as any other task does. A guest has to share.
-            if is_guest && scheduler.is_contested(&mut seat) {
+            // A guest has to share with all comers. A task does so only with other contexts, as its worker would.
+            if !is_guest && let Some(rival) = scheduler.rival_of_task(&mut seat) {
+                next.take().into_iter().for_each(|task| scheduler.requeue(Some(&mut seat.post), task));
+                scheduler.turn(&mut seat, rival);
+                break Stop::Crowded;
+            } else if is_guest && scheduler.is_contested(&mut seat) {
                 break Stop::Crowded;
             } else if is_guest && seat.streak >= STREAK {
                 seat.streak = 0;

@@ -113,8 +113,8 @@ impl Scheduler {
         }
     }
 
-    /// Claims the best task of the desk's context: a tied one, an urgent one, the one handed on, its own, the backlog's,
-    /// a stolen one, one of negative priority, and last the choice of the user's policy.
+    /// Claims the best task of the desk's context: an urgent one, the one handed on, its own, the backlog's,
+    /// a stolen one, one of negative priority, and last the choice of the user's policy. Tied ones take turns with these.
     #[inline(always)]
     pub(super) fn find(
         &self,
@@ -146,8 +146,12 @@ impl Scheduler {
         }
         let Post { domain, deque, .. } = &mut desk.post;
         let above = next.as_ref().map_or(0, Ready::priority).saturating_add(1);
-        let tied = domain.queues.tied_to(desk.worker).filter(|tied| tied.top() >= domain.queues.backlog.top());
-        let tied = tied.and_then(|tied| tied.take(filter, if next.is_some() { above - 1 } else { i32::MIN }).pop());
+        let tied = domain.queues.tied_to(desk.worker).filter(|tied| {
+            let lead = tied.top() - domain.queues.backlog.top().max(i64::from(above) - 1);
+            desk.favours_ties ^= lead == 0;
+            lead > 0 || lead == 0 && !desk.favours_ties
+        });
+        let tied = tied.and_then(|tied| tied.take(filter, i32::MIN).pop());
         let urgent = tied.or_else(|| domain.queues.draw(deque, filter, above));
         self.prefer(desk, urgent, &mut next);
 
@@ -160,6 +164,7 @@ impl Scheduler {
             let host =
                 domain.host.as_ref().filter(|host| task.is_none() && filter.flow.is_none() && host.offers(*worker));
             let task = task.or_else(|| host?.pop(*worker, &domain.members));
+            let task = task.or_else(|| queues.tied_to(*worker)?.take(filter, i32::MIN).pop());
             if host.is_some_and(|host| host.is_stuck()) {
                 self.pool.rouse_waiters();
             }

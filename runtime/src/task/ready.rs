@@ -132,13 +132,13 @@ impl Ready {
     pub(crate) fn is_plain_in(&self, domain: &Domain) -> bool {
         ptr::eq(self.0.header().domain, domain)
             && self.priority() == 0
-            && self.flags() & flag::TIED == 0
+            && self.flags() & (flag::TIED | flag::CHORE) == 0
             && domain.is_plain()
     }
 
     /// Whether it goes through the user's policy, if its context has one.
     pub(crate) fn obeys_policy(&self) -> bool {
-        self.flags() & (flag::CHORE | flag::FORFEIT) == 0 && !self.flow().skips_policy
+        self.flags() & (flag::CHORE | flag::FORFEIT) == 0 && !self.flow().is_pressing
     }
 
     pub(crate) fn forfeit(self) -> Self {

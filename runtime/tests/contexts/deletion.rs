@@ -124,3 +124,25 @@ fn draining_cancels_a_task_whose_worker_has_left() {
     context.delete(Deletion::Drain, &runtime.default_context()).unwrap();
     assert_eq!(expect(flow.wait(), ErrorKind::Cancelled, &["\"stranded\""]).other_failures(), 0);
 }
+
+#[test]
+fn a_task_that_was_waiting_when_its_context_was_cancelled_goes_on_as_one_of_its_workers() {
+    let (runtime, (event, trigger)) = (runtime(3), Event::new());
+    let (doomed, other) = (context(&runtime, "doomed", &[2]), context(&runtime, "other", &[1]));
+    let outcome = doomed.scope(|flow| {
+        flow.task(()).run(|()| {
+            other.scope(|nested| nested.task(()).after_event(&event).run(|()| ())).unwrap();
+            assert_eq!(here(), 2);
+        });
+        eventually(|| other.counters().unwrap().submitted == 1);
+        doomed.delete(Deletion::Cancel, &other).unwrap();
+        // With its own worker away, the task is offered the others first.
+        let loan = crate::context(&runtime, "own", &[2]).lend(|_| {
+            trigger.complete();
+            other.wait_timeout(FOR_EVER).unwrap();
+            std::thread::sleep(BRIEFLY);
+        });
+        loan.unwrap();
+    });
+    outcome.unwrap();
+}

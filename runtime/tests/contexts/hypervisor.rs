@@ -238,3 +238,36 @@ fn a_hypervisors_mistakes_are_errors() {
     expect(hypervisor.stop(), ErrorKind::Panicked, &["strategy panicked: no idea"]);
     drop(start(Idle::default(), &[&a]));
 }
+
+#[test]
+fn an_emptied_context_gets_its_worker_back_when_the_one_that_took_it_is_deleted() {
+    let runtime = runtime(2);
+    let (a, b) = (context(&runtime, "a", &[0]), context(&runtime, "b", &[1]));
+    let hypervisor = start(Idle::default(), &[&a, &b]);
+    flooded(&b, || eventually(|| members(&a).is_empty()));
+    b.delete(Deletion::Drain, &runtime.default_context()).unwrap();
+    a.scope(|flow| flow.task(()).run(|()| assert_eq!(here(), 0))).unwrap();
+    assert_eq!(hypervisor.log().last().unwrap().reason, "given back");
+}
+
+#[test]
+fn reviews_die_down_while_a_task_waits_and_nothing_else_happens() {
+    let (runtime, reviews) = (runtime(1), Arc::new(AtomicUsize::new(0)));
+    let (empty, theirs) = (context(&runtime, "empty", &[]), reviews.clone());
+    let _hypervisor = start(move |_: &mut Review<'_>| _ = theirs.fetch_add(1, SeqCst), &[&empty]);
+    let flow = empty.flow().unwrap();
+    flow.task(()).run(|()| ());
+    thread::sleep(20 * BRIEFLY);
+    flow.cancel();
+    assert!(reviews.load(SeqCst) < 30, "of 200 periods");
+}
+
+#[test]
+fn a_strategy_may_drop_its_own_hypervisor() {
+    let (runtime, own) = (runtime(1), Arc::new(Mutex::new(None)));
+    let theirs = own.clone();
+    let strategy = move |review: &mut Review<'_>| drop(review.mark().and_then(|_| theirs.lock().unwrap().take()));
+    *own.lock().unwrap() = Some(start(strategy, &[&runtime.default_context()]));
+    runtime.scope(|flow| flow.task(()).mark(1).run(|()| ())).unwrap();
+    assert_eq!(Arc::strong_count(&own), 1);
+}

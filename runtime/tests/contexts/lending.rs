@@ -74,3 +74,15 @@ fn waiting_for_lent_workers_is_an_error_and_a_panic_gives_them_back() {
     assert_eq!(gather(&context), [0, 1]);
     expect(crate::context(&runtime, "empty", &[]).lend(|_| ()), ErrorKind::InvalidArgument, &["no workers"]);
 }
+
+#[test]
+fn a_loan_is_nothing_to_the_tasks_of_other_workers() {
+    let runtime = runtime(2);
+    let (a, b, flow) = (context(&runtime, "a", &[0]), context(&runtime, "b", &[1]), runtime.flow());
+    let outcome = a.lend(|_| {
+        flow.task(()).worker(worker(0)).run(|()| ());
+        expect(runtime.default_context().wait(), ErrorKind::Deadlock, &["lent"]);
+        b.scope(|flow| (0..50).for_each(|_| _ = flow.task(()).try_run(|()| Ok(b.lend(|_| ())?))))
+    });
+    outcome.unwrap().unwrap();
+}

@@ -230,3 +230,23 @@ fn idle_time_grows_only_while_a_member_has_nothing_to_do() {
     context.remove(worker(1)).unwrap();
     assert!(grows().is_zero() && context.counters().unwrap().idle >= BRIEFLY);
 }
+
+#[test]
+fn a_nested_flow_does_not_keep_a_shared_worker_from_another_context() {
+    let (runtime, nested, served) = (runtime(1), Tally::default(), AtomicBool::new(false));
+    let (library, other, start) =
+        (context(&runtime, "library", &[0]), context(&runtime, "other", &[0]), Instant::now());
+    let outcome = library.scope(|flow| {
+        flow.task(()).try_run(|()| {
+            Ok(runtime.scope(|inner| {
+                nested.add();
+                while !served.load(SeqCst) {
+                    inner.task(()).run(|()| assert!(start.elapsed() < FOR_EVER));
+                }
+            })?)
+        });
+        nested.reach(1);
+        other.scope(|flow| flow.task(()).run(|()| served.store(true, SeqCst))).unwrap();
+    });
+    outcome.unwrap();
+}

@@ -124,3 +124,71 @@ fn a_task_can_wait_for_another_context_on_a_shared_worker_but_not_for_its_own() 
     flow.task(()).run(|()| ());
     expect(a.wait(), ErrorKind::Deadlock, &["resume it first"]);
 }
+
+#[test]
+fn a_flow_whose_own_context_is_empty_still_merges_releases_and_reports_mistakes() {
+    let runtime = runtime(2);
+    let (home, away) = (context(&runtime, "home", &[]), context(&runtime, "away", &[1]));
+    let (flow, sum) = (home.flow().unwrap(), tasklane::Reduction::new(|| 0, |total, part| *total += part));
+    let total = flow.own(0);
+    (0..10).for_each(|_| _ = flow.task(total.reduce(&sum)).context(&away).run(|total| *total += 1));
+    assert_eq!(*flow.read(total).unwrap(), 10);
+    flow.task((total.read(), total.write())).context(&away).run(|_| unreachable!());
+    flow.release(total).unwrap();
+    expect(flow.wait(), ErrorKind::Aliased, &[]);
+    assert_eq!(runtime.contexts().len(), 3);
+}
+
+#[test]
+fn tied_and_untied_tasks_take_turns() {
+    for policy in ["work-stealing", "central", "priority"] {
+        let (runtime, order) = (runtime(1), Mutex::new(Vec::new()));
+        let outcome = runtime.context("c").all_workers().policy_named(policy).build().unwrap().scope(|flow| {
+            let (_pause, order) = (runtime.pause(), &order);
+            for is_tied in [true, false].into_iter().flat_map(|is_tied| [is_tied; 50]) {
+                let task = if is_tied { flow.task(()).worker(worker(0)) } else { flow.task(()) };
+                task.run(move |()| order.lock().unwrap().push(is_tied));
+            }
+        });
+        outcome.unwrap();
+        assert_eq!(BTreeSet::from_iter(&order.into_inner().unwrap()[..4]).len(), 2);
+    }
+}
+
+#[test]
+fn a_commuter_that_has_no_worker_does_not_take_the_turn_from_one_that_has() {
+    let (runtime, holding, go) = (runtime(3), Tally::default(), Tally::default());
+    let [a, b, c] = [0, 1, 2].map(|number| context(&runtime, "c", &[number]));
+    let outcome = a.scope(|flow| {
+        let x = flow.own(());
+        flow.task(x.commute()).run(|()| {
+            holding.add();
+            go.reach(1);
+        });
+        holding.reach(1);
+        for context in [&b, &c] {
+            flow.task(x.commute()).context(context).run(|()| ());
+            // It has been set aside once its worker has taken it and gone idle.
+            let idle = || context.counters().unwrap().idle;
+            eventually(|| context.counters().unwrap().ready == 0 && idle() < idle());
+        }
+        b.remove(worker(1)).unwrap();
+        go.add();
+        c.wait_timeout(FOR_EVER).unwrap();
+        b.add(worker(1)).unwrap();
+    });
+    outcome.unwrap();
+}
+
+#[test]
+fn recursion_between_two_contexts_needs_few_threads() {
+    fn descend(contexts: [&Context; 2], depth: u32, threads: &Mutex<std::collections::HashSet<std::thread::ThreadId>>) {
+        threads.lock().unwrap().insert(std::thread::current().id());
+        let child = |()| descend([contexts[1], contexts[0]], depth - 1, threads);
+        contexts[0].scope(|flow| (0..depth.min(1) * 2).for_each(|_| _ = flow.task(()).run(child))).unwrap();
+    }
+    let (runtime, threads) = (runtime(2), Mutex::default());
+    descend([&context(&runtime, "a", &[0]), &context(&runtime, "b", &[1])], 11, &threads);
+    let threads = threads.into_inner().unwrap().len();
+    assert!(threads < 500, "{threads} threads for 2,047 inner nodes");
+}

@@ -35,6 +35,10 @@ impl Policy for Stack {
     }
 }
 
+struct Deaf;
+
+impl tasklane::Observer for Deaf {}
+
 /// The times before a worker joined and after it left.
 type Span = (u64, u64);
 
@@ -89,7 +93,9 @@ impl World {
     /// Each such thread changes only its own contexts, so that the record of each is in order.
     fn churn(&self, runtime: &Runtime, mut rng: Rng) {
         let mut own = Vec::from_iter((0..3).map(|_| self.create(runtime, &mut rng)));
+        let mut observation = None;
         while !self.over.load(SeqCst) {
+            observation.take_if(|_| rng.u8(..20) == 0);
             rng.shuffle(&mut own);
             let (a, b, worker) = (&own[0], &own[1], worker(rng.u16(..WORKERS)));
             match rng.u8(..100) {
@@ -127,7 +133,8 @@ impl World {
                     self.contexts.lock().unwrap().retain(|other| other != a);
                     own[0] = self.create(runtime, &mut rng);
                 }
-                _ => thread::yield_now(),
+                _ if rng.u8(..8) == 0 => drop(a.lend(|_| thread::yield_now())),
+                _ => observation = Some(a.observe(Deaf).unwrap()),
             }
         }
     }
@@ -151,9 +158,12 @@ impl World {
                 let context = if rng.u8(..4) == 0 { pick(rng) } else { flow.context() };
                 let (task, ran, witness) =
                     (task.context(&context).priority(rng.i32(-8..8) / 7), &ran[number], Witness(&drops));
+                let tie = rng.choice(context.workers().unwrap_or_default()).filter(|_| rng.u8(..40) == 0);
+                let task = tie.into_iter().fold(task, |task, worker| task.worker(worker));
                 let (nests, submitted) = (rng.u8(..30) == 0, self.tick());
                 task.run(move |(cell, input)| {
                     assert!(!ran.swap(true, SeqCst) && current_context().as_ref() == Some(&context));
+                    assert!(tie.is_none_or(|tie| tie.index() == here()));
                     self.runs.lock().unwrap().push((context, here(), submitted, self.tick()));
                     if nests && let Err(error) = runtime.scope(|nested| nested.task(()).run(|()| ())) {
                         assert_eq!(error.kind(), ErrorKind::Cancelled);
@@ -170,7 +180,10 @@ impl World {
             runs += 1;
         }
         let lost = outcome.err().filter(|_| is_open).map_or(0, |error| {
-            assert!(matches!(error.kind(), ErrorKind::Cancelled | ErrorKind::StaleHandle), "{error}");
+            assert!(
+                matches!(error.kind(), ErrorKind::Cancelled | ErrorKind::StaleHandle | ErrorKind::InvalidArgument),
+                "{error}"
+            );
             1 + error.other_failures() + error.skipped()
         });
         let accepted = if is_open { program.len() } else { 0 };

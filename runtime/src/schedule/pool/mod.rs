@@ -96,7 +96,7 @@ pub(super) struct Want {
 }
 
 impl Want {
-    pub(super) fn admits(&self, worker: WorkerId) -> bool {
+    fn admits(&self, worker: WorkerId) -> bool {
         self.or == Some(worker) || self.among.as_deref().is_some_and(|members| members.as_ref().contains(worker))
     }
 }
