@@ -174,7 +174,8 @@ mod tests {
             for text in ["many", "-1", "1.5", "99999999999"] {
                 let error = resolve(Builder::default().workers(1), &[(&name, text)]).unwrap_err();
                 assert_eq!(error.kind(), ErrorKind::InvalidSetting);
-                assert!(error.to_string().starts_with(&format!("{name} is {text:?}")), "{error}");
+                let next = if name == "TASKLANE_POLICY" { ", but there is no policy" } else { "; give" };
+                assert!(error.to_string().starts_with(&format!("{name} is {text:?}{next}")), "{error}");
             }
         }
     }
