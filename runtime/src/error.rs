@@ -224,6 +224,12 @@ pub(crate) fn contain<T>(code: impl FnOnce() -> Result<T, Error>) -> Result<T, E
     panic::catch_unwind(AssertUnwindSafe(code)).unwrap_or_else(|payload| Err(panicked(payload)))
 }
 
+/// [`contain`] for code that has no error of its own.
+#[inline(always)]
+pub(crate) fn catch<T>(code: impl FnOnce() -> T) -> Result<T, Error> {
+    contain(|| Ok(code()))
+}
+
 #[cold]
 fn panicked(payload: Box<dyn Any + Send>) -> Error {
     let text = payload.downcast_ref::<&str>().copied().or_else(|| payload.downcast_ref::<String>().map(String::as_str));
@@ -232,7 +238,7 @@ fn panicked(payload: Box<dyn Any + Send>) -> Error {
     error
 }
 
-fn drop_quietly<T>(value: T) {
+pub(crate) fn drop_quietly<T>(value: T) {
     // The second payload is leaked, since its destructor could panic in turn.
     panic::catch_unwind(AssertUnwindSafe(|| drop(value))).unwrap_or_else(mem::forget);
 }

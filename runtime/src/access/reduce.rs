@@ -21,7 +21,7 @@ use super::{
 use crate::{
     Datum, Error, Handle, Matrix, MatrixBuf,
     data::record::{Record, RecordRef},
-    error::contain,
+    error::catch,
     flow::{binder::Binder, history::Merge},
     per_worker::Stash,
     platform::Mutex,
@@ -147,11 +147,8 @@ impl<T> Accumulators<'_, T> {
         }
         loop {
             drop(queue);
-            let merged = contain(|| {
-                // SAFETY: only members can reach the datum, and only the one that has `next` merges.
-                unsafe { self.merge(record, part) };
-                Ok(())
-            });
+            // SAFETY: only members can reach the datum, and only the one that has `next` merges.
+            let merged = catch(|| unsafe { self.merge(record, part) });
             queue = self.ordered.lock();
             if let Err(fault) = merged {
                 queue.fault = Some(fault);

@@ -4,7 +4,7 @@ use std::{fmt, mem, panic::Location, sync::Arc};
 
 use crate::{
     Context, Error, WorkerId,
-    error::{Label, contain},
+    error::{Label, catch, drop_quietly},
     platform::Mutex,
     schedule::domain::Domain,
 };
@@ -113,10 +113,7 @@ pub(crate) struct Attached(Option<Box<dyn Observer>>);
 
 impl Drop for Attached {
     fn drop(&mut self) {
-        _ = contain(|| {
-            drop(self.0.take());
-            Ok(())
-        });
+        drop_quietly(self.0.take());
     }
 }
 
@@ -136,10 +133,7 @@ impl Observers {
 impl Audience {
     pub(crate) fn tell(&self, event: impl Fn(&dyn Observer)) {
         self.0.iter().flat_map(|attached| attached.0.as_deref()).for_each(|observer| {
-            _ = contain(|| {
-                event(observer);
-                Ok(())
-            });
+            _ = catch(|| event(observer));
         });
     }
 }

@@ -1,4 +1,4 @@
-//! Data: their types and shapes, their parts, and the history from which a task's predecessors are read.
+//! Data: their types and shapes, where they lie, and their parts.
 
 pub(crate) mod datum;
 pub(crate) mod handle;

@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     Error, ErrorKind,
-    error::{Line, contain},
+    error::{Line, catch},
     flow::history::{Group, History},
     task::slab::Ticket,
 };
@@ -98,15 +98,7 @@ impl Tree {
     /// Drops the data one by one, so that a destructor that panics neither unwinds nor stops the others.
     pub(crate) fn destroy(self) -> Result<(), Error> {
         let outcomes = self.nodes.into_iter().zip(self.details).map(|(node, Details { scratch, origin, .. })| {
-            contain(|| {
-                let _: () = drop(scratch);
-                Ok(())
-            })
-            .and(contain(|| {
-                let _: () = drop(node);
-                Ok(())
-            }))
-            .map_err(|error| match origin {
+            catch(|| drop(scratch)).and(catch(|| drop(node))).map_err(|error| match origin {
                 Origin::Root(location) => {
                     error.prefixed(format_args!("the datum from {} had a destructor that", Line(location)))
                 }

@@ -27,7 +27,7 @@ use super::{
 };
 use crate::{
     Context, Error, ErrorKind, Observation, Observer, TaskInfo, WorkerId,
-    error::contain,
+    error::{catch, drop_quietly},
     platform::{Instant, Mutex, after, now},
     schedule::{bell::Bell, registry::Ties},
 };
@@ -209,10 +209,7 @@ impl Watch {
 
         let loads = self.contexts.iter().zip(paces).filter_map(|(managed, pace)| managed.load(pace)).collect();
         let mut review = Review::new(self, damper, loads, mark);
-        let outcome = contain(|| {
-            let _: () = reviewer.review(&mut review);
-            Ok(())
-        });
+        let outcome = catch(|| reviewer.review(&mut review));
 
         // A task is heard of just before it is queued, so one that is unfinished may become ready with no further event.
         let is_starved = |load: &Load| load.unfinished > 0 && load.workers.is_empty();
@@ -240,10 +237,7 @@ impl Watch {
     }
 
     fn retire(&self, strategy: &mut Option<Box<dyn Strategy>>, damper: &mut Damper) {
-        _ = contain(|| {
-            drop(strategy.take());
-            Ok(())
-        });
+        drop_quietly(strategy.take());
         damper.debts.drain(..).filter(|debt| debt.creditor.domain.members.is_empty()).for_each(|debt| self.repay(debt));
     }
 

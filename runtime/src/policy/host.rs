@@ -24,7 +24,7 @@ use super::{
     token::{Ledger, forfeit},
 };
 use crate::{
-    WorkerId, error::contain, flow::shared::Shared, platform::Mutex, schedule::topology::Topology, task::ready::Ready,
+    WorkerId, error::catch, flow::shared::Shared, platform::Mutex, schedule::topology::Topology, task::ready::Ready,
 };
 
 thread_local! {
@@ -132,7 +132,7 @@ impl Host {
     /// Runs the policy's code. After a panic its state can't be trusted to give back what it holds.
     fn call<R>(&self, method: impl FnOnce() -> R) -> Option<R> {
         let outer = INSIDE.replace(true);
-        let outcome = contain(|| Ok(method()));
+        let outcome = catch(method);
         INSIDE.set(outer);
         outcome.inspect_err(|_| self.ledger.recall().into_iter().for_each(forfeit)).ok()
     }

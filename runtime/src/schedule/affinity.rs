@@ -24,9 +24,12 @@ impl Affinity {
         }
     }
 
-    pub(super) fn confine(cpus: impl IntoIterator<Item = usize>) {
+    /// Confines the thread until the result is dropped.
+    pub(super) fn confine(cpus: impl IntoIterator<Item = usize>) -> Self {
+        let saved = Self::save();
         PINNED.set(None);
         set_allowed_cpus(cpus);
+        saved
     }
 }
 

@@ -1,7 +1,7 @@
 //! A context, as the scheduler knows it.
 //!
 //! 1. Tasks point at their domain without owning it. It stays listed in the registry, and so alive, while it is open, has
-//!    an unfinished task or is the home of a flow. Chores, which aren't counted, run in their flow's home.
+//!    an unfinished task or is the home of a flow. Chores, which aren't counted, point at their flow's home.
 //! 2. So whoever uses a domain after giving up or counting its task needs a reference of their own.
 //! 3. A domain that has *ended* has every worker as a member, and runs no body. Whatever is left in it is thus dropped by
 //!    the first worker to come by, through the usual path.
@@ -136,8 +136,10 @@ impl Domain {
         self.tally.close();
     }
 
-    pub(super) fn set_ended(&self) {
+    /// The state comes first, so that a worker which finds itself a member also finds that it has ended (rule 3).
+    pub(super) fn end(&self, workers: impl Iterator<Item = WorkerId>) {
         self.state.fetch_or(ENDED, SeqCst);
+        workers.for_each(|worker| _ = self.members.insert(worker));
     }
 
     pub(crate) fn check_open(&self) -> Result<(), Error> {

@@ -57,7 +57,7 @@ impl Scheduler {
                 break Ok(());
             } else if let Some(limit) = limit.filter(|_| deadline.is_some_and(|deadline| now() >= deadline)) {
                 break Err(self.timed_out(domain, limit, unfinished));
-            } else if let Some(error) = self.self_inflicted(domain).filter(|_| limit.is_none()) {
+            } else if let Some(error) = limit.is_none().then(|| self.self_inflicted(domain)).flatten() {
                 break Err(error);
             }
             bell.sleep(deadline.or_else(|| is_lender.then(|| after(POLL)).flatten()));
@@ -108,8 +108,7 @@ impl Scheduler {
         let listed = self.registry.lock();
         let (heir, now) = (if inheritor.is_closed() { &*self.default } else { inheritor }, self.idleness.now());
         domain.members.iter().for_each(|worker| _ = self.enrol(heir, worker, now));
-        domain.set_ended();
-        self.workers().for_each(|worker| _ = domain.members.insert(worker));
+        domain.end(self.workers());
         self.registry.note_change();
         drop(listed);
 

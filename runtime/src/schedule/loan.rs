@@ -51,10 +51,8 @@ impl Scheduler {
         });
         let seats = seats.collect();
         LOAN.set(Some((self.id, held)));
-        let _affinity = self.settings.pin.then(Affinity::save);
-        if self.settings.pin {
-            Affinity::confine(workers.iter().filter_map(|&worker| self.cpu(worker)));
-        }
+        let cpus = workers.iter().filter_map(|&worker| self.cpu(worker));
+        let _affinity = self.settings.pin.then(|| Affinity::confine(cpus));
         Ok(Seats { scheduler: self, seats, _affinity, _absence })
     }
 }

@@ -161,8 +161,7 @@ impl Scheduler {
             let house = Domain::new(self.id, self.settings.workers, "chores".into(), Builtin::Central, None);
             house.watch.tenants.store(1, SeqCst);
             house.close();
-            house.set_ended();
-            self.workers().for_each(|worker| _ = house.members.insert(worker));
+            house.end(self.workers());
             self.registry.list(&mut self.registry.lock(), &house);
             house
         })

@@ -8,7 +8,12 @@ use super::{
     ready::Ready,
     retired::Retired,
 };
-use crate::{Error, ErrorKind, error::contain, flow::turns::commuted, schedule::domain::Domain};
+use crate::{
+    Error, ErrorKind,
+    error::{catch, contain},
+    flow::turns::commuted,
+    schedule::domain::Domain,
+};
 
 /// A task whose job is gone, and whose successors still wait for it.
 #[must_use = "its successors never run unless it is finished"]
@@ -46,11 +51,13 @@ impl Ready {
     fn queue_for_data(self) -> Option<Self> {
         // SAFETY: the job is ours, and alive.
         let job = unsafe { self.job().as_ref() };
-        let (data, mut unmade) = (commuted(job), None);
-        job.touches(&mut |record, _| unmade = unmade.or_else(|| record.being_made()));
+        let mut unmade = None;
+        if self.flags() & flag::DECLARED != 0 {
+            job.touches(&mut |record, _| unmade = unmade.or_else(|| record.being_made()));
+        }
         match unmade {
             Some(root) => root.queue_behind_maker(self)?.queue_for_data(),
-            None if self.flags() & flag::WANTS_TURN != 0 => self.share_flow().turns.take(self, data),
+            None if self.flags() & flag::WANTS_TURN != 0 => self.share_flow().turns.take(self, commuted(job)),
             None => Some(self),
         }
     }
@@ -65,11 +72,8 @@ impl Ready {
             Some(worker) if flags == 0 && self.flow().is_calm() && self.domain().is_plain() => self.run(job, worker),
             _ => self.run_with_care(job, flags, worker),
         };
-        let dropped = contain(|| {
-            // SAFETY: `job` is not used again.
-            unsafe { self.drop_job() };
-            Ok(())
-        });
+        // SAFETY: `job` is not used again.
+        let dropped = catch(|| unsafe { self.drop_job() });
         if let Err(error) = dropped {
             if !failed {
                 self.flow().fail(self.identity(), None, error.prefixed("had a destructor that"));
