@@ -1,0 +1,63 @@
+//! One interface to accelerators. A [`Driver`] is thin, and everything else here is checked once, above it.
+//!
+//! | To | See |
+//! |---|---|
+//! | find devices | [`Device::discover`], [`Properties`] |
+//! | hold data | [`Buffer`], [`Pinned`], [`DeviceRef`], [`DeviceMut`] |
+//! | copy | [`Queue::copies`] |
+//! | run kernels | [`Program`], [`Grid`], [`Queue::launch`] |
+//! | learn that work is over | [`Queue::mark`], [`Event`] |
+//! | add a kind of device | [`driver`] |
+//!
+//! The features `opencl` and `cuda` each add a driver. Without them the crate needs only `alloc`.
+//!
+//! ```
+//! use tasklane_devices::{Device, Driver, Error};
+//!
+//! fn round_trip<D: Driver>(device: &Device<D>) -> Result<[f32; 3], Error> {
+//!     let (queue, buffer, mut back) = (device.queue()?, device.allocate(3)?, [0.0; 3]);
+//!     queue.copies(|copies| {
+//!         copies.copy(&[1.0, 2.0, 3.0][..], buffer.view())?;
+//!         copies.copy(buffer.view(), &mut back[..])
+//!     })?;
+//!     Ok(back)
+//! }
+//!
+//! # #[cfg(feature = "opencl")]
+//! for device in Device::<tasklane_devices::opencl::OpenCl>::discover().devices {
+//!     assert_eq!(round_trip(&device)?, [1.0, 2.0, 3.0]);
+//! }
+//! # Ok::<(), Error>(())
+//! ```
+#![no_std]
+
+extern crate alloc;
+#[cfg(any(feature = "opencl", feature = "cuda"))]
+extern crate std;
+
+mod buffer;
+#[cfg(any(feature = "opencl", feature = "cuda"))]
+mod cache;
+mod copy;
+#[cfg(feature = "cuda")]
+pub mod cuda;
+mod device;
+pub mod driver;
+mod error;
+mod launch;
+#[cfg(feature = "opencl")]
+pub mod opencl;
+mod queue;
+mod view;
+
+pub use {
+    buffer::{Buffer, Pinned},
+    bytemuck::{self, Pod},
+    copy::{Copies, Source, Stride, Target},
+    device::{Device, Discovery, Properties},
+    driver::Driver,
+    error::{Error, ErrorKind},
+    launch::{Argument, Grid, Program},
+    queue::{Event, Queue},
+    view::{DeviceMut, DeviceRef},
+};
