@@ -4,7 +4,9 @@ use std::{
     any::Any,
     borrow::Cow,
     error::Error as StdError,
-    fmt, iter, mem,
+    fmt,
+    io::{self, Write},
+    iter, mem,
     panic::{self, AssertUnwindSafe, Location},
     sync::Arc,
 };
@@ -42,8 +44,13 @@ pub enum ErrorKind {
     InvalidArgument,
     /// A setting or an environment variable has a bad value.
     InvalidSetting,
-    /// The system refused memory or a thread.
+    /// The system refused memory or a thread, or a task's data don't fit on a device.
     OutOfResources,
+    /// No worker of the runtime has a body for the task.
+    Unrunnable,
+    /// A device, a copy or a device's body failed. The [source](Error::downcast_ref) is a
+    /// [`devices::Error`](crate::devices::Error).
+    Device,
 }
 
 /// A failure of a task, a wait or a setting.
@@ -118,6 +125,11 @@ impl Error {
     #[cold]
     pub(crate) fn returned(error: BoxError) -> Self {
         Self::new(ErrorKind::Failed, "failed: ").caused_by(error)
+    }
+
+    #[cold]
+    pub(crate) fn on_device(message: String, error: tasklane_devices::Error) -> Self {
+        Self::new(ErrorKind::Device, message).caused_by(error.into())
     }
 
     fn caused_by(mut self, error: BoxError) -> Self {
@@ -236,6 +248,11 @@ fn panicked(payload: Box<dyn Any + Send>) -> Error {
     let error = Error::new(ErrorKind::Panicked, format!("panicked: {}", text.unwrap_or("(the payload is not text)")));
     drop_quietly(payload);
     error
+}
+
+/// For what has no caller to be told. Unlike `eprintln!`, it can't panic.
+pub(crate) fn warn(message: fmt::Arguments<'_>) {
+    _ = writeln!(io::stderr(), "tasklane: warning: {message}");
 }
 
 pub(crate) fn drop_quietly<T>(value: T) {

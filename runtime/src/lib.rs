@@ -27,14 +27,18 @@
 //! | work on parts | [`Split`], [`Matrix`] |
 //! | keep state | [`Kept`], [`PerWorker`] |
 //! | divide the workers, and choose the order of tasks | [`Context`], [`policy`], [`hypervisor`] |
+//! | run tasks on OpenCL and CUDA devices | [`Bodies`], [`devices`], [`DeviceStatus`] |
 //! | handle failure | [`Error`] |
 
 pub mod access;
+mod coherence;
 mod context;
 mod data;
 mod error;
 mod flow;
 pub mod hypervisor;
+mod model;
+mod offload;
 mod per_worker;
 mod platform;
 pub mod policy;
@@ -62,16 +66,19 @@ pub use {
     error::{BoxError, Error, ErrorKind},
     flow::{
         Flow,
+        bodies::Bodies,
         builder::{TaskBuilder, TaskId},
         cancel::Canceller,
         event::{Event, Trigger},
     },
+    offload::status::{DeviceStatus, LinkStatus},
     per_worker::PerWorker,
     runtime::{Pause, Runtime},
     schedule::running::current_worker,
     settings::Builder,
     tasklane_collections as collections, tasklane_core as primitives,
     tasklane_core::WorkerId,
+    tasklane_devices as devices,
 };
 
 /// The manual's programs are tests.

@@ -52,7 +52,7 @@ pub struct PerWorker<'a, T> {
 impl<'a, T: Send> PerWorker<'a, T> {
     /// State for the workers of `runtime`.
     pub fn new(runtime: &Runtime, make: impl Fn(WorkerId) -> T + Send + Sync + 'a) -> Self {
-        Self { values: Stash::new(runtime.workers()), make: Box::new(make) }
+        Self { values: Stash::new(runtime.scheduler().settings.seats()), make: Box::new(make) }
     }
 
     /// Lends the present worker's value; outside a task, the first worker's. If that is out already, because a task is

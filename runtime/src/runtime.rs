@@ -7,7 +7,10 @@ use std::{
     sync::{Arc, Weak},
 };
 
-use crate::{Builder, Error, Flow, Kept, Matrix, MatrixBuf, WorkerId, schedule::Scheduler, settings::Settings};
+use crate::{
+    Builder, Error, Flow, Kept, Matrix, MatrixBuf, WorkerId, offload::fleet::Fleet, schedule::Scheduler,
+    settings::Settings,
+};
 
 /// A set of workers. Clones are cheap and share them; they stop when the last clone and the last flow are gone.
 ///
@@ -53,8 +56,8 @@ impl Runtime {
         Builder::default()
     }
 
-    pub(crate) fn start(settings: Settings) -> Result<Self, Error> {
-        let runtime = Self(Arc::new_cyclic(|owner| Owner(Scheduler::new(settings, WeakRuntime(owner.clone())))));
+    pub(crate) fn start(settings: Settings, fleet: Fleet) -> Result<Self, Error> {
+        let runtime = Self(Arc::new_cyclic(|owner| Owner(Scheduler::new(settings, fleet, WeakRuntime(owner.clone())))));
         runtime.scheduler().start()?;
         Ok(runtime)
     }
@@ -63,7 +66,7 @@ impl Runtime {
         &self.0.0
     }
 
-    /// How many tasks it runs at once.
+    /// How many tasks it runs at once on the CPU. These workers are numbered from 0, and its [devices](Self::devices) follow.
     pub fn workers(&self) -> usize {
         self.scheduler().settings.workers
     }

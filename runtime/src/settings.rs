@@ -1,8 +1,18 @@
 //! A runtime's settings: from the builder, else from the environment, else the default.
 
-use std::{env, ffi::OsString, num::NonZero, ops::RangeInclusive, thread, time::Duration};
+use std::{env, ffi::OsString, num::NonZero, ops::RangeInclusive, path::PathBuf, sync::Arc, thread, time::Duration};
 
-use crate::{Error, ErrorKind, Runtime, policy::Builtin};
+use tasklane_devices::{Device, Driver};
+
+use crate::{
+    Error, ErrorKind, Runtime,
+    offload::{
+        any::AnyDevice,
+        choice::{Choice, Chosen},
+        fleet::{Fleet, MAX_DEVICES},
+    },
+    policy::Builtin,
+};
 
 /// The capacity of the worker collections.
 pub(crate) const MAX_WORKERS: usize = 1024;
@@ -16,13 +26,23 @@ const SPIN_MICROS: usize = 100;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Settings {
+    /// On the CPU.
     pub(crate) workers: usize,
+    pub(crate) devices: usize,
+    pub(crate) device_memory: Option<usize>,
     pub(crate) window: usize,
     pub(crate) stack_size: usize,
     pub(crate) spin: Duration,
     pub(crate) helping: bool,
     pub(crate) pin: bool,
     pub(crate) policy: Builtin,
+}
+
+impl Settings {
+    /// Its workers of every kind.
+    pub(crate) fn seats(&self) -> usize {
+        self.workers + self.devices
+    }
 }
 
 /// Settings for a new [`Runtime`]. Each one that isn't given here comes from its environment variable, or else is the
@@ -43,10 +63,14 @@ pub struct Builder {
     helping: Option<usize>,
     pin: Option<usize>,
     policy: Option<Builtin>,
+    choice: Option<String>,
+    devices: Vec<Arc<dyn AnyDevice>>,
+    device_memory: Option<usize>,
+    models: Option<PathBuf>,
 }
 
 impl Builder {
-    /// How many tasks run at once, from 1 to 1,024 (`TASKLANE_WORKERS`). By default, as many as the process's CPU mask
+    /// How many tasks run at once on the CPU, from 1 to 1,024 (`TASKLANE_WORKERS`). By default, as many as the process's CPU mask
     /// and quota allow.
     pub fn workers(self, count: usize) -> Self {
         Self { workers: Some(count), ..self }
@@ -85,17 +109,69 @@ impl Builder {
     }
 
     /// The policy of the default context, and of any other that isn't given one (`TASKLANE_POLICY`, by name). By default
-    /// it is work stealing.
+    /// it is earliest finish, which without devices is work stealing.
     pub fn policy(self, policy: Builtin) -> Self {
         Self { policy: Some(policy), ..self }
     }
 
-    /// Starts the runtime.
-    pub fn build(self) -> Result<Runtime, Error> {
-        Runtime::start(self.resolve(|variable| env::var_os(variable))?)
+    /// Which devices to take as workers (`TASKLANE_DEVICES`): `all`, `none`, or a list such as `cuda:0,opencl`. One that is
+    /// listed must be there. By default it takes all that the drivers in this program find, up to 64.
+    pub fn devices(self, list: impl Into<String>) -> Self {
+        Self { choice: Some(list.into()), ..self }
     }
 
-    fn resolve(self, environment: impl Fn(&str) -> Option<OsString>) -> Result<Settings, Error> {
+    /// Takes this device, which the program may use directly too. No others are taken unless [`devices`](Self::devices)
+    /// lists them.
+    pub fn device<D: Driver>(mut self, device: Device<D>) -> Self {
+        self.devices.push(Arc::new(device));
+        self
+    }
+
+    /// The most memory to take from each device (`TASKLANE_DEVICE_MEMORY`, in bytes). By default nine tenths of its size.
+    pub fn device_memory(self, bytes: usize) -> Self {
+        Self { device_memory: Some(bytes), ..self }
+    }
+
+    /// A file from which the performance models start, and to which they are saved when the runtime ends
+    /// (`TASKLANE_MODELS`). By default there is none. A damaged one is renamed, with a warning on standard error.
+    pub fn models(self, file: impl Into<PathBuf>) -> Self {
+        Self { models: Some(file.into()), ..self }
+    }
+
+    /// Starts the runtime.
+    pub fn build(self) -> Result<Runtime, Error> {
+        let environment = |variable: &str| env::var_os(variable).filter(|text| !text.is_empty());
+        let (mut settings, chosen) =
+            (self.resolve(environment)?, self.choose_devices(environment("TASKLANE_DEVICES"))?);
+        settings.devices = chosen.devices.len();
+        if settings.devices > MAX_DEVICES || settings.seats() > MAX_WORKERS {
+            let Settings { workers, devices, .. } = settings;
+            let limits = format!("the limits are {MAX_DEVICES} devices and {MAX_WORKERS} in all");
+            return Err(Error::new(
+                ErrorKind::InvalidSetting,
+                format!("{workers} workers and {devices} devices are too many; {limits}"),
+            ));
+        }
+        let models = self.models.or_else(|| environment("TASKLANE_MODELS").map(PathBuf::from));
+        Runtime::start(settings, Fleet::new(chosen, settings.workers, settings.device_memory, models)?)
+    }
+
+    fn choose_devices(&self, inherited: Option<OsString>) -> Result<Chosen, Error> {
+        let refuse = |setting: &str, fault| Error::new(ErrorKind::InvalidSetting, format!("{setting}; {fault}"));
+        let parse = |name, text: &str| {
+            let setting = format!("{name} is {text:?}");
+            Choice::parse(text).map_err(|fault| refuse(&setting, fault)).map(|choice| (setting, choice))
+        };
+        let inherited = inherited.map(|text| parse("TASKLANE_DEVICES", &text.to_string_lossy())).transpose()?;
+        let given = self.choice.as_ref().map(|text| parse("devices", text)).transpose()?;
+        let usual = self.devices.is_empty().then(|| inherited.unwrap_or((String::new(), Choice::All)));
+        let resolve = |(setting, choice): (String, Choice)| choice.resolve().map_err(|fault| refuse(&setting, fault));
+        let mut chosen = given.or(usual).map(resolve).transpose()?.unwrap_or_default();
+        chosen.devices.extend(self.devices.iter().cloned());
+        Ok(chosen)
+    }
+
+    fn resolve(&self, environment: impl Fn(&str) -> Option<OsString>) -> Result<Settings, Error> {
         let choose = |name: &str, given: Option<usize>, variable: &str, range: RangeInclusive<usize>| {
             let refuse = |setting: String| {
                 let (low, high) = (range.start(), range.end());
@@ -127,6 +203,8 @@ impl Builder {
             pin: choose("pin", self.pin, "TASKLANE_PIN", 0..=1)? == Some(1),
             policy: self.policy.or(policy.transpose()?).unwrap_or_default(),
             workers,
+            devices: 0,
+            device_memory: choose("device_memory", self.device_memory, "TASKLANE_DEVICE_MEMORY", 1..=usize::MAX)?,
             window: window.unwrap_or(WINDOW.max(64 * workers)),
             stack_size: stack_size.unwrap_or(STACK_SIZE),
             spin: Duration::from_micros(spin.unwrap_or(SPIN_MICROS) as u64),
@@ -152,10 +230,13 @@ mod tests {
             ("TASKLANE_SPIN_US", "0"),
             ("TASKLANE_HELPING", "0"),
             ("TASKLANE_PIN", "1"),
+            ("TASKLANE_DEVICE_MEMORY", "4096"),
             ("TASKLANE_POLICY", "Shuffle:3"),
         ];
         let expected = Settings {
             workers: 5,
+            devices: 0,
+            device_memory: Some(4096),
             window: 7,
             stack_size: STACK_SIZE,
             spin: Duration::ZERO,

@@ -80,7 +80,7 @@ impl Grant for RecordRef {
 
     #[inline]
     fn prepare(&mut self, _worker: WorkerId) -> Result<(), Error> {
-        self.materialise()
+        self.open(AccessMode::Read)
     }
 }
 
@@ -114,7 +114,7 @@ impl Grant for (RecordRef, AccessMode) {
 
     #[inline]
     fn prepare(&mut self, _worker: WorkerId) -> Result<(), Error> {
-        self.0.materialise()
+        self.0.open(self.1)
     }
 }
 

@@ -27,7 +27,7 @@ pub struct List<A>(Few<A>);
 
 /// The views of a list of accesses, in its order.
 #[derive(Debug)]
-pub struct Views<V>(Few<V>);
+pub struct Views<V>(pub(super) Few<V>);
 
 impl<V> Deref for Views<V> {
     type Target = [V];

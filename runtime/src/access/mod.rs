@@ -9,9 +9,13 @@
 //! | an `Option` | an `Option` of a view |
 //! | a `Vec`, or [`each`](crate::each) over an iterator | [`Views`], which acts as a slice of views |
 //!
+//! A device's body gets a [`DeviceRef`](crate::devices::DeviceRef) in place of `&D`, and a
+//! [`DeviceMut`](crate::devices::DeviceMut) in place of `&mut D`.
+//!
 //! These nest. A task may read one datum several times, but what it writes must overlap none of its other accesses.
 
 pub(crate) mod bind;
+pub(crate) mod device;
 mod direct;
 mod few;
 pub(crate) mod list;
@@ -35,6 +39,17 @@ impl<'s, A: bind::Bind<'s>> Access<'s> for A {}
 ///
 /// `Bound` only implies `Self: 'a`. Stating that as a `where` clause would force every datum to be `'static`.
 pub trait View<'a, Bound = &'a Self> {
+    /// The view.
+    type Out;
+}
+
+/// An [`Access`] to data whose elements are all [plain](crate::devices::Pod), and so can go to a device.
+pub trait DeviceAccess<'s>: Access<'s> + device::Stage<'s> {}
+
+impl<'s, A: device::Stage<'s>> DeviceAccess<'s> for A {}
+
+/// What a device's body that runs for `'a` gets for a [`DeviceAccess`].
+pub trait DeviceView<'a, Bound = &'a Self> {
     /// The view.
     type Out;
 }

@@ -2,6 +2,8 @@
 //!
 //! Unordered members reuse their worker's accumulator, and the task that closes the group merges those. Ordered members
 //! each have a fresh one, and whichever finds the next in line merges it, so few wait at any time.
+//!
+//! An accumulator on a device is a datum like any other: it starts on the host, and comes home to be merged.
 
 use std::{
     collections::BTreeMap,
@@ -17,11 +19,13 @@ use tasklane_core::{AccessMode, WorkerId};
 use super::{
     View,
     bind::{Bind, Grant},
+    device::{Need, Operand},
 };
 use crate::{
     Datum, Error, Handle, Matrix, MatrixBuf,
-    data::record::{Record, RecordRef},
-    error::catch,
+    coherence::directory::{OwnDirectory, Site},
+    data::record::{Record, RecordRef, Rectangle},
+    error::contain,
     flow::{binder::Binder, history::Merge},
     per_worker::Stash,
     platform::Mutex,
@@ -110,19 +114,37 @@ impl<D: Datum + ?Sized> fmt::Debug for Reduce<'_, '_, D> {
     }
 }
 
+struct Accumulator<T> {
+    /// Only if it has been to a device. It is dropped before the buffer.
+    copies: Option<OwnDirectory>,
+    buffer: MatrixBuf<T>,
+}
+
+impl<T> Accumulator<T> {
+    fn site(&self) -> Option<Site> {
+        let (directory, whole) = (&self.copies.as_ref()?.0, self.buffer.region());
+        // SAFETY: the buffer outlives the directory, has one holder at a time, and has a directory only if it is plain.
+        unsafe { Site::new(directory, whole, size_of::<T>(), &Rectangle::whole(whole.rows, whole.columns)) }
+    }
+
+    fn bring_home(&self) -> Result<(), Error> {
+        self.site().map_or(Ok(()), |site| site.bring_home(AccessMode::Update, None))
+    }
+}
+
 /// One group's accumulators.
 struct Accumulators<'s, T> {
     reduction: Reduction<'s, T>,
     /// Only the submitter counts them.
     members: AtomicUsize,
-    unordered: Stash<MatrixBuf<T>>,
+    unordered: Stash<Accumulator<T>>,
     ordered: Mutex<Queue<T>>,
 }
 
 struct Queue<T> {
     /// The member whose result is to be merged next. It moves on only after that merge, so one thread merges at a time.
     next: usize,
-    waiting: BTreeMap<usize, MatrixBuf<T>>,
+    waiting: BTreeMap<usize, Accumulator<T>>,
     /// Kept for the closing task, since which member happened to be merging depends on timing.
     fault: Option<Error>,
 }
@@ -131,15 +153,18 @@ impl<T> Accumulators<'_, T> {
     /// # Safety
     ///
     /// The record is materialised and holds `T`s, and nothing else is using them.
-    unsafe fn merge(&self, record: &Record, part: MatrixBuf<T>) {
+    unsafe fn merge(&self, record: &Record, part: Accumulator<T>) -> Result<(), Error> {
+        part.bring_home().and_then(|()| record.open(AccessMode::Update))?;
+        drop(part.copies);
         // SAFETY: the caller's promise. Every datum is also a matrix of its elements.
-        self.reduction.operator.merge(unsafe { &mut *record.view::<Matrix<T>>() }, part);
+        self.reduction.operator.merge(unsafe { &mut *record.view::<Matrix<T>>() }, part.buffer);
+        Ok(())
     }
 
     /// # Safety
     ///
     /// The record is the group's, is materialised, and the group is still open.
-    unsafe fn merge_in_order(&self, record: &Record, member: usize, mut part: MatrixBuf<T>) {
+    unsafe fn merge_in_order(&self, record: &Record, member: usize, mut part: Accumulator<T>) {
         let mut queue = self.ordered.lock();
         if member != queue.next {
             queue.waiting.insert(member, part);
@@ -148,7 +173,7 @@ impl<T> Accumulators<'_, T> {
         loop {
             drop(queue);
             // SAFETY: only members can reach the datum, and only the one that has `next` merges.
-            let merged = catch(|| unsafe { self.merge(record, part) });
+            let merged = contain(|| unsafe { self.merge(record, part) });
             queue = self.ordered.lock();
             if let Err(fault) = merged {
                 queue.fault = Some(fault);
@@ -165,7 +190,7 @@ impl<T> Accumulators<'_, T> {
 impl<T: Send> Merge for Accumulators<'_, T> {
     unsafe fn merge_into(&self, record: &Record) -> Result<(), Error> {
         // SAFETY: the caller's promise. A member materialised the record before it left an accumulator.
-        self.unordered.take_all().for_each(|(_, part)| unsafe { self.merge(record, part) });
+        self.unordered.take_all().try_for_each(|(_, part)| unsafe { self.merge(record, part) })?;
         mem::take(&mut self.ordered.lock().fault).map_or(Ok(()), Err)
     }
 }
@@ -176,7 +201,7 @@ pub struct Member<'s, T> {
     /// A pointer, since the closing task frees it while the flow's scope goes on.
     group: *const Accumulators<'s, T>,
     number: usize,
-    accumulator: Option<MatrixBuf<T>>,
+    accumulator: Option<Accumulator<T>>,
 }
 
 // SAFETY: the pointer stands for a shared reference to a type that is `Sync` when `T` is `Send`.
@@ -186,6 +211,20 @@ impl<'s, T> Member<'s, T> {
     fn group(&self) -> &Accumulators<'s, T> {
         // SAFETY: only a member that is running asks, and the closing task comes after it.
         unsafe { &*self.group }
+    }
+
+    fn check_out(&mut self, worker: WorkerId) -> Result<&mut Accumulator<T>, Error> {
+        self.record.materialise()?;
+        let group = self.group();
+        let used = if group.reduction.ordered { None } else { group.unordered.take(worker) };
+        let fresh = || {
+            Ok::<_, Error>(Accumulator {
+                copies: None,
+                buffer: group.reduction.operator.identity(self.record.shape())?,
+            })
+        };
+        let accumulator = used.map_or_else(fresh, Ok)?;
+        Ok(self.accumulator.insert(accumulator))
     }
 }
 
@@ -198,7 +237,7 @@ impl<'s, D: Datum + ?Sized> Bind<'s> for Reduce<'_, 's, D> {
 
     fn bind(&self, binder: &mut Binder<'_>) -> Option<Self::Grant> {
         let Self(datum, reduction) = *self;
-        let (workers, window) = (binder.settings.workers, binder.settings.window);
+        let (workers, window) = (binder.settings.seats(), binder.settings.window);
         // An ordered group is cut short, or one slow member would keep the results of any number of later ones waiting.
         let (room, stashes) = if reduction.ordered { (window, 0) } else { (usize::MAX, workers) };
         let make = || Accumulators {
@@ -218,7 +257,7 @@ impl<'s, D: Datum + ?Sized> Bind<'s> for Reduce<'_, 's, D> {
     {
         let accumulator = grant.accumulator.as_mut().expect("the grant is prepared");
         // SAFETY: the accumulator is the grant's own, and has the shape of a `D`.
-        unsafe { &mut *D::__at(accumulator.region_ptr()) }
+        unsafe { &mut *D::__at(accumulator.buffer.region_ptr()) }
     }
 }
 
@@ -228,11 +267,8 @@ impl<T: Send> Grant for Member<'_, T> {
     }
 
     fn prepare(&mut self, worker: WorkerId) -> Result<(), Error> {
-        self.record.materialise()?;
-        let group = self.group();
-        let used = if group.reduction.ordered { None } else { group.unordered.take(worker) };
-        self.accumulator = Some(used.map_or_else(|| group.reduction.operator.identity(self.record.shape()), Ok)?);
-        Ok(())
+        // A worker's own accumulators are never on a device, since those are workers too.
+        self.check_out(worker).map(drop)
     }
 
     unsafe fn conclude(&mut self, worker: WorkerId) {
@@ -242,6 +278,29 @@ impl<T: Send> Grant for Member<'_, T> {
             unsafe { self.group().merge_in_order(&self.record, self.number, accumulator) };
         } else {
             self.group().unordered.put(worker, accumulator);
+        }
+    }
+}
+
+impl<T: Send> Operand for Member<'_, T> {
+    fn shape(&self) -> (usize, usize) {
+        self.record.shape()
+    }
+
+    fn buffer(&self) -> (usize, Option<usize>) {
+        (self.record.bytes(), None)
+    }
+
+    fn need(&mut self, worker: WorkerId) -> Result<Need, Error> {
+        let (bytes, accumulator) = (self.record.bytes(), self.check_out(worker)?);
+        accumulator.copies.get_or_insert_default();
+        Ok(Need { site: accumulator.site(), mode: AccessMode::Update, bytes })
+    }
+
+    /// The device's queue is in order, so its next task can have the accumulator before this one is over.
+    fn set_down(&mut self, worker: WorkerId) {
+        if !self.group().reduction.ordered {
+            self.accumulator.take().into_iter().for_each(|accumulator| self.group().unordered.put(worker, accumulator));
         }
     }
 }

@@ -7,6 +7,7 @@ use tasklane_core::{AccessMode, WorkerId};
 use super::{
     View,
     bind::{Bind, Grant},
+    device::{Need, Operand},
 };
 use crate::{Datum, Error, Handle, MatrixBuf, ReadOnly, data::record::Record, flow::binder::Binder, per_worker::Stash};
 
@@ -75,6 +76,20 @@ impl<T: Default + Send> Grant for Loan<T> {
 
     unsafe fn conclude(&mut self, worker: WorkerId) {
         self.buffer.take().into_iter().for_each(|buffer| self.spares.put(worker, buffer));
+    }
+}
+
+impl<T> Operand for Loan<T> {
+    fn shape(&self) -> (usize, usize) {
+        self.shape
+    }
+
+    fn buffer(&self) -> (usize, Option<usize>) {
+        (self.shape.0.saturating_mul(self.shape.1).saturating_mul(size_of::<T>()), None)
+    }
+
+    fn need(&mut self, _worker: WorkerId) -> Result<Need, Error> {
+        Ok(Need { site: None, mode: AccessMode::Scratch, bytes: self.buffer().0 })
     }
 }
 

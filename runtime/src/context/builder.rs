@@ -48,9 +48,9 @@ impl ContextBuilder<'_> {
         self
     }
 
-    /// Adds every worker of the runtime.
+    /// Adds every worker of the runtime, its devices too.
     pub fn all_workers(self) -> Self {
-        let all = self.runtime.scheduler().workers();
+        let all = (0..self.runtime.scheduler().settings.seats() as u16).map(WorkerId::new);
         self.workers(all)
     }
 

@@ -44,7 +44,7 @@ pub struct Context {
 #[non_exhaustive]
 pub enum Deletion {
     /// The call waits until they are over, with whatever they submit to the context themselves. One that is tied to a
-    /// worker which has left is cancelled.
+    /// worker which has left, or that none of its workers has a body for, is cancelled.
     Drain,
     /// Those that haven't started fail as [`Cancelled`](ErrorKind::Cancelled). Running ones go on, and the call doesn't
     /// wait for them.
@@ -123,7 +123,7 @@ impl Context {
         self.enter(|| self.runtime.flow())
     }
 
-    /// Its workers, by rising number.
+    /// Its workers, by rising number, and so with its devices last.
     pub fn workers(&self) -> Result<Vec<WorkerId>, Error> {
         self.shared_workers(self)
     }
@@ -131,7 +131,9 @@ impl Context {
     /// The workers that are in both contexts, by rising number.
     pub fn shared_workers(&self, other: &Self) -> Result<Vec<WorkerId>, Error> {
         let (ours, theirs) = (&*self.domain, &*other.domain);
-        self.scheduler().inspect(&[ours, theirs], || ours.members.intersection(&theirs.members).collect())
+        self.scheduler().inspect(&[ours, theirs], || {
+            ours.workers().filter(|&worker| theirs.peers(worker).contains(worker)).collect()
+        })
     }
 
     /// Its counters.
@@ -139,6 +141,12 @@ impl Context {
         let (idle, tally) = (self.scheduler().idle_time(&self.domain)?, &self.domain.tally);
         let (submitted, finished) = tally.totals();
         Ok(Counters { submitted, ready: self.domain.ready(), finished, flops: tally.flops(), idle })
+    }
+
+    /// How many of its tasks a worker has finished, whether they ran, failed or were skipped.
+    pub fn finished_by(&self, worker: WorkerId) -> Result<u64, Error> {
+        self.scheduler().check_worker(worker).and_then(|()| self.domain.check_open())?;
+        Ok(self.domain.tally.finished_by(worker))
     }
 
     /// Adds a worker, which stays in its other contexts. Returns false if it is here already.
@@ -195,7 +203,8 @@ impl Context {
     /// # Ok::<(), tasklane::Error>(())
     /// ```
     pub fn lend<R>(&self, foreign: impl FnOnce(&Loan) -> R) -> Result<R, Error> {
-        let (scheduler, workers) = (self.scheduler(), self.workers()?);
+        let (scheduler, mut workers) = (self.scheduler(), self.workers()?);
+        workers.retain(|&worker| scheduler.device_index(worker).is_none());
         if workers.is_empty() {
             let message = format!("context {:?} has no workers to lend; add one first", self.name());
             return Err(Error::new(ErrorKind::InvalidArgument, message));

@@ -72,10 +72,11 @@ pub trait Observer: Send + Sync + 'static {
     /// A task has become ready.
     fn pushed(&self, task: &TaskInfo) {}
 
-    /// A worker is about to run a task, or to skip it.
+    /// A worker is about to run a task, or to skip it. A device pops several before the first is over.
     fn popped(&self, worker: WorkerId, task: &TaskInfo) {}
 
-    /// The task that this worker popped is over. Its successors haven't started, and no wait for it has returned.
+    /// The task that this worker popped is over. No wait for it has returned, and its successors haven't started, but for
+    /// those of an unmarked task that its device has queued behind it.
     fn finished(&self, worker: WorkerId, task: &TaskInfo) {}
 
     /// A member has run out of tasks, in all its contexts.

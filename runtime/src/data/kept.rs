@@ -14,19 +14,26 @@ use std::{
     },
 };
 
+use tasklane_core::AccessMode;
+
 use super::{
     datum::{Datum, Region},
     held::{Held, HeldMut, Keeper},
     matrix::MatrixBuf,
-    record::Memory,
+    record::{Memory, Rectangle, Tenure},
 };
-use crate::{Error, ErrorKind};
+use crate::{
+    Error, ErrorKind,
+    coherence::directory::{OwnDirectory, Site},
+};
 
 /// What a writer adds to the count. A reader adds one, and there could never be this many.
 const EXCLUSIVE: u64 = 1 << 63;
 
 /// A datum that the runtime keeps across flows, made by [`Runtime::keep`](crate::Runtime::keep) and its like. Clones
 /// name the same datum, which lives until the last clone and the last loan are gone.
+///
+/// Its copies on devices stay there from flow to flow, and a guard brings it home.
 ///
 /// One flow may borrow it to change it, or any number to read it. Anything else is an error, not a wait.
 ///
@@ -51,6 +58,8 @@ struct Store<T> {
     loans: AtomicU64,
     /// The copy of the region that guards point at, as a matrix's view must.
     view: UnsafeCell<Region>,
+    /// It is dropped before the buffer.
+    copies: OwnDirectory,
     buffer: MatrixBuf<T>,
 }
 
@@ -89,7 +98,10 @@ impl<D: Datum + ?Sized + 'static> Kept<D> {
     /// The buffer has the shape that a `D` needs.
     pub(crate) fn new(buffer: MatrixBuf<D::Element>) -> Self {
         let view = UnsafeCell::new(buffer.region());
-        Self { store: Arc::new(Store { loans: AtomicU64::new(0), view, buffer }), datum: PhantomData }
+        Self {
+            store: Arc::new(Store { loans: AtomicU64::new(0), view, copies: OwnDirectory::default(), buffer }),
+            datum: PhantomData,
+        }
     }
 
     /// Reads it, unless something is changing it.
@@ -105,16 +117,26 @@ impl<D: Datum + ?Sized + 'static> Kept<D> {
 
     fn hold(&self, amount: u64) -> Result<Held<'_, D>, Error> {
         self.store.lend(amount)?;
+        let (whole, mode) =
+            (self.store.buffer.region(), if amount == EXCLUSIVE { AccessMode::Update } else { AccessMode::Read });
+        let rectangle = Rectangle::whole(whole.rows, whole.columns);
+        // SAFETY: the buffer outlives the directory, and the loan allows this access.
+        let site = unsafe { Site::new(&self.store.copies.0, whole, size_of::<D::Element>(), &rectangle) };
+        if let Some(Err(error)) = site.map(|site| site.bring_home(mode, None)) {
+            self.store.end_claim(amount);
+            return Err(error.prefixed("the kept datum's guard"));
+        }
         // SAFETY: the region holds a `D`, and the loan keeps writers away until the guard ends it.
         Ok(unsafe { Held::new(D::__at(self.store.view.get()), &*self.store, amount) })
     }
 
-    pub(crate) fn lend(&self, exclusively: bool) -> Result<Memory, Error> {
+    pub(crate) fn lend(&self, exclusively: bool) -> Result<(Memory, Tenure), Error> {
         let amount = if exclusively { EXCLUSIVE } else { 1 };
         self.store.lend(amount)?;
         let loan = Box::new(Loan(self.store.clone(), amount));
         // SAFETY: the loan keeps the elements alive, and they borrow nothing.
-        Ok(unsafe { Memory::new::<D::Element>(self.store.buffer.region(), Some(loan)) })
+        let memory = unsafe { Memory::new::<D::Element>(self.store.buffer.region(), Some(loan)) };
+        Ok((memory, Tenure::Kept(self.store.copies.0.clone())))
     }
 }
 

@@ -4,6 +4,8 @@
 //! 2. Its region is written once, under `placed`, before any view is made. After that it is reached only through
 //!    views, under the same rules as the elements.
 //! 3. The memory belongs to the root's record, and is made at the first use of the root or of any part.
+//! 4. A datum *roams* from the submission of its first task that may go to a device. From then on it and all its parts ask
+//!    the root's directory before the host touches them. Earlier tasks are ordered before any copy that concerns them.
 
 use std::{
     cell::UnsafeCell,
@@ -11,8 +13,13 @@ use std::{
     ops::{Deref, Range},
     panic::Location,
     ptr::NonNull,
-    sync::{Arc, Once, OnceLock},
+    sync::{
+        Arc, Once, OnceLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
+
+use tasklane_core::AccessMode;
 
 use super::{
     datum::{Layout, Region},
@@ -20,8 +27,9 @@ use super::{
 };
 use crate::{
     Error,
+    coherence::directory::{Directory, Site},
     error::{Line, contain},
-    platform::Mutex,
+    platform::{Instant, Mutex},
     schedule::{bell::Bell, running::Absence},
     task::ready::Ready,
 };
@@ -34,6 +42,10 @@ pub(crate) struct Rectangle {
 }
 
 impl Rectangle {
+    pub(crate) fn whole(rows: usize, columns: usize) -> Self {
+        Self { rows: 0..rows, columns: 0..columns }
+    }
+
     pub(crate) fn overlaps(&self, other: &Self) -> bool {
         let meet = |a: &Range<usize>, b: &Range<usize>| a.start.max(b.start) < a.end.min(b.end);
         meet(&self.rows, &other.rows) && meet(&self.columns, &other.columns)
@@ -69,8 +81,22 @@ impl Memory {
 
 pub(crate) type Initialiser<'s> = Box<dyn FnOnce() -> Result<Memory, Error> + Send + 's>;
 
+/// What becomes of a datum's copies on devices when its flow lets go of it.
+pub(crate) enum Tenure {
+    /// They come home.
+    Borrowed,
+    /// They are dropped.
+    Owned,
+    /// They stay, in the kept datum's own directory.
+    Kept(Arc<Directory>),
+}
+
 /// A root's memory.
 struct Source {
+    tenure: Tenure,
+    /// Once it roams.
+    directory: OnceLock<Arc<Directory>>,
+    element_size: usize,
     memory: OnceLock<Result<Memory, Error>>,
     making: Mutex<Making>,
     location: &'static Location<'static>,
@@ -86,7 +112,25 @@ struct Making {
     threads: Vec<Arc<Bell<()>>>,
 }
 
+impl Drop for Source {
+    fn drop(&mut self) {
+        self.abandon_copies();
+    }
+}
+
 impl Source {
+    fn new(tenure: Tenure, element_size: usize, location: &'static Location<'static>) -> Self {
+        let (directory, memory, making) = Default::default();
+        Self { tenure, directory, element_size, memory, making, location }
+    }
+
+    fn abandon_copies(&self) {
+        self.directory
+            .get()
+            .filter(|_| !matches!(self.tenure, Tenure::Kept(_)))
+            .inspect(|directory| directory.abandon());
+    }
+
     fn memory(&self) -> Result<&Memory, Error> {
         loop {
             match self.memory.get() {
@@ -121,6 +165,7 @@ impl Source {
 #[expect(missing_debug_implementations, reason = "users never see one")]
 pub struct Record {
     placed: Once,
+    roams: AtomicBool,
     region: UnsafeCell<Region>,
     /// None for a root.
     root: Option<RecordRef>,
@@ -182,9 +227,73 @@ impl Record {
         if self.placed.is_completed() { Ok(()) } else { self.place() }
     }
 
+    /// Readies the host's elements for an access whose turn it is. This may run the user's initialiser, or wait for copies.
+    #[inline]
+    pub(crate) fn open(&self, mode: AccessMode) -> Result<(), Error> {
+        if self.placed.is_completed() && !self.roams() { Ok(()) } else { self.open_by(mode, None) }
+    }
+
+    #[cold]
+    pub(crate) fn open_by(&self, mode: AccessMode, deadline: Option<Instant>) -> Result<(), Error> {
+        self.materialise()?;
+        // SAFETY: it is this access's turn.
+        unsafe { self.site() }.map_or(Ok(()), |site| site.bring_home(mode, deadline))
+    }
+
+    #[inline]
+    pub(crate) fn roams(&self) -> bool {
+        self.roams.load(Relaxed)
+    }
+
+    /// Rule 4. The submitter calls it on a root and on each of its parts.
+    pub(crate) fn let_roam(&self) {
+        let source = self.source();
+        source.directory.get_or_init(|| match &source.tenure {
+            Tenure::Kept(directory) => directory.clone(),
+            Tenure::Borrowed | Tenure::Owned => Arc::default(),
+        });
+        self.roams.store(true, Relaxed);
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        let (rows, columns) = self.shape();
+        rows.saturating_mul(columns).saturating_mul(self.source().element_size)
+    }
+
+    /// None unless it roams, has been made and has bytes.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Site::new`]: the result serves an access that is allowed, and goes to a device only if the datum is plain.
+    pub(crate) unsafe fn site(&self) -> Option<Site> {
+        let source = self.source();
+        let (directory, memory) = (source.directory.get()?, source.memory.get()?.as_ref().ok()?);
+        // SAFETY: the caller's promise. The source abandons the areas before its memory goes, or the kept datum does.
+        unsafe { Site::new(directory, memory.region, source.element_size, &self.rectangle) }
+    }
+
+    /// For a root whose tasks are all over: starts what [`let_go`](Self::let_go) would wait for.
+    pub(crate) fn call_home(&self) {
+        // SAFETY: nothing else is using it.
+        let site = matches!(self.source().tenure, Tenure::Borrowed).then(|| unsafe { self.site() });
+        site.flatten().inspect(|site| site.call_home(AccessMode::Read));
+    }
+
+    /// For a root whose tasks are all over: does with its copies what its [`Tenure`] says. A failure loses only its own area.
+    pub(crate) fn let_go(&self) -> Result<(), Error> {
+        let source = self.source();
+        // SAFETY: nothing else is using it.
+        let site = matches!(source.tenure, Tenure::Borrowed).then(|| unsafe { self.site() }).flatten();
+        let outcome = site.map_or(Ok(()), |site| site.bring_home(AccessMode::Read, None));
+        source.abandon_copies();
+        outcome.map_err(|error| {
+            error.prefixed(format_args!("the datum from {} is out of date: it", Line(source.location)))
+        })
+    }
+
     #[cold]
     fn place(&self) -> Result<(), Error> {
-        let &Memory { region: whole, element_size, .. } = self.source().memory()?;
+        let (whole, element_size) = (self.source().memory()?.region, self.source().element_size);
         let ((rows, columns), corner) = (self.shape(), &self.rectangle);
         // An empty part may begin beyond the memory.
         let offset =
@@ -231,33 +340,36 @@ impl Deref for RecordRef {
 pub(crate) struct RecordBox(RecordRef);
 
 impl RecordBox {
-    pub(crate) fn present(memory: Memory, location: &'static Location<'static>) -> Self {
+    pub(crate) fn present(memory: Memory, tenure: Tenure, location: &'static Location<'static>) -> Self {
         let shape = (memory.region.rows, memory.region.columns);
-        Self::root(shape, Source { memory: OnceLock::from(Ok(memory)), making: Mutex::default(), location })
+        let roams = matches!(&tenure, Tenure::Kept(directory) if !directory.is_empty());
+        let mut source = Source::new(tenure, memory.element_size, location);
+        source.memory = OnceLock::from(Ok(memory));
+        let record = Self::root(shape, source);
+        if roams {
+            record.let_roam();
+        }
+        record
     }
 
     /// # Safety
     ///
-    /// The initialiser makes memory of this shape, and the record will be dropped before `'s` ends.
+    /// The initialiser makes memory of this shape and element size, and the record will be dropped before `'s` ends.
     pub(crate) unsafe fn declared<'s>(
         shape: (usize, usize),
+        element_size: usize,
         initialiser: Initialiser<'s>,
         location: &'static Location<'static>,
     ) -> Self {
         // SAFETY: only the lifetime changes, and the caller answers for it.
         let initialiser = unsafe { mem::transmute::<Initialiser<'s>, Initialiser<'static>>(initialiser) };
-        Self::root(
-            shape,
-            Source {
-                memory: OnceLock::new(),
-                making: Mutex::new(Making { initialiser: Some(initialiser), ..Making::default() }),
-                location,
-            },
-        )
+        let source = Source::new(Tenure::Owned, element_size, location);
+        source.making.lock().initialiser = Some(initialiser);
+        Self::root(shape, source)
     }
 
     fn root((rows, columns): (usize, usize), source: Source) -> Self {
-        Self::new(None, Some(Box::new(source)), Rectangle { rows: 0..rows, columns: 0..columns }, u32::MAX)
+        Self::new(None, Some(Box::new(source)), Rectangle::whole(rows, columns), u32::MAX)
     }
 
     pub(crate) fn part(&self, rectangle: Rectangle, brood: u32) -> Self {
@@ -268,7 +380,8 @@ impl RecordBox {
 
     fn new(root: Option<RecordRef>, source: Option<Box<Source>>, rectangle: Rectangle, brood: u32) -> Self {
         let region = UnsafeCell::new(Region::column(NonNull::<u8>::dangling(), 0));
-        let record = Record { placed: Once::new(), region, root, source, rectangle, brood };
+        let roams = AtomicBool::new(root.is_some_and(|root| root.roams()));
+        let record = Record { placed: Once::new(), roams, region, root, source, rectangle, brood };
         Self(RecordRef(Box::leak(Box::new(record)).into()))
     }
 

@@ -95,6 +95,24 @@ impl Tree {
         self.nodes.is_empty()
     }
 
+    /// Brings the borrowed data home from the devices, all at once. No task may be unfinished.
+    pub(crate) fn let_go(&self) -> Result<(), Error> {
+        let records = self.nodes.iter().filter_map(|node| node.record.as_deref());
+        let roots = records.filter(|record| record.roams() && record.root().key() == record.key());
+        roots.clone().for_each(Record::call_home);
+        roots.map(Record::let_go).fold(Ok(()), Result::and)
+    }
+
+    /// Lets a node and all its relatives [roam](super::record).
+    pub(crate) fn let_roam(&mut self, id: NodeId) {
+        if !self[id].roams() {
+            for member in self.family(self.root(id)) {
+                self.record(member).let_roam();
+                self[member].let_roam();
+            }
+        }
+    }
+
     /// Drops the data one by one, so that a destructor that panics neither unwinds nor stops the others.
     pub(crate) fn destroy(self) -> Result<(), Error> {
         let outcomes = self.nodes.into_iter().zip(self.details).map(|(node, Details { scratch, origin, .. })| {
@@ -164,7 +182,10 @@ impl Tree {
     }
 
     fn insert(&mut self, record: RecordBox, origin: Origin) -> NodeId {
-        let history = History::new(matches!(origin, Origin::Root(_)), !record.is_made());
+        let mut history = History::new(matches!(origin, Origin::Root(_)), !record.is_made());
+        if record.roams() {
+            history.let_roam();
+        }
         let (record, details) = (
             Some(record),
             Details { name: None, group: None, scratch: None, maker: Ticket::NONE, origin, splits: Vec::new() },

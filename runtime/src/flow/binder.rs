@@ -64,7 +64,7 @@ impl<'g> Binder<'g> {
     fn enlist(&mut self, key: Key, mode: AccessMode) -> Option<NodeId> {
         let id = self.find(key)?;
         self.graph.uses.push((id, mode));
-        self.flags |= self.graph.data[id].flags;
+        self.flags |= self.graph.data[id].flags();
         self.suspect |= self.graph.data[id].name(self.graph.submission, mode.writes());
         if !self.graph.claims.is_empty()
             && let Err(fault) = self.graph.check_claims(id, mode)
@@ -83,7 +83,7 @@ impl<'g> Binder<'g> {
         match data.open(key) {
             Some((id, record, history)) if history.rights >= rights && claims.is_empty() => {
                 self.suspect |= history.name(*submission, WRITES);
-                self.flags |= history.flags;
+                self.flags |= history.flags();
                 uses.push((id, mode));
                 // The task will read it, and with many data it has probably left the caches.
                 prefetch_to_read::<Record>(&*record);

@@ -19,6 +19,7 @@ use crate::{
     error::Label,
     task::{
         block::{Job, Plan},
+        links::flag::Flags,
         slab::Draft,
     },
 };
@@ -41,7 +42,7 @@ pub struct TaskId {
 /// })?;
 /// # Ok::<(), tasklane::Error>(())
 /// ```
-#[must_use = "nothing is submitted until `run` or `try_run` is called"]
+#[must_use = "nothing is submitted until it is given a body"]
 pub struct TaskBuilder<'f, 's, A> {
     submitter: &'f Submitter,
     accesses: A,
@@ -99,7 +100,7 @@ impl<'f, 's, A: Access<'s>> TaskBuilder<'f, 's, A> {
         self
     }
 
-    /// How much work it is, for the context's [counters](Context::counters) and the [hypervisor](crate::hypervisor).
+    /// How much work it is, for the performance models, the context's [counters](Context::counters) and the [hypervisor](crate::hypervisor).
     #[inline]
     pub fn flops(mut self, flops: u64) -> Self {
         self.flops = flops;
@@ -131,18 +132,40 @@ impl<'f, 's, A: Access<'s>> TaskBuilder<'f, 's, A> {
         self,
         body: impl for<'a> FnOnce(<A as View<'a>>::Out) -> Result<(), BoxError> + Send + 's,
     ) -> TaskId {
+        let make = |grant, ()| Body::<A, _> { grant, body: Some(body), accesses: PhantomData };
+        // SAFETY: the grant and the body live for `'s`, and the job touches only what was granted.
+        unsafe { self.submit(|_, _| Ok((0, ())), make) }
+    }
+
+    /// `vet` may refuse a task whose accesses are in order, or give it flags. It runs none of the user's code.
+    ///
+    /// # Safety
+    ///
+    /// What the job holds lives for `'s`, and it touches no data but its grant's.
+    #[inline(always)]
+    pub(super) unsafe fn submit<T, J: Job>(
+        self,
+        vet: impl FnOnce(Submission<'_>, &mut A::Grant) -> Result<(Flags, T), Error>,
+        make: impl FnOnce(A::Grant, T) -> J,
+    ) -> TaskId {
         let Self { submitter, accesses, label, priority, flops, extras, .. } = self;
         let (flow, mut graph) = (&*submitter.shared, submitter.graph.borrow_mut());
 
         let mut binder = Binder::new(&mut graph, &flow.scheduler.settings, label.location);
-        let grant = accesses.bind(&mut binder);
-        let admit = || match &extras {
-            None => flow.scheduler.admit(&flow.home, submitter.shard),
-            Some(extras) => submitter.admit_with(extras),
-        };
-        match (binder.finish().and_then(|flags| admit().map(|()| flags)), grant) {
-            (Ok(flags), Some(grant)) => {
-                let job = Body::<A, _> { grant, body: Some(body), accesses: PhantomData };
+        let mut grant = accesses.bind(&mut binder);
+        let admitted = binder.finish().and_then(|flags| {
+            let tie = extras.as_ref().and_then(|extras| extras.tie);
+            let task = Submission { submitter, graph: &mut graph, label: &label, flops, tie };
+            let (more, vetted) = vet(task, grant.as_mut().expect("a binder that fails says why"))?;
+            match &extras {
+                None => flow.scheduler.admit(&flow.home, submitter.shard),
+                Some(extras) => submitter.admit_with(extras, more),
+            }?;
+            Ok((flags | more, vetted))
+        });
+        match (admitted, grant) {
+            (Ok((flags, vetted)), Some(grant)) => {
+                let job = make(grant, vetted);
                 // SAFETY: the job lives for `'s`, which the flow's end is within, and its accesses are in `uses`, each
                 // with its rights, so the histories give every earlier task that conflicts. It has been admitted.
                 let draft = unsafe { graph.tasks.draft(Plan { label, priority, flops, flags }, job) };
@@ -156,12 +179,21 @@ impl<'f, 's, A: Access<'s>> TaskBuilder<'f, 's, A> {
                 id
             }
             (outcome, _grant) => {
-                let id = graph.launch_rejection(flow, label, outcome.expect_err("a binder that fails says why"));
+                let id = graph.launch_rejection(flow, label, outcome.err().expect("a binder that fails says why"));
                 submitter.dispatch(graph);
                 id
             }
         }
     }
+}
+
+/// A task that is being submitted, whose accesses are in the graph's `uses`.
+pub(super) struct Submission<'a> {
+    pub(super) submitter: &'a Submitter,
+    pub(super) graph: &'a mut Graph,
+    pub(super) label: &'a Label,
+    pub(super) flops: u64,
+    pub(super) tie: Option<WorkerId>,
 }
 
 impl Graph {

@@ -42,14 +42,17 @@ impl Submitter {
             outcome = outcome.and(settled).and(self.shared.report());
 
             let mut graph = self.graph.borrow_mut();
-            graph.leak_claimed();
-            if graph.data.is_empty() && graph.tasks.live() == 0 {
-                break;
-            } else if graph.tasks.live() == 0 {
-                let data = mem::replace(&mut graph.data, Tree::new());
-                drop(graph);
-                outcome = outcome.and(data.destroy());
+            if graph.tasks.live() > 0 {
+                continue;
             }
+            outcome = outcome.and(graph.data.let_go());
+            graph.leak_claimed();
+            if graph.data.is_empty() {
+                break;
+            }
+            let data = mem::replace(&mut graph.data, Tree::new());
+            drop(graph);
+            outcome = outcome.and(data.destroy());
         }
         self.ended.set(true);
         self.shared.scheduler.end_lease();

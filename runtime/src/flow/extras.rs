@@ -7,7 +7,10 @@ use super::{Submitter, builder::TaskId, event::Event, history::Graph};
 use crate::{
     Error, ErrorKind, WorkerId,
     schedule::domain::Domain,
-    task::{links::flag, slab::Draft},
+    task::{
+        links::flag::{self, Flags},
+        slab::Draft,
+    },
 };
 
 #[derive(Default)]
@@ -21,7 +24,7 @@ pub(super) struct Extras {
 
 impl Submitter {
     /// Checks a task's extras, and has its context count it.
-    pub(super) fn admit_with(&self, extras: &Extras) -> Result<(), Error> {
+    pub(super) fn admit_with(&self, extras: &Extras, flags: Flags) -> Result<(), Error> {
         let (scheduler, domain) = (&self.shared.scheduler, extras.context.as_ref().unwrap_or(&self.shared.home));
         if extras.tasks.iter().any(|task| task.flow != self.shared.id) {
             let fault = "comes after a task of another flow; order two flows with an Event";
@@ -30,6 +33,16 @@ impl Submitter {
         scheduler.check_own(domain).map_err(|error| error.prefixed("can't be placed:"))?;
         self.strays.update(|strays| strays || extras.context.is_some() || extras.tie.is_some());
         match extras.tie {
+            Some(worker)
+                if flags & flag::OFFER == 0
+                    && scheduler.check_worker(worker).is_ok()
+                    && scheduler.device_index(worker).is_some() =>
+            {
+                Err(Error::new(
+                    ErrorKind::Unrunnable,
+                    format!("is tied to {worker}, which is a device; give it a body for that"),
+                ))
+            }
             Some(worker) => scheduler.admit_tied(domain, self.shard, worker),
             None => scheduler.admit(domain, self.shard),
         }

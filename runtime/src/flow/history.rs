@@ -60,8 +60,8 @@ impl Rights {
 
 pub(crate) struct History {
     pub(super) rights: Rights,
-    /// What a task that names this node must be flagged with.
-    pub(super) flags: Flags,
+    /// What a task that names this node must be flagged with. They are among the low ones, to keep a node in one line.
+    flags: u16,
     /// The number of the last submission to name this node, which is even, plus one if that may write it.
     named: u32,
     /// What a reader must follow: the last writer, and whatever was inherited from other nodes since.
@@ -75,8 +75,21 @@ pub(crate) struct History {
 impl History {
     pub(crate) fn new(is_root: bool, is_declared: bool) -> Self {
         let rights = if is_root { Rights::Write } else { Rights::None };
-        let flags = if is_declared { flag::DECLARED } else { 0 };
+        let flags = if is_declared { flag::DECLARED as u16 } else { 0 };
         Self { rights, flags, named: 0, writer: Ticket::NONE, own_writer: Ticket::NONE, readers: Vec::new() }
+    }
+
+    #[inline(always)]
+    pub(super) fn flags(&self) -> Flags {
+        self.flags.into()
+    }
+
+    pub(crate) fn roams(&self) -> bool {
+        self.flags() & flag::ROAMS != 0
+    }
+
+    pub(crate) fn let_roam(&mut self) {
+        self.flags |= flag::ROAMS as u16;
     }
 
     pub(crate) fn clear(&mut self) {

@@ -22,6 +22,7 @@ use crate::{
         tree::NodeId,
     },
     error::Label,
+    platform::after,
     task::{
         block::{Job, Plan},
         slab::Ticket,
@@ -82,13 +83,13 @@ impl<'s> Flow<'s, '_> {
         mode: AccessMode,
         limit: Option<Duration>,
     ) -> Result<Held<'_, D>, Error> {
-        let submitter = &*self.submitter;
+        let (submitter, deadline) = (&*self.submitter, limit.and_then(after));
         let (claim, joins) = submitter.claim(datum.key, mode, limit.is_some())?;
         let record = submitter.graph.borrow().data.record(claim.node);
         submitter
             .wait(Awaited::Joins(joins), limit)
             .and_then(|()| submitter.shared.vouch_for(&record))
-            .and_then(|()| record.materialise().map_err(|error| error.prefixed("the submitter")))
+            .and_then(|()| record.open_by(mode, deadline).map_err(|error| error.prefixed("the submitter")))
             .inspect_err(|_| submitter.end_claim(claim.token()))?;
         // SAFETY: the key gives the type, the conflicting tasks are over, and the claim keeps out new ones and a release.
         Ok(unsafe { Held::new(record.view(), submitter, claim.token()) })

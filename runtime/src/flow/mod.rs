@@ -2,6 +2,7 @@
 //! that workers see.
 
 pub(crate) mod binder;
+pub(crate) mod bodies;
 pub(crate) mod builder;
 pub(crate) mod cancel;
 mod end;
@@ -79,7 +80,7 @@ pub(crate) struct Submitter {
     shared: Arc<Shared>,
     shard: Shard,
     spare_extras: Cell<Option<Box<Extras>>>,
-    /// Whether any task has named a context or a worker.
+    /// Whether any task has named a context or a worker, or may go to a device.
     strays: Cell<bool>,
     kinds: Kinds,
     helping: Cell<bool>,

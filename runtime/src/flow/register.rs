@@ -8,7 +8,7 @@ use super::{Flow, shared::Shared};
 use crate::{
     Datum, Error, ErrorKind, Handle, Kept, Matrix, MatrixBuf, ReadOnly, Split, Tiles,
     data::{
-        record::{Memory, Record, RecordBox},
+        record::{Memory, Record, RecordBox, Tenure},
         tree::Remains,
     },
     error::Label,
@@ -139,7 +139,8 @@ impl<'s> Flow<'s, '_> {
     }
 
     /// Says that no later task needs a datum, without waiting. Its handles and its parts' are stale from now on. After
-    /// its last task, an owned or declared datum is dropped, and a kept one is free for other flows.
+    /// its last task, an owned or declared datum is dropped, a borrowed one leaves the devices, and a kept one is free
+    /// for other flows.
     #[track_caller]
     pub fn release<D: ?Sized, P>(&self, datum: Handle<'s, D, P>) -> Result<(), Error> {
         let mut graph = self.submitter.graph.borrow_mut();
@@ -166,13 +167,13 @@ impl<'s> Flow<'s, '_> {
     #[track_caller]
     fn borrowed<D: Datum + ?Sized + 's, P>(&self, datum: NonNull<D>) -> Handle<'s, D, P> {
         // SAFETY: the callers borrow it for `'s`, which the flow's end is within.
-        self.present(unsafe { Memory::new::<D::Element>(D::__region(datum), None) })
+        self.present((unsafe { Memory::new::<D::Element>(D::__region(datum), None) }, Tenure::Borrowed))
     }
 
     #[track_caller]
     fn owning<D: Datum + ?Sized + 's>(&self, buffer: MatrixBuf<D::Element>) -> Handle<'s, D> {
         // SAFETY: the elements live for `'s`, which the flow's end is within.
-        self.present(unsafe { Memory::owning(buffer) })
+        self.present((unsafe { Memory::owning(buffer) }, Tenure::Owned))
     }
 
     #[track_caller]
@@ -184,12 +185,12 @@ impl<'s> Flow<'s, '_> {
         // SAFETY: the elements live for `'s`, which the flow's end is within.
         let initialiser = Box::new(|| make().map(|buffer| unsafe { Memory::owning(buffer) }));
         // SAFETY: so does the initialiser, and the callers make a buffer of this shape.
-        self.plant(unsafe { RecordBox::declared(shape, initialiser, Location::caller()) })
+        self.plant(unsafe { RecordBox::declared(shape, size_of::<D::Element>(), initialiser, Location::caller()) })
     }
 
     #[track_caller]
-    fn present<D: ?Sized, P>(&self, memory: Memory) -> Handle<'s, D, P> {
-        self.plant(RecordBox::present(memory, Location::caller()))
+    fn present<D: ?Sized, P>(&self, (memory, tenure): (Memory, Tenure)) -> Handle<'s, D, P> {
+        self.plant(RecordBox::present(memory, tenure, Location::caller()))
     }
 
     #[track_caller]
@@ -202,8 +203,10 @@ struct Release(Option<Remains>);
 
 impl Job for Release {
     unsafe fn run(&mut self, flow: &Shared, _worker: WorkerId) -> Result<(), Error> {
-        self.0.take().into_iter().for_each(|remains| flow.forget(&remains.root));
-        Ok(())
+        self.0.take().map_or(Ok(()), |remains| {
+            flow.forget(&remains.root);
+            remains.root.let_go().map_err(|error| error.prefixed("found that"))
+        })
     }
 
     fn touches(&self, _visit: &mut dyn FnMut(&Record, AccessMode)) {}

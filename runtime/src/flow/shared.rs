@@ -13,7 +13,7 @@ use crossbeam_utils::CachePadded;
 use super::{event::Gates, trouble::Trouble, turns::Turns};
 use crate::{
     platform::Mutex,
-    schedule::{Scheduler, Seat, bell::Bell, domain::Domain},
+    schedule::{Scheduler, Seat, bell::Bell, domain::Domain, running},
     task::retired::Returns,
 };
 
@@ -33,6 +33,8 @@ pub struct Shared {
     /// It is nested, and was opened when many tasks were waiting, each on a thread. So its tasks go past any policy, and
     /// before those of flows that are less deeply nested, which makes a recursion go depth first.
     pub(crate) is_pressing: bool,
+    /// It is nested in a device's body, so that device can't run its tasks.
+    pub(super) is_under_device: bool,
     /// How many flows it is nested in.
     pub(crate) depth: u64,
     /// The flow of the task that opened this one as a scope, and the id of that task's context.
@@ -56,6 +58,7 @@ impl Shared {
             // All the workers together keep back a quarter of the window at most.
             batch: (scheduler.settings.window / (4 * scheduler.settings.workers)).clamp(1, BATCH),
             is_pressing: parent.is_some() && scheduler.is_short_of_spares(),
+            is_under_device: parent.as_ref().is_some_and(|(parent, _)| parent.is_under_device || running::is_device()),
             depth: parent.as_ref().map_or(0, |(parent, _)| parent.depth + 1),
             scheduler,
             home,

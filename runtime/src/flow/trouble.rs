@@ -118,7 +118,7 @@ impl Shared {
     }
 
     /// Whether a datum holds what the program says that it should.
-    pub(super) fn vouch_for(&self, record: &Record) -> Result<(), Error> {
+    pub(crate) fn vouch_for(&self, record: &Record) -> Result<(), Error> {
         if self.is_calm() {
             return Ok(());
         }

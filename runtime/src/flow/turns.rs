@@ -45,7 +45,7 @@ impl Turns {
             while !busy.contains_key(&datum)
                 && let Some((task, data)) = queue.pop_front()
             {
-                let is_obstructed = task.flow().scheduler.obstacle(task.domain(), task.tie()).is_some();
+                let is_obstructed = task.flow().scheduler.obstacle_to(task.domain(), task.whereabouts()).is_some();
                 next.extend(if is_obstructed { Some(task) } else { attempt(busy, task, data) });
             }
             if let Some(newcomers) = busy.get_mut(&datum) {

@@ -55,6 +55,12 @@ impl fmt::Display for Move {
     }
 }
 
+impl Debt {
+    pub(super) fn is_owed(&self) -> bool {
+        self.creditor.domain.peers(self.worker).is_empty()
+    }
+}
+
 /// What keeps workers from going back and forth.
 #[derive(Default)]
 pub(super) struct Damper {
@@ -64,7 +70,7 @@ pub(super) struct Damper {
     pub(super) debts: Vec<Debt>,
 }
 
-/// The last worker of a context, and where it went.
+/// The last core or the last device of a context, and where it went.
 pub(super) struct Debt {
     pub(super) worker: WorkerId,
     pub(super) creditor: Context,
@@ -130,7 +136,8 @@ impl<'a> Review<'a> {
             && taker.workers.len() < most.max
             && !least.fixed.contains(&worker)
             && !from.domain.tally.has_ties(worker)
-            && (self.mark.is_some() || self.damper.allows(worker, self.watch.period, taker.workers.is_empty()))
+            && (self.mark.is_some()
+                || self.damper.allows(worker, self.watch.period, to.domain.peers(worker).is_empty()))
     }
 
     /// Moves a worker and logs the reason, if the [rules](Self::can_move) allow it. Returns whether they did.
@@ -140,7 +147,7 @@ impl<'a> Review<'a> {
             return false;
         }
         self.damper.note(worker, self.watch.period);
-        if from.domain.members.is_empty() {
+        if from.domain.peers(worker).is_empty() {
             self.damper.debts.push(Debt { worker, creditor: from.clone(), debtor: to.clone() });
         }
         for load in &mut self.loads {
@@ -154,9 +161,28 @@ impl<'a> Review<'a> {
     }
 
     /// The worker that `from` would miss least, of those that can be moved: the one that has been idle for longest.
+    ///
+    /// A device counts only if `to` has a ready task that it can run, and a core doesn't if `to` has ready tasks for devices
+    /// alone.
     pub fn spare_worker(&self, from: &Context, to: &Context) -> Option<WorkerId> {
+        self.spare_among(from, to, |_| true)
+    }
+
+    pub(super) fn spare_among(
+        &self,
+        from: &Context,
+        to: &Context,
+        suits: impl Fn(WorkerId) -> bool,
+    ) -> Option<WorkerId> {
+        let (scheduler, domain) = (to.scheduler(), &to.domain);
+        let is_of_use = |worker| match scheduler.device_index(worker) {
+            Some(_) => scheduler.has_work_for(domain, worker),
+            None => !domain.has_offers_off_cores() || scheduler.has_work_for(domain, worker),
+        };
         let workers = self.loads.iter().filter(|load| load.context == *from).flat_map(|load| &load.workers);
-        workers.copied().filter(|&worker| self.can_move(worker, from, to)).max_by_key(|&worker| self.idle_for(worker))
+        let movable =
+            workers.copied().filter(|&worker| self.can_move(worker, from, to) && suits(worker) && is_of_use(worker));
+        movable.max_by_key(|&worker| self.idle_for(worker))
     }
 }
 

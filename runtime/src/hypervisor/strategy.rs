@@ -40,7 +40,7 @@ impl<F: FnMut(&mut Review<'_>) + Send + 'static> Strategy for F {
 /// Moves a worker that has nothing to do to the context with the longest backlog for each of its workers.
 ///
 /// A context that has ready tasks and no workers needn't wait for one to be idle: it takes one from the context that has
-/// most, if that has several.
+/// most, if that has several. Cores and devices are counted apart, and each goes only where there are tasks for it.
 #[derive(Clone, Debug)]
 pub struct Idle {
     patience: Duration,
@@ -61,10 +61,7 @@ impl Default for Idle {
 
 impl Strategy for Idle {
     fn review(&mut self, review: &mut Review<'_>) {
-        // A context whose own workers aren't all busy has no use for more.
-        let is_busy = |load: &&Load| load.workers.iter().all(|&worker| review.idle_for(worker).is_none());
-        let mut needs: Vec<_> =
-            review.loads().iter().filter(is_busy).map(|load| (load.context.clone(), load.ready)).collect();
+        let mut needs: Vec<_> = review.loads().iter().map(|load| (load.context.clone(), load.ready)).collect();
         loop {
             let size = |context: &Context| {
                 review.loads().iter().find(|load| load.context == *context).map(|load| load.workers.len())
@@ -82,9 +79,11 @@ impl Strategy for Idle {
 
 impl Idle {
     fn give_idle_worker(&self, review: &mut Review<'_>, to: &Context, backlog: u64) -> bool {
+        // A context whose own workers of one sort aren't all busy has no use for more.
+        let is_wanted = |worker| to.domain.peers(worker).iter().all(|peer| review.idle_for(peer).is_none());
         let offers =
             review.loads().iter().filter(|load| load.ready == 0 || load.workers.len() > 1).filter_map(|load| {
-                let worker = review.spare_worker(&load.context, to)?;
+                let worker = review.spare_among(&load.context, to, is_wanted)?;
                 Some((review.idle_for(worker).filter(|&idle| idle >= self.patience)?, worker, load.context.clone()))
             });
         offers.max_by_key(|&(idle, ..)| idle).is_some_and(|(idle, worker, from)| {
@@ -94,10 +93,12 @@ impl Idle {
 }
 
 fn rescue(review: &mut Review<'_>, to: &Context, backlog: u64) -> bool {
-    let is_starved = review.loads().iter().any(|load| load.context == *to && load.workers.is_empty());
-    let givers = review.loads().iter().filter(|load| is_starved && load.workers.len() > 1);
-    let offers = givers
-        .filter_map(|load| Some((load.workers.len(), review.spare_worker(&load.context, to)?, load.context.clone())));
+    let offers = review.loads().iter().filter_map(|load| {
+        let size = |context: &Context, worker| context.domain.peers(worker).iter().count();
+        let worker =
+            review.spare_among(&load.context, to, |worker| size(to, worker) == 0 && size(&load.context, worker) > 1)?;
+        Some((size(&load.context, worker), worker, load.context.clone()))
+    });
     offers.min_by_key(|&(size, ..)| Reverse(size)).is_some_and(|(_, worker, from)| {
         review.move_worker(worker, &from, to, format!("no workers for a backlog of {backlog}"))
     })

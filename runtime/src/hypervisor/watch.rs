@@ -48,6 +48,8 @@ pub(super) struct Managed {
 #[derive(Default)]
 struct Meter {
     popped_at: AtomicU64,
+    /// For a device, the tasks that it has popped and not finished.
+    in_flight: AtomicU64,
     busy: AtomicU64,
     flops: AtomicU64,
 }
@@ -58,7 +60,7 @@ impl Managed {
             let message = format!("context {:?} is managed already; give it to one hypervisor, once", context.name());
             return Err(Error::new(ErrorKind::InUse, message));
         }
-        let meters = (0..context.runtime().workers()).map(|_| CachePadded::default()).collect();
+        let meters = (0..context.scheduler().settings.seats()).map(|_| CachePadded::default()).collect();
         Ok(Self { context, limits, remaining: AtomicU64::new(0), meters })
     }
 
@@ -204,7 +206,7 @@ impl Watch {
         // A worker that went with a deleted context is beyond any strategy's reach.
         let is_lost =
             |worker| self.contexts.iter().all(|other| !other.context.workers().unwrap_or_default().contains(&worker));
-        damper.debts.retain(|debt| debt.creditor.domain.members.is_empty());
+        damper.debts.retain(Debt::is_owed);
         damper.debts.extract_if(.., |debt| is_lost(debt.worker)).for_each(|debt| self.repay(debt));
 
         let loads = self.contexts.iter().zip(paces).filter_map(|(managed, pace)| managed.load(pace)).collect();
@@ -212,7 +214,7 @@ impl Watch {
         let outcome = catch(|| reviewer.review(&mut review));
 
         // A task is heard of just before it is queued, so one that is unfinished may become ready with no further event.
-        let is_starved = |load: &Load| load.unfinished > 0 && load.workers.is_empty();
+        let is_starved = |load: &Load| load.unfinished > 0 && load.context.domain.members.is_empty();
         let has_idlers = |load: &Load| load.workers.iter().any(|&worker| review.idle_for(worker).is_some());
         self.is_uneven.store(review.loads().iter().any(|load| is_starved(load) || has_idlers(load)), Relaxed);
         let is_pending = review.loads().iter().any(|load| is_starved(load) || load.ready > 0);
@@ -238,7 +240,7 @@ impl Watch {
 
     fn retire(&self, strategy: &mut Option<Box<dyn Strategy>>, damper: &mut Damper) {
         drop_quietly(strategy.take());
-        damper.debts.drain(..).filter(|debt| debt.creditor.domain.members.is_empty()).for_each(|debt| self.repay(debt));
+        damper.debts.drain(..).filter(Debt::is_owed).for_each(|debt| self.repay(debt));
     }
 
     /// Gives an emptied context its last worker back, without which it would never run another task. It shares the worker
@@ -247,7 +249,8 @@ impl Watch {
         let can_spare = |other: &&Managed| {
             let workers = other.context.workers().unwrap_or_default();
             workers.contains(&worker)
-                && workers.len() > other.limits.min.max(1)
+                && workers.len() > other.limits.min
+                && other.context.domain.peers(worker).iter().count() > 1
                 && !other.limits.fixed.contains(&worker)
         };
         let shift = |from: Option<&Context>| {
@@ -311,13 +314,19 @@ impl Observer for Probe {
 
     fn popped(&self, worker: WorkerId, _task: &TaskInfo) {
         let Some(watch) = self.watch.upgrade() else { return };
-        watch.contexts[self.index].meters[worker.index()].popped_at.store(watch.nanos(), Relaxed);
+        let managed = &watch.contexts[self.index];
+        let meter = &managed.meters[worker.index()];
+        // A device starts on a task when it is done with the one before.
+        if managed.context.scheduler().device_index(worker).is_none() || meter.in_flight.fetch_add(1, Relaxed) == 0 {
+            meter.popped_at.store(watch.nanos(), Relaxed);
+        }
     }
 
     fn finished(&self, worker: WorkerId, task: &TaskInfo) {
         let Some(watch) = self.watch.upgrade() else { return };
         let (managed, now) = (&watch.contexts[self.index], watch.nanos());
         let meter = &managed.meters[worker.index()];
+        meter.in_flight.store(meter.in_flight.load(Relaxed).saturating_sub(1), Relaxed);
         // A task that waited is charged from the end of the last one that ran inside it.
         meter.busy.fetch_add(now.saturating_sub(meter.popped_at.swap(now, Relaxed)), Relaxed);
         if task.flops() > 0 {

@@ -16,6 +16,8 @@ use crate::{Error, ErrorKind, WorkerId, schedule::topology::Topology, settings::
 
 /// A policy that comes with the runtime. It parses from the name that it prints.
 ///
+/// Between the cores and the devices, `shuffle` chooses at random, and those that have no models take the shortest queue.
+///
 /// ```
 /// use tasklane::policy::Builtin;
 ///
@@ -25,9 +27,12 @@ use crate::{Error, ErrorKind, WorkerId, schedule::topology::Topology, settings::
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Builtin {
+    /// `earliest-finish`: a task with [several bodies](crate::Bodies) goes to the cores or the device that would finish it
+    /// first, counting its copies and the queued work of at least its priority. Otherwise it is `work-stealing`.
+    #[default]
+    EarliestFinish,
     /// `work-stealing`: a task stays with the worker that made it ready, and an idle worker steals from the nearest.
     /// Priorities are followed closely, but not strictly. It is by far the cheapest.
-    #[default]
     WorkStealing,
     /// `central`: one queue, in the order in which tasks became ready. Priorities are ignored.
     Central,
@@ -40,9 +45,16 @@ pub enum Builtin {
     },
 }
 
+impl Builtin {
+    pub(crate) fn steals(self) -> bool {
+        matches!(self, Self::EarliestFinish | Self::WorkStealing)
+    }
+}
+
 impl fmt::Display for Builtin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
+            Self::EarliestFinish => f.write_str("earliest-finish"),
             Self::WorkStealing => f.write_str("work-stealing"),
             Self::Central => f.write_str("central"),
             Self::Priority => f.write_str("priority"),
@@ -56,6 +68,7 @@ impl FromStr for Builtin {
 
     fn from_str(name: &str) -> Result<Self, Error> {
         let known = match name.trim().to_ascii_lowercase().as_str() {
+            "earliest-finish" => Some(Self::EarliestFinish),
             "work-stealing" => Some(Self::WorkStealing),
             "central" => Some(Self::Central),
             "priority" => Some(Self::Priority),
@@ -63,7 +76,8 @@ impl FromStr for Builtin {
             other => other.strip_prefix("shuffle:").and_then(|seed| Some(Self::Shuffle { seed: seed.parse().ok()? })),
         };
         known.ok_or_else(|| {
-            let cure = "give work-stealing, central, priority, shuffle, or shuffle:SEED with a whole number";
+            let cure =
+                "give earliest-finish, work-stealing, central, priority, shuffle, or shuffle:SEED with a whole number";
             Error::new(ErrorKind::InvalidArgument, format!("there is no policy {name:?}; {cure}"))
         })
     }
@@ -71,7 +85,8 @@ impl FromStr for Builtin {
 
 /// A policy of your own. The runtime calls it from one thread at a time, so it needs no locks.
 ///
-/// It gets the ready tasks that aren't tied to a worker. Once a worker has been given none, that worker asks again
+/// It sees the context's CPU workers, and gets the ready tasks that are for them and aren't tied to one. Those that go to
+/// devices are chosen by [earliest finish](Builtin::EarliestFinish). Once a worker has been given none, that worker asks again
 /// only after a push, a change of members, or a pop that gave a task.
 ///
 /// A mistake here can't break memory safety. A token that is dropped fails its task, and a panic fails all the tasks

@@ -134,7 +134,9 @@ impl Backlog {
         let (flow, lanes) = (task.flow().id, &mut *self.lanes.lock());
         lanes.arrivals += 1;
         let (priority, rank) = match self.order {
-            Builtin::WorkStealing | Builtin::Priority => (Reverse(task.priority()), lanes.arrivals),
+            Builtin::EarliestFinish | Builtin::WorkStealing | Builtin::Priority => {
+                (Reverse(task.priority()), lanes.arrivals)
+            }
             Builtin::Central => (Reverse(0), lanes.arrivals),
             Builtin::Shuffle { seed } => (Reverse(0), draw(seed, task.identity().sequence)),
         };
@@ -158,7 +160,10 @@ impl Backlog {
         };
         let most = if relaxed { lane.tasks.len().div_ceil(2).min(BATCH) } else { 1 };
         while let Some(Reverse(Entry((Reverse(next), _), task))) = lane.tasks.peek() {
-            let plain = batch.first().is_none_or(|first| first.priority() == 0 && *next == 0);
+            // An offer stays here, where a replan can find it.
+            let plain = batch
+                .first()
+                .is_none_or(|first| first.priority() == 0 && *next == 0 && !first.is_offer() && !task.is_offer());
             if *next < priority || !plain || batch.len() == most || !(filter.wanted)(task) {
                 break;
             }
@@ -169,6 +174,22 @@ impl Backlog {
             self.relist(lanes, flow);
         }
         batch
+    }
+
+    /// Takes every task that passes the test.
+    pub(super) fn extract(&self, test: impl Fn(&Ready) -> bool) -> Vec<Ready> {
+        let (mut taken, lanes) = (Vec::new(), &mut *self.lanes.lock());
+        let has_any = |lane: &Lane| lane.tasks.iter().any(|entry| test(&entry.0.1));
+        let flows: Vec<_> = lanes.flows.iter().filter(|(_, lane)| has_any(lane)).map(|(&flow, _)| flow).collect();
+        for flow in flows {
+            let tasks = &mut lanes.flows.get_mut(&flow).expect("it was found just now").tasks;
+            let mut entries = std::mem::take(tasks).into_vec();
+            taken.extend(entries.extract_if(.., |entry| test(&entry.0.1)).map(|Reverse(Entry(_, task))| task));
+            *tasks = entries.into();
+            self.relist(lanes, flow);
+        }
+        self.len.store(self.len() - taken.len(), Relaxed);
+        taken
     }
 
     /// Whether any task here passes the test.
@@ -200,6 +221,6 @@ impl Backlog {
 }
 
 /// A task's place in a shuffle. It depends on nothing but the seed and the order of submission.
-fn draw(seed: u64, sequence: u64) -> u64 {
+pub(super) fn draw(seed: u64, sequence: u64) -> u64 {
     fastrand::Rng::with_seed(fastrand::Rng::with_seed(seed).u64(..) ^ sequence).u64(..)
 }

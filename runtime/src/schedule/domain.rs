@@ -21,6 +21,7 @@ use tasklane_core::WorkerId;
 use super::{
     backlog::{Backlog, Filter},
     bell::Bell,
+    place::Board,
     queues::Queues,
     tally::Tally,
 };
@@ -30,6 +31,7 @@ use crate::{
     flow::shared::Shared,
     platform::Mutex,
     policy::{Builtin, host::Host},
+    settings::Settings,
     task::ready::Ready,
 };
 
@@ -41,7 +43,11 @@ const ENDED: u8 = 8;
 
 pub(crate) struct Domain {
     state: AtomicU8,
+    /// Its cores. Its devices are apart, since only offers concern them.
     pub(crate) members: WorkerSet,
+    pub(crate) devices: WorkerSet,
+    /// The number of the runtime's first device.
+    first_device: usize,
     pub(super) queues: Queues,
     pub(crate) tally: Tally,
     /// The user's policy, if it has one.
@@ -78,14 +84,25 @@ impl AsRef<WorkerSet> for Domain {
 }
 
 impl Domain {
-    /// With a `host`, the `order` is for the tasks that don't go through the user's policy.
-    pub(super) fn new(scheduler: u64, workers: usize, name: String, order: Builtin, host: Option<Host>) -> Arc<Self> {
+    pub(super) fn new(
+        scheduler: u64,
+        settings: &Settings,
+        name: String,
+        policy: Builtin,
+        host: Option<Host>,
+    ) -> Arc<Self> {
         static IDS: AtomicU64 = AtomicU64::new(0);
+        // With a host, the order is for the tasks that don't go through the user's policy.
+        let usual = if policy.steals() { Builtin::WorkStealing } else { policy };
+        let order = if host.is_some() { Builtin::Priority } else { usual };
+        let board = (settings.devices > 0).then(|| Box::new(Board::new(settings.devices, policy)));
         Arc::new(Self {
             state: AtomicU8::new(if order == Builtin::WorkStealing { 0 } else { NO_STEALING }),
             members: WorkerSet::new(),
-            queues: Queues::new(workers, order),
-            tally: Tally::new(workers),
+            devices: WorkerSet::new(),
+            first_device: settings.workers,
+            queues: Queues::new(settings.workers, order, board),
+            tally: Tally::new(settings.seats()),
             host,
             order,
             id: IDS.fetch_add(1, Relaxed),
@@ -96,6 +113,16 @@ impl Domain {
             idle_base: AtomicI64::new(0),
             watch: Default::default(),
         })
+    }
+
+    /// Its members of this worker's sort: its cores, or its devices.
+    pub(crate) fn peers(&self, worker: WorkerId) -> &WorkerSet {
+        if worker.index() < self.first_device { &self.members } else { &self.devices }
+    }
+
+    /// Its members of both sorts, by rising number.
+    pub(crate) fn workers(&self) -> impl Iterator<Item = WorkerId> {
+        self.members.iter().chain(self.devices.iter())
     }
 
     #[inline]
@@ -162,6 +189,11 @@ impl Domain {
     pub(super) fn orphans(&self) -> Option<&Backlog> {
         let is_orphaned = |&(worker, _): &(WorkerId, _)| self.has_ended() || !self.members.contains(worker);
         self.is_closed().then(|| self.queues.all_tied().find(is_orphaned))?.map(|(_, tied)| tied)
+    }
+
+    /// Whether any tasks are queued for its devices, or for want of one.
+    pub(crate) fn has_offers_off_cores(&self) -> bool {
+        self.queues.board.iter().flat_map(|board| board.backlogs()).any(Backlog::has_tasks)
     }
 
     /// How many tasks are queued.

@@ -25,6 +25,7 @@ use crate::{
     Deletion, Error, ErrorKind,
     error::Tasks,
     platform::{after, now},
+    task::{block::Berth, ready::Ready},
 };
 
 impl Scheduler {
@@ -69,7 +70,9 @@ impl Scheduler {
 
     /// The error for a wait that this very thread keeps from ending.
     fn self_inflicted(&self, domain: &Domain) -> Option<Error> {
-        let is_lent = |tie| self.obstacle(domain, tie) == Some(Obstacle::Lent);
+        let needs_cores =
+            || domain.devices.is_empty() || domain.queues.backlogs().any(|backlog| backlog.any(is_for_cores));
+        let is_lent = |tie| self.obstacle(domain, tie) == Some(Obstacle::Lent) && needs_cores();
         let cause = if self.is_paused_by_this_thread() {
             "paused the runtime; resume it first"
         } else if is_lent(None) || self.workers().any(|worker| domain.tally.has_ties(worker) && is_lent(Some(worker))) {
@@ -100,14 +103,17 @@ impl Scheduler {
     pub(crate) fn delete(&self, domain: &Domain, deletion: Deletion, inheritor: &Domain) -> Result<(), Error> {
         self.close(domain, deletion, inheritor)?;
         // It can fail only for tasks that raced with the closing, and those are cancelled instead.
-        if deletion == Deletion::Drain && !domain.members.is_empty() {
+        if deletion == Deletion::Drain && domain.workers().next().is_some() {
+            // Offers that no member can run are cancelled now.
+            self.registry.note_change();
+            self.replan(domain);
             self.look_back_in([domain]);
             _ = self.await_domain(domain, None);
         }
 
         let listed = self.registry.lock();
         let (heir, now) = (if inheritor.is_closed() { &*self.default } else { inheritor }, self.idleness.now());
-        domain.members.iter().for_each(|worker| _ = self.enrol(heir, worker, now));
+        domain.workers().for_each(|worker| _ = self.enrol(heir, worker, now));
         domain.end(self.workers());
         self.registry.note_change();
         drop(listed);
@@ -131,7 +137,7 @@ impl Scheduler {
             } else if deletion == Deletion::Drain && domain.tally.unfinished() > 0 {
                 check_outside(domain)?;
                 blocked.map_or(Ok(()), Err)?;
-                if domain.members.is_empty() {
+                if domain.members.is_empty() && (domain.devices.is_empty() || domain.queues.any_work()) {
                     return refuse(
                         ErrorKind::Deadlock,
                         "it has no workers to drain its tasks; add one, or cancel them",
@@ -142,6 +148,10 @@ impl Scheduler {
             Ok(())
         })?
     }
+}
+
+fn is_for_cores(task: &Ready) -> bool {
+    task.whereabouts().berth == Berth::Cores
 }
 
 fn check_outside(domain: &Domain) -> Result<(), Error> {

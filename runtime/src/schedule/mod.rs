@@ -6,6 +6,9 @@
 //!
 //! Each context is a [`domain`], with its own members and [`queues`]. The [`registry`] lists them and moves workers, and
 //! a seat's [`desk`] says which of them it is serving.
+//!
+//! Devices are workers too, but have no seats. A task that may go to one is [`place`]d by the [`load`] that each has, and
+//! the device's thread gets it through an [`outpost`].
 
 mod affinity;
 mod backlog;
@@ -15,9 +18,12 @@ pub(crate) mod domain;
 mod ending;
 pub(crate) mod guest;
 mod idle;
+pub(crate) mod load;
 mod loan;
 pub(crate) mod obstacle;
+pub(crate) mod outpost;
 mod patience;
+mod place;
 mod pool;
 mod queues;
 pub(crate) mod registry;
@@ -51,7 +57,7 @@ use tasklane_core::WorkerId;
 use threads::Threads;
 use topology::Topology;
 
-use crate::{platform::Mutex, runtime::WeakRuntime, settings::Settings};
+use crate::{offload::fleet::Fleet, platform::Mutex, runtime::WeakRuntime, settings::Settings};
 
 /// The right to run tasks as one worker.
 pub(crate) type Seat = Box<Desk>;
@@ -63,6 +69,7 @@ pub(crate) struct Scheduler {
     this: Weak<Self>,
     pub(crate) runtime: WeakRuntime,
     pub(crate) default: Arc<Domain>,
+    pub(crate) fleet: Fleet,
     registry: Registry,
     house: OnceLock<Arc<Domain>>,
     pool: Pool<Seat>,
@@ -77,10 +84,11 @@ pub(crate) struct Scheduler {
 }
 
 impl Scheduler {
-    pub(crate) fn new(settings: Settings, runtime: WeakRuntime) -> Arc<Self> {
+    pub(crate) fn new(settings: Settings, fleet: Fleet, runtime: WeakRuntime) -> Arc<Self> {
         static IDS: AtomicU64 = AtomicU64::new(0);
         let (id, (topology, cpus)) = (IDS.fetch_add(1, Relaxed), topology::discover(settings.workers));
-        let default = Domain::new(id, settings.workers, "default".into(), settings.policy, None);
+        let default = Domain::new(id, &settings, "default".into(), settings.policy, None);
+        fleet.stations.iter().for_each(|station| _ = default.devices.insert(station.node.worker));
         let seats = (0..settings.workers as u16).map(WorkerId::new).map(|worker| {
             _ = default.members.insert(worker);
             Box::new(Desk::new(worker, topology.iter_from(worker).skip(1).collect(), &default))
@@ -93,9 +101,10 @@ impl Scheduler {
             runtime,
             registry: Registry::new(&default),
             default,
+            fleet,
             house: OnceLock::new(),
             pool,
-            idleness: IdleClocks::new(settings.workers),
+            idleness: IdleClocks::new(settings.seats()),
             lending: Lending::new(settings.workers),
             threads: Threads::default(),
             topology,
@@ -104,6 +113,12 @@ impl Scheduler {
         })
     }
 
+    /// Which of the devices a worker is, if it is beyond the cores.
+    pub(crate) fn device_index(&self, worker: WorkerId) -> Option<usize> {
+        worker.index().checked_sub(self.settings.workers)
+    }
+
+    /// The cores.
     pub(crate) fn workers(&self) -> impl Iterator<Item = WorkerId> + use<> {
         (0..self.settings.workers as u16).map(WorkerId::new)
     }
@@ -179,6 +194,7 @@ impl Scheduler {
         }
         self.pool.set_paused(!pausers.is_empty());
         drop(pausers);
+        self.fleet.ring();
         self.look_back();
     }
 

@@ -7,7 +7,10 @@ use tasklane_core::WorkerId;
 use super::{Scheduler, domain::Domain, loan, running, waiter::Goal};
 use crate::{
     flow::shared::Shared,
-    task::{block::Whereabouts, retired::Retired},
+    task::{
+        block::{Berth, Whereabouts},
+        retired::Retired,
+    },
 };
 
 /// How often a waiter looks again when an obstacle means that no worker may wake it.
@@ -17,6 +20,8 @@ pub(crate) const POLL: Duration = Duration::from_millis(1);
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Obstacle {
     NoWorkers,
+    NoCores,
+    NoneAble,
     TiedToAbsentee(WorkerId),
     /// By the thread that asks.
     Lent,
@@ -28,6 +33,8 @@ impl fmt::Display for Obstacle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::NoWorkers => f.write_str("the context has no workers"),
+            Self::NoCores => f.write_str("the context has only devices"),
+            Self::NoneAble => f.write_str("none of the context's workers has a body for it"),
             Self::TiedToAbsentee(worker) => write!(f, "{worker} has left the context while a task is tied to it"),
             Self::Lent => f.write_str("this thread has lent the context's workers"),
             Self::Policy => f.write_str("the context's policy is holding tasks back"),
@@ -36,11 +43,22 @@ impl fmt::Display for Obstacle {
 }
 
 impl Scheduler {
+    /// What holds back one task of this domain.
+    pub(crate) fn obstacle_to(&self, domain: &Domain, task: Whereabouts) -> Option<Obstacle> {
+        match task.berth {
+            Berth::Cores => self.obstacle(domain, task.tie),
+            Berth::Device => None,
+            Berth::Stranded => Some(task.tie.map_or(Obstacle::NoneAble, Obstacle::TiedToAbsentee)),
+        }
+    }
+
+    /// What would hold back a task for the cores.
     pub(crate) fn obstacle(&self, domain: &Domain, tie: Option<WorkerId>) -> Option<Obstacle> {
         let members = || domain.members.iter_within(self.settings.workers);
         let mut able = members().filter(|&worker| domain.has_ended() || tie.is_none_or(|tie| tie == worker)).peekable();
         if able.peek().is_none() {
-            Some(tie.map_or(Obstacle::NoWorkers, Obstacle::TiedToAbsentee))
+            let lack = if domain.devices.is_empty() { Obstacle::NoWorkers } else { Obstacle::NoCores };
+            Some(tie.map_or(lack, Obstacle::TiedToAbsentee))
         } else if able.all(|worker| loan::includes(self, worker)) {
             Some(Obstacle::Lent)
         } else {
@@ -54,7 +72,7 @@ impl Scheduler {
         let listed = self.registry.listed();
         move |task| {
             let domain = listed.iter().find(|domain| ptr::eq(Arc::as_ptr(domain), task.domain))?;
-            Some((self.obstacle(domain, task.tie)?, domain.clone()))
+            Some((self.obstacle_to(domain, task)?, domain.clone()))
         }
     }
 

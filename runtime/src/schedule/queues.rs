@@ -6,7 +6,10 @@ use crossbeam_deque::{Steal, Stealer, Worker};
 use tasklane_collections::WorkerSet;
 use tasklane_core::WorkerId;
 
-use super::backlog::{Backlog, Filter};
+use super::{
+    backlog::{Backlog, Filter},
+    place::Board,
+};
 use crate::{
     platform::atomic::{AtomicBool, Ordering::Relaxed},
     policy::Builtin,
@@ -42,11 +45,14 @@ pub(super) struct Queues {
     /// The tasks that are tied to each worker.
     tied: Box<[OnceLock<Box<Backlog>>]>,
     ever_tied: AtomicBool,
+    /// Only in a runtime with devices.
+    pub(super) board: Option<Box<Board>>,
 }
 
 impl Queues {
-    pub(super) fn new(workers: usize, order: Builtin) -> Self {
+    pub(super) fn new(workers: usize, order: Builtin, board: Option<Box<Board>>) -> Self {
         Self {
+            board,
             backlog: Backlog::new(order),
             stealers: (0..workers).map(|_| OnceLock::new()).collect(),
             stocked: WorkerSet::new(),
@@ -110,7 +116,10 @@ impl Queues {
     }
 
     pub(super) fn backlogs(&self) -> impl Iterator<Item = &Backlog> {
-        self.all_tied().map(|(_, tied)| tied).chain([&self.backlog])
+        self.all_tied()
+            .map(|(_, tied)| tied)
+            .chain([&self.backlog])
+            .chain(self.board.iter().flat_map(|board| board.backlogs()))
     }
 
     #[inline]

@@ -116,7 +116,7 @@ impl Scheduler {
     }
 
     pub(crate) fn check_worker(&self, worker: WorkerId) -> Result<(), Error> {
-        let last = self.settings.workers - 1;
+        let last = self.settings.seats() - 1;
         if worker.index() <= last {
             return Ok(());
         }
@@ -138,9 +138,9 @@ impl Scheduler {
         workers.iter().try_for_each(|&worker| self.check_worker(worker))?;
         let (order, host) = match policy {
             Choice::Builtin(order) => (order, None),
-            Choice::Own(make) => (Builtin::Priority, Some(make(&self.topology))),
+            Choice::Own(make) => (Builtin::EarliestFinish, Some(make(&self.topology))),
         };
-        let domain = Domain::new(self.id, self.settings.workers, name, order, host);
+        let domain = Domain::new(self.id, &self.settings, name, order, host);
         let mut listed = self.registry.lock();
         if listed.iter().filter(|other| !other.is_closed()).count() == MAX_CONTEXTS {
             let message = format!("a runtime has at most {MAX_CONTEXTS} contexts at once; delete one first");
@@ -158,7 +158,7 @@ impl Scheduler {
     /// like a deleted context that is never forgotten.
     pub(super) fn house(&self) -> &Arc<Domain> {
         self.house.get_or_init(|| {
-            let house = Domain::new(self.id, self.settings.workers, "chores".into(), Builtin::Central, None);
+            let house = Domain::new(self.id, &self.settings, "chores".into(), Builtin::Central, None);
             house.watch.tenants.store(1, SeqCst);
             house.close();
             house.end(self.workers());
@@ -169,12 +169,16 @@ impl Scheduler {
 
     /// Adds a member, under the lock. Returns false if it is one already.
     pub(super) fn enrol(&self, domain: &Domain, worker: WorkerId, now: i64) -> bool {
-        if domain.members.contains(worker) {
+        if domain.peers(worker).contains(worker) {
             return false;
         }
         domain.idle_base.fetch_sub(self.idleness.total(worker, now), Relaxed);
-        domain.host.iter().for_each(|host| host.note(worker, true));
-        domain.members.insert(worker).is_ok()
+        self.tell_host(domain, worker, true);
+        domain.peers(worker).insert(worker).is_ok()
+    }
+
+    fn tell_host(&self, domain: &Domain, worker: WorkerId, joins: bool) {
+        domain.host.iter().filter(|_| self.device_index(worker).is_none()).for_each(|host| host.note(worker, joins));
     }
 
     /// Takes a worker out of one context, puts it into another, or both. Returns false, and changes nothing, if it isn't
@@ -192,7 +196,7 @@ impl Scheduler {
             self.check_own(domain).and_then(|()| domain.check_open())?;
         }
         let stays = |from: &Domain| {
-            !from.members.contains(worker)
+            !from.peers(worker).contains(worker)
                 || to.is_some_and(|to| to.id == from.id)
                 || ties == Ties::Respect && from.tally.has_ties(worker)
         };
@@ -201,8 +205,8 @@ impl Scheduler {
             return Ok(false);
         }
         if let Some(from) = from {
-            from.members.remove(worker);
-            from.host.iter().for_each(|host| host.note(worker, false));
+            from.peers(worker).remove(worker);
+            self.tell_host(from, worker, false);
             from.idle_base.fetch_add(self.idleness.total(worker, now), Relaxed);
         }
         self.registry.note_change();
@@ -220,6 +224,7 @@ impl Scheduler {
     pub(super) fn follow_resize<'a>(&self, domains: impl Iterator<Item = &'a Domain> + Clone) {
         domains.clone().flat_map(|domain| &domain.host).for_each(|host| host.catch_up());
         self.pool.review_claims();
+        domains.clone().for_each(|domain| self.replan(domain));
         self.look_back_in(domains);
     }
 
@@ -245,7 +250,7 @@ impl Scheduler {
     pub(crate) fn admit_tied(&self, domain: &Domain, shard: Shard, worker: WorkerId) -> Result<(), Error> {
         self.check_worker(worker).map_err(|error| error.prefixed("can't be tied:"))?;
         let listed = self.registry.lock();
-        if !domain.members.contains(worker) && !domain.is_closed() {
+        if !domain.peers(worker).contains(worker) && !domain.is_closed() {
             let message = format!("is tied to {worker}, which is not in context {:?}; add it first", domain.name);
             return Err(Error::new(ErrorKind::InvalidArgument, message));
         }
@@ -265,7 +270,7 @@ impl Scheduler {
     pub(crate) fn idle_time(&self, domain: &Domain) -> Result<Duration, Error> {
         self.inspect(&[domain], || {
             let now = self.idleness.now();
-            let clocks: i64 = domain.members.iter().map(|worker| self.idleness.total(worker, now)).sum();
+            let clocks: i64 = domain.workers().map(|worker| self.idleness.total(worker, now)).sum();
             Duration::from_nanos((domain.idle_base.load(Relaxed) + clocks).max(0) as u64)
         })
     }

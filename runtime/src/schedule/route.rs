@@ -2,16 +2,16 @@
 
 use std::ptr;
 
-use super::{Scheduler, desk::Post, domain::Domain};
+use super::{Scheduler, desk::Post, domain::Domain, place};
 use crate::{policy::Builtin, task::ready::Ready};
 
 impl Scheduler {
     /// Queues a task that has just become ready, from any thread. A thread with a seat passes its `post`.
     #[inline(never)]
     pub(super) fn enqueue(&self, post: Option<&mut Post>, task: Ready) {
-        if task.domain().is_observed() && !task.is_chore() {
-            let info = task.info();
-            task.domain().observers.audience().tell(|observer| observer.pushed(&info));
+        task.note_ready();
+        if task.roams() && !task.is_offer() {
+            place::prefetch(&task, None);
         }
         self.requeue(post, task);
     }
@@ -19,16 +19,20 @@ impl Scheduler {
     /// Queues a task that has been queued before.
     #[inline(never)]
     pub(super) fn requeue(&self, post: Option<&mut Post>, task: Ready) {
-        let is_homeless = task.is_chore() && task.domain().members.is_empty();
+        let Some(task) = (if task.is_offer() { self.place(task) } else { Some(task) }) else { return };
+        // A context that is being drained may have only devices, and can't be given a core.
+        let needs_no_member = task.is_chore() || task.is_hopeless();
+        let is_homeless = (needs_no_member || task.domain().is_closed()) && task.domain().members.is_empty();
+        let task = if is_homeless && !needs_no_member { task.evict() } else { task };
         let domain = &*if is_homeless { self.house().clone() } else { task.share_domain() };
-        if let Some(worker) = task.tie() {
+        if let Some(worker) = task.tie().filter(|&worker| self.device_index(worker).is_none()) {
             domain.queues.push_tied(worker, task);
             self.look_back_in([domain]);
         } else if let Some(host) = domain.host.as_ref().filter(|_| task.obeys_policy()) {
             host.push(task).into_iter().for_each(|refused| domain.queues.backlog.push(refused));
             self.look_back_in([domain]);
         } else {
-            let steals = domain.order == Builtin::WorkStealing && task.priority() == 0;
+            let steals = domain.order == Builtin::WorkStealing && task.priority() == 0 && !task.is_offer();
             match post.filter(|post| steals && ptr::eq(&*post.domain, domain)) {
                 Some(post) => domain.queues.push(&mut post.deque, task),
                 None => domain.queues.backlog.push(task),

@@ -16,13 +16,15 @@ use crate::{
 
 struct Frame {
     task: Running,
-    /// Empty while the task is inside the runtime, or is only being discarded.
+    /// Empty while the task is inside the runtime, is a device's, or is only being discarded.
     seat: Cell<Option<Seat>>,
     outer: *const Frame,
 }
 
 thread_local! {
     static INNERMOST: Cell<*const Frame> = const { Cell::new(ptr::null()) };
+    /// The worker whose engine this thread is.
+    static DEVICE: Cell<Option<WorkerId>> = const { Cell::new(None) };
 }
 
 /// Looks at this thread's frames, innermost first.
@@ -52,6 +54,34 @@ pub(super) fn execute(task: Ready, seat: Option<Seat>) -> (Done, Option<Seat>) {
     (done, frame.seat.into_inner())
 }
 
+pub(crate) fn become_device(worker: WorkerId) {
+    DEVICE.set(Some(worker));
+}
+
+pub(crate) fn is_device() -> bool {
+    DEVICE.get().is_some()
+}
+
+/// Runs a part of a device's task, which doesn't unwind, inside a frame without a seat.
+pub(crate) fn inside<R>(task: &mut Ready, part: impl FnOnce(&mut Ready) -> R) -> R {
+    // SAFETY: the task is borrowed for longer than the frame lives.
+    framed(unsafe { task.running() }, || part(task))
+}
+
+/// Has a task that a device is done with report its outcome.
+pub(super) fn conclude(task: Ready, worker: WorkerId) -> Done {
+    // SAFETY: the frame is gone before the task is finished.
+    framed(unsafe { task.running() }, || task.execute(Some(worker)))
+}
+
+fn framed<R>(task: Running, code: impl FnOnce() -> R) -> R {
+    let frame = Frame { task, seat: Cell::new(None), outer: INNERMOST.get() };
+    INNERMOST.set(&frame);
+    let outcome = code();
+    INNERMOST.set(frame.outer);
+    outcome
+}
+
 /// The worker that is running the calling task, or none outside a task.
 ///
 /// No other task runs on that worker meanwhile, unless this one waits, as it does at the end of a nested flow. After a
@@ -67,7 +97,7 @@ pub(super) fn execute(task: Ready, seat: Option<Seat>) -> (Done, Option<Seat>) {
 /// ```
 pub fn current_worker() -> Option<WorkerId> {
     with_innermost(|frame, _| {
-        let seat = frame.seat.take()?;
+        let Some(seat) = frame.seat.take() else { return DEVICE.get() };
         let worker = seat.worker;
         frame.seat.set(Some(seat));
         Some(worker)

@@ -97,6 +97,10 @@ impl Tally {
         (self.submitted.iter().map(|shard| shard.load(Relaxed) / ONE_TASK).sum(), finished)
     }
 
+    pub(crate) fn finished_by(&self, worker: WorkerId) -> u64 {
+        self.outputs[worker.index()].tasks.load(Acquire)
+    }
+
     pub(crate) fn unfinished(&self) -> u64 {
         let (submitted, finished) = self.totals();
         submitted - finished

@@ -1,4 +1,4 @@
-//! The runtime's threads: one for each worker, the watcher, and spares that stand in for tasks that are waiting.
+//! The runtime's threads: one for each core and three for each device, the watcher, and spares that stand in for tasks that are waiting.
 
 use std::{
     io, mem,
@@ -45,7 +45,8 @@ impl Scheduler {
             return Err(Error::new(ErrorKind::InvalidSetting, message));
         }
         let workers = self.workers().try_for_each(|worker| self.spawn_worker(self.pool.enlist(worker), None));
-        workers.and_then(|()| self.spawn("tasklane-watch", Self::watch)).map_err(|error| {
+        let devices = workers.and_then(|()| (0..self.settings.devices).try_for_each(|index| self.spawn_device(index)));
+        devices.and_then(|()| self.spawn("tasklane-watch", Self::watch)).map_err(|error| {
             let message = format!("can't start a thread: {error}; ask for fewer workers, or for smaller stacks");
             Error::new(ErrorKind::OutOfResources, message)
         })
@@ -55,6 +56,7 @@ impl Scheduler {
     pub(crate) fn stop(&self) {
         self.pool.close();
         self.lending.close();
+        self.fleet.close();
         let handles = mem::take(&mut *self.threads.handles.lock());
         for handle in handles.into_iter().filter(|handle| handle.thread().id() != thread::current().id()) {
             // A panic there has been printed, and a destructor is no place to raise it again.
@@ -87,6 +89,13 @@ impl Scheduler {
                 scheduler.work(seat, &bell);
             }
         })
+    }
+
+    fn spawn_device(&self, index: usize) -> io::Result<()> {
+        let [engine, inward, outward] = [(); 3].map(|()| self.fleet.stations[index].node.clone());
+        self.spawn("tasklane-in", move |_| inward.device.run_courier(&inward.inbound))?;
+        self.spawn("tasklane-out", move |_| outward.device.run_courier(&outward.outbound))?;
+        self.spawn("tasklane-device", move |scheduler| engine.device.run_engine(scheduler, index))
     }
 
     fn spawn(&self, name: &str, main: impl FnOnce(Arc<Self>) + Send + 'static) -> io::Result<()> {

@@ -2,7 +2,8 @@
 //!
 //! 1. An unused block is the submitter's, which writes all of it and then links it.
 //! 2. From then until it is retired, the label and the header are read-only, and the job belongs to the holder of the
-//!    task's only [`Ready`](super::ready::Ready).
+//!    task's only [`Ready`](super::ready::Ready). An engine that has [adopted](super::offered) a task has that early, and
+//!    drops the one that its last predecessor yields.
 //! 3. A flow frees its blocks, and lets go of its [`Shared`], only when every block has been retired.
 
 use std::{
@@ -20,7 +21,12 @@ use super::links::{
     flag::{self, Flags},
 };
 use crate::{
-    Error, data::record::Record, error::Label, flow::shared::Shared, platform::prefetch_to_write,
+    Error,
+    data::record::Record,
+    error::Label,
+    flow::shared::Shared,
+    offload::offer::{Offer, Terms},
+    platform::prefetch_to_write,
     schedule::domain::Domain,
 };
 
@@ -35,6 +41,15 @@ pub(crate) trait Job: Send {
 
     /// Visits its accesses.
     fn touches(&self, visit: &mut dyn FnMut(&Record, AccessMode));
+
+    /// These two are for a task that is flagged as an offer.
+    fn terms(&self) -> Option<&Terms> {
+        None
+    }
+
+    fn offer(&mut self) -> Option<&mut dyn Offer> {
+        None
+    }
 }
 
 /// Room for a job inside its block: what is left of four cache lines.
@@ -92,6 +107,17 @@ impl Plan {
 pub(crate) struct Whereabouts {
     pub(crate) domain: *const Domain,
     pub(crate) tie: Option<WorkerId>,
+    pub(crate) berth: Berth,
+}
+
+/// Which of its context's workers a task depends on.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Berth {
+    Cores,
+    /// A device has it, or would take it if the cores didn't.
+    Device,
+    /// None of them can run it.
+    Stranded,
 }
 
 impl Block {
@@ -148,8 +174,10 @@ impl Task {
     }
 
     pub(super) fn whereabouts(&self) -> Whereabouts {
-        let tie = (self.links().flags() & flag::TIED != 0).then(|| self.identity().tie);
-        Whereabouts { domain: self.header().domain, tie }
+        let has = |flag| self.links().flags() & flag != 0;
+        let usual = if has(flag::ON_DEVICE) { Berth::Device } else { Berth::Cores };
+        let berth = if has(flag::STRANDED) { Berth::Stranded } else { usual };
+        Whereabouts { domain: self.header().domain, tie: has(flag::TIED).then(|| self.identity().tie), berth }
     }
 
     #[inline]

@@ -98,11 +98,15 @@ impl Ready {
         let (flow, domain, is_chore) = (self.flow(), self.domain(), flags & flag::CHORE != 0);
         let observed = worker.filter(|_| domain.is_observed() && !is_chore);
         let observed = observed.map(|worker| (domain.observers.audience(), worker, self.info()));
-        observed.iter().for_each(|(audience, worker, task)| audience.tell(|observer| observer.popped(*worker, task)));
+        // One that a device has run is past cancelling, but was adopted in vain if a predecessor has failed since.
+        let is_launched = flags & flag::LAUNCHED != 0;
+        let news = observed.iter().filter(|_| !is_launched);
+        news.for_each(|(audience, worker, task)| audience.tell(|observer| observer.popped(*worker, task)));
 
-        let failed = if !is_chore && flow.skips(self.identity(), job, flags & flag::DOOMED != 0) {
+        let is_exempt = is_chore || is_launched && flow.is_cancelled();
+        let failed = if !is_exempt && flow.skips(self.identity(), job, flags & flag::DOOMED != 0) {
             true
-        } else if let Some(error) = self.refusal(flags).filter(|_| !is_chore) {
+        } else if let Some(error) = self.refusal(flags).filter(|_| !is_chore && !is_launched) {
             flow.fail(self.identity(), Some(job), error);
             true
         } else {
@@ -119,7 +123,7 @@ impl Ready {
     }
 
     /// Why the task must fail without running, if it must.
-    fn refusal(&self, flags: Flags) -> Option<Error> {
+    pub(super) fn refusal(&self, flags: Flags) -> Option<Error> {
         let name = &self.domain().name;
         let (kind, message) = if flags & flag::EVICTED != 0 || self.domain().has_ended() {
             (ErrorKind::Cancelled, format!("was cancelled, because context {name:?} was deleted"))

@@ -13,7 +13,7 @@ use std::ptr::{self, NonNull};
 use flag::Flags;
 
 use crate::platform::atomic::{
-    AtomicPtr, AtomicU16, AtomicU32,
+    AtomicPtr, AtomicU32,
     Ordering::{AcqRel, Acquire, Relaxed, Release},
 };
 
@@ -28,7 +28,7 @@ const FAILED: *mut Edge = ptr::without_provenance_mut(4);
 
 /// Why a task is not a plain one. Later changes are ordered by `pending`, or made by whoever is running it.
 pub(crate) mod flag {
-    pub(crate) type Flags = u16;
+    pub(crate) type Flags = u32;
 
     /// It has no job, and finishes as soon as it is ready.
     pub(crate) const JOIN: Flags = 1;
@@ -55,6 +55,19 @@ pub(crate) mod flag {
     pub(crate) const FORFEIT: Flags = 2048;
     /// It is running, and waits for tasks that a pause holds back.
     pub(crate) const HELD_BACK: Flags = 4096;
+    /// It names a datum that may have copies on devices.
+    pub(crate) const ROAMS: Flags = 1 << 13;
+    /// Its job is an offer, which the planner places.
+    pub(crate) const OFFER: Flags = 1 << 14;
+    /// Its berth, unless that is the cores.
+    pub(crate) const ON_DEVICE: Flags = 1 << 15;
+    pub(crate) const STRANDED: Flags = 1 << 16;
+    /// An engine took it before it was ready.
+    pub(crate) const ADOPTED: Flags = 1 << 17;
+    /// Its body has run on a device.
+    pub(crate) const LAUNCHED: Flags = 1 << 18;
+    /// It is an offer that will only fail.
+    pub(crate) const HOPELESS: Flags = 1 << 19;
 }
 
 #[repr(transparent)]
@@ -63,7 +76,7 @@ struct Edge(AtomicPtr<Edge>);
 #[repr(C, align(64))]
 pub(crate) struct Links {
     pending: AtomicU32,
-    flags: AtomicU16,
+    flags: AtomicU32,
     successors: AtomicPtr<Edge>,
     edges: [Edge; EDGES],
 }
@@ -75,7 +88,7 @@ impl Links {
     pub(crate) fn new() -> Self {
         Self {
             pending: AtomicU32::new(0),
-            flags: AtomicU16::new(0),
+            flags: AtomicU32::new(0),
             successors: AtomicPtr::new(SUCCEEDED),
             edges: std::array::from_fn(|_| Edge(AtomicPtr::new(ptr::null_mut()))),
         }
@@ -122,9 +135,15 @@ impl Links {
         Successors(self.successors.swap(if failed { FAILED } else { SUCCEEDED }, AcqRel))
     }
 
-    /// The successors so far, for the submitter to look at.
+    /// Whether these edges, which the caller has found and will release, are all that it waits for. If so, the caller sees
+    /// all that the submitter and the other predecessors wrote.
+    pub(crate) fn awaits_only(&self, edges: u32) -> bool {
+        self.pending.load(Acquire) == edges
+    }
+
+    /// The successors so far, for the submitter or the task's holder to look at.
     pub(crate) fn successors(&self) -> Successors {
-        let head = self.successors.load(Relaxed);
+        let head = self.successors.load(Acquire);
         Successors(if is_closed(head) { ptr::null_mut() } else { head })
     }
 }
@@ -239,6 +258,30 @@ mod models {
                 }
             }
         }
+    }
+
+    #[test]
+    fn a_successor_that_awaits_only_our_edge_is_ours_and_has_all_its_inputs() {
+        loom::model(|| {
+            let tasks = Arc::new(Tasks([(); 3].map(|()| Links::new()), [0; 3].map(Cell::new)));
+            // SAFETY: the tasks are unused, and outlive the model.
+            assert!((0..2).all(|index| unsafe { link(NonNull::from(&tasks.0[index]), 0, &[], 0) }));
+            tasks.1[0].set(1);
+            let (scouts, finishers) = (tasks.clone(), tasks.clone());
+            let finisher = thread::spawn(move || finishers.finish(1, false));
+            let scout = thread::spawn(move || {
+                // SAFETY: task 0 is never finished.
+                let is_ours = unsafe { scouts.0[0].successors().next() }.is_some() && scouts.0[2].awaits_only(1);
+                is_ours.then(|| scouts.run_last()).is_some()
+            });
+            tasks.1[2].set(10);
+            let before = [0, 1].map(|index| Neighbour { task: NonNull::from(&tasks.0[index]), explicit: false });
+            // SAFETY: as above.
+            assert!(!unsafe { link(NonNull::from(&tasks.0[2]), 0, &before, 0) });
+            finisher.join().unwrap();
+            let adopted = scout.join().unwrap();
+            assert_eq!(tasks.1[2].get(), 10 + u32::from(adopted));
+        });
     }
 
     #[test]

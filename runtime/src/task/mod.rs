@@ -3,6 +3,7 @@
 pub(crate) mod block;
 pub(crate) mod execute;
 pub(crate) mod links;
+pub(crate) mod offered;
 pub(crate) mod ready;
 pub(crate) mod retired;
 pub(crate) mod slab;

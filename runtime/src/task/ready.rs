@@ -10,7 +10,7 @@ use std::{
 use tasklane_core::WorkerId;
 
 use super::{
-    block::{Identity, Job, Task},
+    block::{Identity, Job, Task, Whereabouts},
     links::flag::{self, Flags},
     retired::Retired,
 };
@@ -112,8 +112,12 @@ impl Ready {
         TaskInfo { label: label.clone(), priority: self.priority(), flops: self.flops(), mark }
     }
 
+    pub(crate) fn whereabouts(&self) -> Whereabouts {
+        self.0.whereabouts()
+    }
+
     pub(crate) fn tie(&self) -> Option<WorkerId> {
-        self.0.whereabouts().tie
+        self.whereabouts().tie
     }
 
     /// The same for all the tasks that one place in the source submits.
@@ -132,13 +136,13 @@ impl Ready {
     pub(crate) fn is_plain_in(&self, domain: &Domain) -> bool {
         ptr::eq(self.0.header().domain, domain)
             && self.priority() == 0
-            && self.flags() & (flag::TIED | flag::CHORE) == 0
+            && self.flags() & (flag::TIED | flag::CHORE | flag::ROAMS | flag::OFFER) == 0
             && domain.is_plain()
     }
 
     /// Whether it goes through the user's policy, if its context has one.
     pub(crate) fn obeys_policy(&self) -> bool {
-        self.flags() & (flag::CHORE | flag::FORFEIT) == 0 && !self.flow().is_pressing
+        self.flags() & (flag::CHORE | flag::FORFEIT | flag::HOPELESS) == 0 && !self.flow().is_pressing
     }
 
     pub(crate) fn forfeit(self) -> Self {

@@ -3,9 +3,12 @@
 //! `SEEDS=100000 cargo test --release --test random` looks harder.
 #![cfg(not(loom))]
 
+mod devices;
 mod parallel;
 mod policies;
 mod program;
+#[path = "../../../devices/tests/rig/mod.rs"]
+mod rig;
 mod sequential;
 mod work;
 
@@ -13,6 +16,7 @@ use std::{env, thread};
 
 use fastrand::Rng;
 use program::{Program, Recipe};
+use rig::{Rig, mock::Mock};
 use tasklane::{MatrixBuf, Runtime};
 
 /// All that a program shows, besides its data.
@@ -31,7 +35,7 @@ fn seeds() -> u64 {
 }
 
 fn runtimes() -> Vec<Runtime> {
-    let builders = [1, 2, 8].map(|workers| Runtime::builder().workers(workers));
+    let builders = [1, 2, 8].map(|workers| Runtime::builder().workers(workers).devices("none"));
     let variants =
         builders.map(|builder| [builder.clone(), builder.clone().window(3), builder.window(16).helping(false)]);
     variants.into_iter().flatten().map(|builder| builder.build().unwrap()).collect()
@@ -39,6 +43,11 @@ fn runtimes() -> Vec<Runtime> {
 
 /// The program runs in the current context.
 fn check(runtime: &Runtime, seed: u64, failures: bool) -> Outcome {
+    check_with::<Mock>(runtime, seed, failures)
+}
+
+/// If the runtime has devices, they are `D`s.
+fn check_with<D: Rig>(runtime: &Runtime, seed: u64, failures: bool) -> Outcome {
     let mut rng = Rng::with_seed(seed);
     let shapes: Vec<_> = (0..rng.usize(1..8)).map(|_| (rng.usize(..9), rng.usize(1..5))).collect();
     let program = Program::generate(&mut rng, &shapes, Recipe { steps: 200, depth: 2, failures });
@@ -47,7 +56,7 @@ fn check(runtime: &Runtime, seed: u64, failures: bool) -> Outcome {
     let mut actual = expected.clone();
 
     let (meaning, spoilt) = sequential::run(&program, &mut expected);
-    let outcome = parallel::run(runtime, &program, actual.iter_mut().map(|root| &mut **root).collect());
+    let outcome = parallel::run::<D>(runtime, &program, actual.iter_mut().map(|root| &mut **root).collect());
     assert_eq!(outcome, meaning, "seed {seed} on {runtime:?}");
     for part in spoilt.into_iter().map(|part| &program.parts[part]) {
         for column in part.columns.clone() {

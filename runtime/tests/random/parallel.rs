@@ -2,25 +2,29 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use tasklane::{Matrix, Reduction, Runtime, Split, each};
+use tasklane::{BoxError, Matrix, Reduction, Runtime, Split, WorkerId, access, devices, each};
 
 use crate::{
     Outcome,
     program::{Mode, Program, Step},
+    rig::{Rig, launch},
     work::{change, digest},
 };
+
+type Changed<'a> = access::Views<&'a mut Matrix<u64>>;
+type Views<'a> = (access::Views<&'a Matrix<u64>>, Changed<'a>, Changed<'a>, Changed<'a>, &'a mut u64);
 
 const EXCLUSIVE: &[Mode] = &[Mode::Write, Mode::Update, Mode::Commute];
 const REDUCING: &[Mode] = &[Mode::Reduce, Mode::ReduceInOrder];
 
-pub fn run(runtime: &Runtime, program: &Program, roots: Vec<&mut Matrix<u64>>) -> Outcome {
+pub fn run<D: Rig>(runtime: &Runtime, program: &Program, roots: Vec<&mut Matrix<u64>>) -> Outcome {
     let mut outcome = Outcome::default();
     let ran: Vec<_> = (0..program.tasks).map(|_| AtomicBool::new(false)).collect();
     let result = runtime.try_scope(|flow| {
         let add = |total: &mut u64, part: u64| *total = total.wrapping_add(part);
         let (sum, ordered_sum) = (Reduction::new(|| 0, add), Reduction::ordered(|| 0, add));
         let mut handles: Vec<_> = roots.into_iter().map(|root| flow.data(root)).collect();
-        let mut ids = Vec::new();
+        let (mut ids, state, devices) = (Vec::new(), flow.declare(|| 0_u64), runtime.devices().len());
         for step in &program.steps {
             match step {
                 Step::Split { part, rows, columns } => {
@@ -41,29 +45,62 @@ pub fn run(runtime: &Runtime, program: &Program, roots: Vec<&mut Matrix<u64>>) -
                     let reduction = |mode| if mode == Mode::Reduce { &sum } else { &ordered_sum };
                     let sums = each(task.parts(REDUCING).map(|(part, mode)| handles[part].reduce(reduction(mode))));
                     let scratch = each(task.parts(&[Mode::Scratch]).map(|(part, _)| handles[part].scratch()));
-                    let builder = flow.task((reads, writes.collect::<Vec<_>>(), sums, scratch));
+                    let builder = flow.task((reads, writes.collect::<Vec<_>>(), sums, scratch, state.scratch()));
                     let builder = task.after.iter().fold(builder, |builder, &earlier| builder.after(ids[earlier]));
                     let ran = &ran[task.number];
 
                     let builder = builder.name(task.number.to_string()).priority(task.priority);
-                    ids.push(builder.try_run(move |(reads, writes, sums, scratch)| {
+                    let modes =
+                        || task.parts(EXCLUSIVE).chain(task.parts(REDUCING)).chain(task.parts(&[Mode::Scratch]));
+                    let on_cpu = move |(reads, writes, sums, scratch, _): Views<'_>| -> Result<(), BoxError> {
                         assert!(!ran.swap(true, Relaxed));
                         if task.fails {
                             return Err("as planned".into());
                         } else if let Some(nested) = &task.nested {
-                            assert_eq!(run(runtime, nested, writes.into_iter().collect()).failures, 0);
+                            assert_eq!(run::<D>(runtime, nested, writes.into_iter().collect()).failures, 0);
                             return Ok(());
                         }
                         let hash = reads.into_iter().fold(task.number as u64, digest);
-                        let modes =
-                            task.parts(EXCLUSIVE).chain(task.parts(REDUCING)).chain(task.parts(&[Mode::Scratch]));
-                        for (datum, (part, mode)) in writes.into_iter().chain(sums).chain(scratch).zip(modes) {
+                        for (datum, (part, mode)) in writes.into_iter().chain(sums).chain(scratch).zip(modes()) {
                             let part = &program.parts[part];
                             assert_eq!((datum.rows(), datum.columns()), (part.rows.len(), part.columns.len()));
                             change(datum, mode, hash);
                         }
                         Ok(())
-                    }));
+                    };
+
+                    // Some tasks are plain, some are tied to a worker, and the policy places the rest.
+                    let mut rng = fastrand::Rng::with_seed(task.number as u64);
+                    if devices == 0 || task.nested.is_some() || rng.u8(..6) == 0 {
+                        ids.push(builder.try_run(on_cpu));
+                        continue;
+                    }
+                    let tie =
+                        rng.u8(..4).eq(&0).then(|| WorkerId::new(rng.usize(..runtime.workers() + devices) as u16));
+                    let bodies =
+                        tie.into_iter().fold(builder, |builder, worker| builder.worker(worker)).try_cpu(on_cpu);
+                    let bodies = bodies.on::<D>(move |queue, (reads, writes, sums, scratch, state)| {
+                        assert!(!ran.swap(true, Relaxed));
+                        if task.fails {
+                            return Err(devices::Error::other("as planned"));
+                        }
+                        launch(queue, "count", 1, &[&state, &1_u64, &(task.number as u64)])?;
+                        reads
+                            .iter()
+                            .try_for_each(|read| launch(queue, "digest", 1, &[&state, read, &(read.len() as u64)]))?;
+                        for (datum, (part, mode)) in writes.into_iter().chain(sums).chain(scratch).zip(modes()) {
+                            let part = &program.parts[part];
+                            assert_eq!((datum.rows(), datum.columns()), (part.rows.len(), part.columns.len()));
+                            let how: u64 = match mode {
+                                Mode::Write | Mode::Scratch => 0,
+                                Mode::Update => 1,
+                                _ => 2,
+                            };
+                            launch(queue, "change", 1, &[&datum, &(datum.len() as u64), &state, &how])?;
+                        }
+                        Ok(())
+                    });
+                    ids.push(bodies.submit());
                 }
             }
         }

@@ -28,7 +28,7 @@ impl Policy for Dealer {
 #[test]
 fn random_programs_give_the_sequential_result_under_every_policy() {
     for (workers, window) in [(1, 1024), (2, 1024), (2, 3), (8, 1024), (8, 16)] {
-        let runtime = Runtime::builder().workers(workers).window(window).build().unwrap();
+        let runtime = Runtime::builder().workers(workers).window(window).devices("none").build().unwrap();
         let context = || runtime.context("random").all_workers();
         let builtins = [Builtin::WorkStealing, Builtin::Central, Builtin::Priority, Builtin::Shuffle { seed: 5 }];
         let own = context().policy(Dealer(Rng::with_seed(1), Vec::new()));

@@ -1,0 +1,49 @@
+//! A device without its driver's type. Its threads get that back, and so make no dynamic call to the driver.
+
+use std::{any::TypeId, fmt::Debug, sync::Arc};
+
+use tasklane_devices::{Buffer, Device, DeviceRef, Driver, Error, Properties};
+
+use super::engine::Engine;
+use crate::{coherence::courier::Courier, schedule::Scheduler};
+
+pub(crate) trait AnyDevice: Debug + Send + Sync {
+    fn driver_id(&self) -> TypeId;
+    fn driver_name(&self) -> &'static str;
+    fn properties(&self) -> &Properties;
+    fn allocate(&self, bytes: usize) -> Result<Buffer<u8>, Error>;
+    /// Whether it can copy straight from the device that has this view.
+    fn is_linked_to(&self, peer: DeviceRef<'_, u8>) -> bool;
+    fn run_courier(&self, courier: &Courier);
+    fn run_engine(&self, scheduler: Arc<Scheduler>, index: usize);
+}
+
+impl<D: Driver> AnyDevice for Device<D> {
+    fn driver_id(&self) -> TypeId {
+        TypeId::of::<D>()
+    }
+
+    fn driver_name(&self) -> &'static str {
+        D::NAME
+    }
+
+    fn properties(&self) -> &Properties {
+        self.properties()
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Buffer<u8>, Error> {
+        self.allocate(bytes)
+    }
+
+    fn is_linked_to(&self, peer: DeviceRef<'_, u8>) -> bool {
+        peer.driver().is_some_and(|peer| self.driver().is_linked_to(peer))
+    }
+
+    fn run_courier(&self, courier: &Courier) {
+        courier.run(self);
+    }
+
+    fn run_engine(&self, scheduler: Arc<Scheduler>, index: usize) {
+        Engine::new(&scheduler, index, self).run();
+    }
+}

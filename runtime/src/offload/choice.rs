@@ -1,0 +1,100 @@
+//! Which devices a runtime takes: `all`, `none`, or a list such as `cuda:0,opencl`.
+
+use std::sync::Arc;
+
+use super::any::AnyDevice;
+
+/// The devices of a driver, or why it has none.
+type Found = Result<Vec<Arc<dyn AnyDevice>>, String>;
+
+const DRIVERS: [&str; 2] = ["cuda", "opencl"];
+
+/// None if the driver hasn't been compiled in.
+fn discover(driver: &str) -> Option<Found> {
+    #[cfg(any(feature = "cuda", feature = "opencl"))]
+    fn of<D: tasklane_devices::Driver>() -> Found {
+        let found = tasklane_devices::Device::<D>::discover();
+        let devices = found.devices.into_iter().map(|device| Arc::new(device) as _).collect();
+        found.reason.map_or(Ok(devices), |reason| Err(reason.to_string()))
+    }
+    match driver {
+        #[cfg(feature = "cuda")]
+        "cuda" => Some(of::<tasklane_devices::cuda::Cuda>()),
+        #[cfg(feature = "opencl")]
+        "opencl" => Some(of::<tasklane_devices::opencl::OpenCl>()),
+        _ => None,
+    }
+}
+
+#[derive(Debug, PartialEq)]
+pub(crate) enum Choice {
+    All,
+    /// Drivers, each with one of its devices or else with all.
+    Listed(Vec<(&'static str, Option<usize>)>),
+}
+
+#[derive(Default)]
+pub(crate) struct Chosen {
+    pub(crate) devices: Vec<Arc<dyn AnyDevice>>,
+    /// The drivers that were asked for in vain, with their reasons.
+    pub(crate) absences: Vec<(&'static str, String)>,
+}
+
+impl Choice {
+    pub(crate) fn parse(text: &str) -> Result<Self, String> {
+        let item = |item: &str| {
+            let (name, index) = item.split_once(':').map_or((item, None), |(name, index)| (name, Some(index)));
+            let driver = DRIVERS.into_iter().find(|&driver| driver == name.trim())?;
+            Some((driver, index.map(|index| index.trim().parse()).transpose().ok()?))
+        };
+        match text.trim().to_ascii_lowercase().as_str() {
+            "all" => Ok(Self::All),
+            "none" => Ok(Self::Listed(Vec::new())),
+            list => list.split(',').map(item).collect::<Option<_>>().map(Self::Listed).ok_or_else(|| {
+                "give all, none, or a list of cuda, opencl, cuda:N and opencl:N with commas between".into()
+            }),
+        }
+    }
+
+    /// A device that is listed must be there.
+    pub(crate) fn resolve(&self) -> Result<Chosen, String> {
+        let mut chosen = Chosen::default();
+        for driver in DRIVERS {
+            let Self::Listed(list) = self else {
+                match discover(driver) {
+                    Some(Ok(devices)) => chosen.devices.extend(devices),
+                    Some(Err(reason)) => chosen.absences.push((driver, reason)),
+                    None => {}
+                }
+                continue;
+            };
+            let wanted: Vec<_> = list.iter().filter(|(name, _)| *name == driver).map(|&(_, index)| index).collect();
+            if wanted.is_empty() {
+                continue;
+            }
+            let unbuilt = || format!("this program was built without tasklane's `{driver}` feature; turn that on");
+            let devices = discover(driver).ok_or_else(unbuilt)??;
+            if let Some(index) = wanted.iter().flatten().find(|&&index| index >= devices.len()) {
+                return Err(format!("there is no {driver}:{index}; the last is {driver}:{}", devices.len() - 1));
+            }
+            let is_wanted = |index| wanted.contains(&None) || wanted.contains(&Some(index));
+            chosen.devices.extend((0..).zip(devices).filter(|&(index, _)| is_wanted(index)).map(|(_, device)| device));
+        }
+        Ok(chosen)
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_list_may_have_spaces_and_capitals() {
+        assert_eq!(Choice::parse(" OpenCL : 1, cuda\n"), Ok(Choice::Listed(vec![("opencl", Some(1)), ("cuda", None)])));
+        assert_eq!(Choice::parse("ALL"), Ok(Choice::All));
+        for text in ["", "gpu", "cuda:", "cuda:-1", "cuda,,opencl", "all,cuda", "cuda:0:1", "cuda:99999999999999999999"]
+        {
+            assert!(Choice::parse(text).is_err(), "{text:?}");
+        }
+    }
+}

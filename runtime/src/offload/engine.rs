@@ -1,0 +1,265 @@
+//! The thread that feeds one device.
+//!
+//! A task is *staged* while its data arrive, and then *flies* until its event is over. Tasks finish in the order in which
+//! they flew. The engine sleeps on one bell, which transfers, events and the scheduler all ring.
+//!
+//! # Adoption
+//!
+//! Waiting for a kernel before launching its successor would idle the device for a round trip each time. But the queue is
+//! in order, so a task whose only unfinished predecessors are flying here can be launched behind them: the engine *adopts*
+//! it, if the policy would place it here anyway. It still finishes after them, and is reported as skipped if one fails.
+
+use std::{
+    collections::VecDeque,
+    sync::{Arc, atomic::Ordering::SeqCst},
+    task::{Wake, Waker},
+    time::Duration,
+};
+
+use tasklane_devices::{Device, Driver, Event, Queue};
+
+use super::{
+    fleet::Station,
+    stage::{Progress, Stage},
+};
+use crate::{
+    Error, ErrorKind,
+    error::contain,
+    platform::{Instant, after, now},
+    schedule::{Scheduler, bell::Bell, obstacle::POLL, outpost::Outpost, running},
+    task::{offered::Scout, ready::Ready},
+};
+
+/// Enough to hide the next tasks' copies behind a kernel, and few enough that an urgent task doesn't wait long.
+const DEPTH: usize = 4;
+/// Tiny tasks go deeper, up to this much work, so that one wake-up serves many.
+const HORIZON: f64 = 1e-3;
+const GREATEST_DEPTH: usize = 256;
+
+struct Staged {
+    task: Ready,
+    stage: Stage,
+}
+
+struct Flight<D: Driver> {
+    task: Ready,
+    _stage: Stage,
+    /// None if it was never launched.
+    event: Option<Event<D>>,
+    outcome: Result<(), Error>,
+    /// What its body took on the host.
+    launching: Duration,
+    seconds: f64,
+    is_watched: bool,
+}
+
+impl Wake for Bell<()> {
+    fn wake(self: Arc<Self>) {
+        self.ring();
+    }
+}
+
+pub(super) struct Engine<'a, D: Driver> {
+    scheduler: &'a Scheduler,
+    station: &'a Station,
+    outpost: Outpost<'a>,
+    device: &'a Device<D>,
+    /// Opened for the first task, so that a device which is never used costs nothing.
+    queue: Option<Queue<D>>,
+    staged: VecDeque<Staged>,
+    flights: VecDeque<Flight<D>>,
+    /// The flights' predicted seconds.
+    aloft: f64,
+    last_landing: Instant,
+    /// A task is waiting for blocks whose release rings no bell.
+    is_short_of_room: bool,
+    scout: Scout,
+    /// How many of the flights the scout has been shown.
+    scouted: usize,
+}
+
+impl<'a, D: Driver> Engine<'a, D> {
+    pub(super) fn new(scheduler: &'a Scheduler, index: usize, device: &'a Device<D>) -> Self {
+        let (station, outpost) = (&scheduler.fleet.stations[index], Outpost::new(scheduler, index));
+        let (queue, staged, flights, aloft, is_short_of_room, scout, scouted) = Default::default();
+        Self {
+            scheduler,
+            station,
+            outpost,
+            device,
+            queue,
+            staged,
+            flights,
+            aloft,
+            last_landing: now(),
+            is_short_of_room,
+            scout,
+            scouted,
+        }
+    }
+
+    pub(super) fn run(mut self) {
+        running::become_device(self.station.node.worker);
+        while !self.scheduler.fleet.is_closed.load(SeqCst) {
+            self.land();
+            self.advance();
+            while self.has_room() && self.take() {
+                self.advance();
+            }
+            self.sleep();
+        }
+    }
+
+    fn has_room(&self) -> bool {
+        let depth = self.staged.len() + self.flights.len();
+        depth < DEPTH || self.staged.len() < DEPTH && depth < GREATEST_DEPTH && self.aloft < HORIZON
+    }
+
+    /// Takes a task that was placed here, or else adopts one. Returns false if there is none.
+    fn take(&mut self) -> bool {
+        let node = &self.station.node;
+        let Some(mut task) = self.outpost.pop().or_else(|| self.adopt()) else { return false };
+        if self.queue.is_none() {
+            self.queue = self.device.queue().inspect_err(|error| node.lose(error)).ok();
+        }
+        if node.is_lost() && !task.is_adopted() {
+            self.scheduler.repost(task);
+            return true;
+        }
+        let stage = match task.is_void() {
+            true => Err(void()),
+            false => running::inside(&mut task, |task| Stage::new(task.offer(), node)),
+        };
+        match stage {
+            Ok(stage) => self.staged.push_back(Staged { task, stage }),
+            Err(error) => self.ground(task, Stage::default(), error),
+        }
+        true
+    }
+
+    fn adopt(&mut self) -> Option<Ready> {
+        for flight in self.flights.range(self.scouted..).filter(|flight| flight.outcome.is_ok()) {
+            // SAFETY: the scout is cleared before any flight is finished.
+            unsafe { self.scout.visit(&flight.task) };
+        }
+        self.scouted = self.flights.len();
+        self.scout.adopt(|task| self.outpost.wants(task))
+    }
+
+    /// Moves every staged task on, and launches those whose data are there.
+    fn advance(&mut self) {
+        let (Station { node, bell, .. }, mut index) = (self.station, 0);
+        self.is_short_of_room = false;
+        while let Some(Staged { stage, .. }) = self.staged.get_mut(index) {
+            let progress = stage.advance(node, bell);
+            let is_full = matches!(progress, Ok(Progress::Full));
+            // Nothing but this task holds memory, so the driver has less than the cap promised.
+            let is_hopeless = is_full && index == 0 && self.flights.is_empty() && stage.bytes().0 == node.usage().live;
+            if matches!(progress, Ok(Progress::Waiting | Progress::Full)) && !is_hopeless {
+                self.is_short_of_room = is_full;
+                if !stage.has_blocks() {
+                    return;
+                }
+                index += 1;
+                continue;
+            }
+            let Some(Staged { task, stage }) = self.staged.remove(index) else { return };
+            match progress {
+                Err(error) => self.ground(task, stage, error),
+                Ok(_) if is_hopeless => self.give_up(task, stage),
+                Ok(_) if task.is_void() => self.ground(task, stage, void()),
+                Ok(_) => self.launch(task, stage),
+            }
+        }
+    }
+
+    /// Leaves a task to the other workers, or to fail if there are none.
+    fn give_up(&mut self, mut task: Ready, stage: Stage) {
+        let (node, (_, bytes)) = (&self.station.node, stage.bytes());
+        drop(stage);
+        let message = format!("needs {bytes} bytes of device memory at once, and {node} has less free; split its data");
+        task.offer().operands(&mut |operand| operand.set_down(node.worker));
+        self.outpost.decline(task, Error::new(ErrorKind::OutOfResources, message));
+    }
+
+    fn launch(&mut self, mut task: Ready, stage: Stage) {
+        let (node, queue) = (&self.station.node, self.queue.as_ref().expect("a task is staged only with a queue"));
+        let blame = |error| node.blame(format_args!("failed on"), error);
+        task.note_launch(node.worker);
+        let began = now();
+        // SAFETY: the stage is ready, and goes with the flight.
+        let body = |task: &mut Ready| contain(|| unsafe { task.offer().launch(queue, node, &stage.buffers(node)) });
+        let outcome = queue.start_clock().map_err(blame).and_then(|()| running::inside(&mut task, body));
+        // Also after a failure, since the body may have enqueued something first.
+        let event = queue.mark().map_err(blame);
+        stage.commit(outcome.is_ok());
+        task.offer().operands(&mut |operand| operand.set_down(node.worker));
+        let outcome = outcome.and(event.as_ref().map(drop).map_err(Error::clone));
+        let seconds = task.offer().terms().booking.as_ref().map_or(0.0, |booking| booking.seconds());
+        self.aloft += seconds;
+        let (event, launching) = (event.ok(), now() - began);
+        self.flights.push_back(Flight { task, _stage: stage, event, outcome, launching, seconds, is_watched: false });
+    }
+
+    /// Lines up a task that won't be launched. It may have been adopted, and so must finish behind the flights.
+    fn ground(&mut self, task: Ready, _stage: Stage, error: Error) {
+        let (event, launching, seconds, is_watched) = Default::default();
+        self.flights.push_back(Flight { task, _stage, event, outcome: Err(error), launching, seconds, is_watched });
+    }
+
+    /// Finishes the flights that are over.
+    fn land(&mut self) {
+        let node = &self.station.node;
+        self.scout.clear();
+        self.scouted = 0;
+        while let Some(ended) =
+            self.flights.front().and_then(|flight| flight.event.as_ref().map_or(Some(Ok(())), Event::outcome))
+            && let Some(Flight { task, event, outcome, launching, seconds, _stage, .. }) = self.flights.pop_front()
+        {
+            drop(_stage);
+            let outcome = outcome.and(ended.map_err(|error| node.blame(format_args!("failed on"), error)));
+            // A device that is quicker than its launches is no quicker for the runtime.
+            let took = event.and_then(|event| event.elapsed()).map(|elapsed| elapsed.max(launching));
+            self.aloft = if self.flights.is_empty() { 0.0 } else { self.aloft - seconds };
+            self.last_landing = now();
+            self.outpost.finish(task, outcome, took);
+        }
+        self.outpost.flush();
+    }
+
+    fn sleep(&mut self) {
+        let mut deadline = self.is_short_of_room.then(|| after(POLL)).flatten();
+        if self.flights.front().is_some_and(|flight| flight.event.is_none()) {
+            return;
+        } else if !self.flights.is_empty() {
+            // The wake-up comes when half of a deep pipeline is over, and otherwise with its first flight.
+            let mut work = 0.0;
+            let quick = self.flights.iter().take(self.flights.len() / 2).take_while(|flight| {
+                work += flight.seconds;
+                work < HORIZON / 2.0 && flight.event.is_some() && !flight.is_watched
+            });
+            let index = quick.count().saturating_sub(usize::from(work >= HORIZON / 2.0));
+            let index = self.flights.range(..=index).rposition(|flight| flight.event.is_some()).unwrap_or(0);
+            let flight = &mut self.flights[index];
+            if let Some(event) = flight.event.as_mut().filter(|_| !std::mem::replace(&mut flight.is_watched, true)) {
+                let waker = Waker::from(self.station.bell.clone());
+                if std::pin::Pin::new(event).poll(&mut std::task::Context::from_waker(&waker)).is_ready() {
+                    return;
+                }
+            }
+            if index > 0 {
+                // The predictions may be wrong, and the first flight's successors mustn't wait for a long one.
+                deadline = deadline.or(after((2 * POLL).max((now() - self.last_landing) / 2)));
+            }
+        } else if self.staged.is_empty() {
+            deadline = self.outpost.rest();
+            self.last_landing = now();
+        }
+        self.station.bell.sleep(deadline);
+    }
+}
+
+/// Stands in for the verdict that finishing the task will reach again.
+fn void() -> Error {
+    Error::new(ErrorKind::Cancelled, "was cancelled")
+}

@@ -1,0 +1,83 @@
+//! A runtime's devices, and what it has learnt about them.
+
+use std::{
+    path::PathBuf,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
+};
+
+use super::choice::Chosen;
+use crate::{
+    Error, WorkerId,
+    coherence::node::Node,
+    error::warn,
+    model::Models,
+    schedule::{bell::Bell, load::Load},
+};
+
+/// A set of devices is the bits of one word.
+pub(crate) const MAX_DEVICES: usize = u64::BITS as usize;
+
+/// The side of a device's engine that other threads see.
+pub(crate) struct Station {
+    pub(crate) node: Arc<Node>,
+    pub(crate) load: Arc<Load>,
+    pub(crate) bell: Arc<Bell<()>>,
+    /// The engine sleeps with no time limit, and so isn't watching the cores' queues.
+    pub(crate) is_dormant: AtomicBool,
+}
+
+impl Station {
+    /// Must follow booking a task on the cores that this device could run. This and the engine each write and then read.
+    pub(crate) fn alert(&self) {
+        if self.is_dormant.load(SeqCst) && self.is_dormant.swap(false, SeqCst) {
+            self.bell.ring();
+        }
+    }
+}
+
+pub(crate) struct Fleet {
+    pub(crate) stations: Box<[Station]>,
+    pub(crate) models: Models,
+    pub(super) absences: Vec<(&'static str, String)>,
+    pub(super) is_closed: AtomicBool,
+}
+
+impl Fleet {
+    /// The devices are the workers that follow the `cores`.
+    pub(crate) fn new(chosen: Chosen, cores: usize, cap: Option<usize>, file: Option<PathBuf>) -> Result<Self, Error> {
+        let Chosen { devices, absences } = chosen;
+        let names = devices.iter().map(|device| format!("{}: {}", device.driver_name(), device.properties().name));
+        let (models, classes) = Models::new(names, file)?;
+        let stations = (cores as u16..).zip(devices).zip(classes).map(|((worker, device), class)| Station {
+            node: Arc::new(Node::new(WorkerId::new(worker), device, class, cap, &models)),
+            load: Arc::default(),
+            bell: Arc::new(Bell::new()),
+            is_dormant: AtomicBool::new(false),
+        });
+        Ok(Self { stations: stations.collect(), models, absences, is_closed: AtomicBool::new(false) })
+    }
+
+    /// The stations in a set, with their indices.
+    pub(crate) fn among(&self, devices: u64) -> impl Iterator<Item = (usize, &Station)> {
+        self.stations.iter().enumerate().filter(move |(index, _)| devices >> index & 1 == 1)
+    }
+
+    pub(crate) fn ring(&self) {
+        self.stations.iter().for_each(|station| station.bell.ring());
+    }
+
+    /// Lets its threads end. No task is left by now.
+    pub(crate) fn close(&self) {
+        self.is_closed.store(true, SeqCst);
+        self.ring();
+        self.stations.iter().for_each(|station| station.node.evacuate());
+        self.stations
+            .iter()
+            .flat_map(|station| [&station.node.inbound, &station.node.outbound])
+            .for_each(|c| c.close());
+        self.models.save().unwrap_or_else(|error| warn(format_args!("{error}")));
+    }
+}

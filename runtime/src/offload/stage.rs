@@ -1,0 +1,105 @@
+//! Getting a task's data onto a device, without ever blocking.
+//!
+//! Tasks get their blocks strictly in turn. So those before the one that is short of room have all that they need and
+//! will finish, and those after it hold nothing: a task that fits under the cap always gets its memory.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+use tasklane_core::AccessMode;
+use tasklane_devices::DeviceMut;
+
+use super::offer::Offer;
+use crate::{
+    Error,
+    access::device::Need,
+    coherence::{
+        directory::Eviction,
+        node::{Block, Node},
+        transfer::Waits,
+    },
+    error::contain,
+    schedule::bell::Bell,
+};
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Progress {
+    Ready,
+    /// The bell will ring.
+    Waiting,
+    /// Every block on the device is in use.
+    Full,
+}
+
+/// The memory of one task, which it keeps until its commands are over.
+#[derive(Default)]
+pub(super) struct Stage {
+    needs: SmallVec<[Need; 4]>,
+    /// For the first needs. An empty one has none.
+    blocks: SmallVec<[Option<Arc<Block>>; 4]>,
+    waits: Waits,
+}
+
+impl Stage {
+    /// This may run the user's initialisers.
+    pub(super) fn new(offer: &mut dyn Offer, node: &Node) -> Result<Self, Error> {
+        contain(|| {
+            let mut needs = SmallVec::<[_; 4]>::new();
+            offer.operands(&mut |operand| needs.push(operand.need(node.worker)));
+            Ok(Self { needs: needs.into_iter().collect::<Result<_, _>>()?, ..Self::default() })
+        })
+    }
+
+    pub(super) fn has_blocks(&self) -> bool {
+        self.blocks.len() == self.needs.len()
+    }
+
+    /// The bytes that it holds, and those that it needs in all.
+    pub(super) fn bytes(&self) -> (usize, usize) {
+        let mut blocks: Vec<_> = self.blocks.iter().flatten().map(|block| block.view()).collect();
+        blocks.sort_by_key(|view| view.address().0);
+        blocks.dedup_by_key(|view| view.address());
+        let held = blocks.iter().map(|view| view.len()).sum();
+        (held, held + self.needs[self.blocks.len()..].iter().map(|need| need.bytes).sum::<usize>())
+    }
+
+    pub(super) fn advance(&mut self, node: &Arc<Node>, bell: &Arc<Bell<()>>) -> Result<Progress, Error> {
+        while self.waits.are_over(bell)? {
+            if let Some(Need { site, bytes, .. }) = self.needs.get(self.blocks.len()) {
+                let lease = |fresh| site.as_ref().and_then(|site| site.lease(node, fresh));
+                if *bytes == 0 {
+                    self.blocks.push(None);
+                } else if let Some(block) = lease(None) {
+                    self.blocks.push(Some(block));
+                } else if let Some(fresh) = node.allocate(*bytes, node.cap)? {
+                    self.blocks.push(if site.is_some() { lease(Some(fresh)) } else { Some(fresh) });
+                } else {
+                    match node.evict() {
+                        Eviction::Done => {}
+                        Eviction::Leaving(waits) => self.waits = waits,
+                        Eviction::InUse => return Ok(Progress::Full),
+                    }
+                }
+                continue;
+            }
+            for (need, block) in self.needs.iter().zip(&self.blocks) {
+                need.site.iter().zip(block).for_each(|(site, block)| self.waits.append(site.fill(block, need.mode)));
+            }
+            if self.waits.is_empty() {
+                return Ok(Progress::Ready);
+            }
+        }
+        Ok(Progress::Waiting)
+    }
+
+    pub(super) fn buffers<'a>(&'a self, node: &'a Node) -> SmallVec<[DeviceMut<'a, u8>; 4]> {
+        self.blocks.iter().map(|block| block.as_deref().map_or_else(|| node.nothing.view(), Block::view)).collect()
+    }
+
+    /// Must follow the body.
+    pub(super) fn commit(&self, succeeded: bool) {
+        for (need, block) in self.needs.iter().zip(&self.blocks).filter(|(need, _)| need.mode != AccessMode::Read) {
+            need.site.iter().zip(block).for_each(|(site, block)| site.commit(block, succeeded));
+        }
+    }
+}
