@@ -1,3 +1,4 @@
-//! The work that tasklane's drivers share with the peers in `peers/`.
+//! The work that tasklane's drivers share with each other, and with the peers in `peers/`.
 
 pub mod graph;
+pub mod timing;

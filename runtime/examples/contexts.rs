@@ -1,33 +1,32 @@
 //! Two Cholesky factorisations of different sizes at once: with half the workers each, and then with a hypervisor.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 #[path = "cholesky/factor.rs"]
 mod factor;
 
 use std::{thread, time::Instant};
 
-use faer::Mat;
 use tasklane::{
-    Deletion, Error, Runtime,
+    Deletion, Error, MatrixBuf, Runtime,
     hypervisor::{Hypervisor, Limits, Rate},
 };
 
 const TILE: usize = 128;
 
 /// The lower tiles of a positive definite matrix, row by row.
-type Tiles = Vec<Vec<Mat<f64>>>;
+type Tiles = Vec<Vec<MatrixBuf<f64>>>;
 
 fn generate(tiles: usize, tile: usize) -> Tiles {
     let element = |row: usize, column: usize| 1.0 / (1 + row.abs_diff(column)) as f64 + f64::from(row == column);
-    let make = |i, j| Mat::from_fn(tile, tile, |row, column| element(i * tile + row, j * tile + column));
-    (0..tiles).map(|i| (0..=i).map(|j| make(i, j)).collect()).collect()
+    let make = |i, j| MatrixBuf::from_fn(tile, tile, |row, column| element(i * tile + row, j * tile + column));
+    (0..tiles).map(|i| (0..=i).map(|j| make(i, j).expect("there is memory")).collect()).collect()
 }
 
 /// A library's function, which knows nothing of contexts.
 fn cholesky(runtime: &Runtime, matrix: &mut Tiles, tile: usize) -> Result<(), Error> {
     runtime.scope(|flow| {
-        let tiles = matrix.iter_mut().map(|row| row.iter_mut().map(|tile| flow.data(tile)).collect());
+        let tiles = matrix.iter_mut().map(|row| row.iter_mut().map(|tile| flow.data(&mut **tile)).collect());
         factor::factor(flow, &tiles.collect::<Vec<_>>(), tile);
     })
 }
@@ -63,7 +62,7 @@ fn race(runtime: &Runtime, [large, small]: &mut [Tiles; 2], tile: usize, managed
 }
 
 fn main() -> Result<(), Error> {
-    let (runtime, sizes) = (Runtime::new()?, [40, 20]);
+    let (runtime, sizes) = (Runtime::builder().devices("none").build()?, [40, 20]);
     println!("orders {} and {}, workers: {}", sizes[0] * TILE, sizes[1] * TILE, runtime.workers());
     for (name, managed) in [("fixed split", false), ("hypervisor", true)] {
         let seconds = race(&runtime, &mut sizes.map(|tiles| generate(tiles, TILE)), TILE, managed)?;
@@ -74,14 +73,16 @@ fn main() -> Result<(), Error> {
 
 #[test]
 fn the_factors_are_those_of_one_worker_however_the_workers_are_divided() {
-    let (matrices, runtime) =
-        ([12, 5].map(|tiles| generate(tiles, 4)), |workers| Runtime::builder().workers(workers).build().unwrap());
+    let matrices = [12, 5].map(|tiles| generate(tiles, 4));
+    let runtime = |workers| Runtime::builder().workers(workers).devices("none").build().unwrap();
+    let elements =
+        |matrices: &[Tiles; 2]| Vec::from_iter(matrices.iter().flatten().flatten().map(|tile| tile.clone().into_vec()));
     let mut expected = matrices.clone();
     expected.iter_mut().for_each(|matrix| cholesky(&runtime(1), matrix, 4).unwrap());
-    assert_ne!(expected, matrices);
+    assert_ne!(elements(&expected), elements(&matrices));
     for (workers, managed) in [(1, true), (2, false), (2, true), (5, true)] {
         let mut actual = matrices.clone();
         race(&runtime(workers), &mut actual, 4, managed).unwrap();
-        assert_eq!(actual, expected);
+        assert_eq!(elements(&actual), elements(&expected));
     }
 }

@@ -110,3 +110,15 @@ fn a_bad_variable_is_an_error_that_names_it() {
         assert_eq!(error.to_string(), "TASKLANE_WINDOW is \"lots\"; give a whole number from 1 to 16777216");
     }
 }
+
+#[test]
+fn the_devices_variable_is_obeyed_and_a_bad_one_is_named_even_when_overridden() {
+    if in_child(&[], &[("TASKLANE_DEVICES", "cuda:99")]) {
+        assert!(Runtime::new().unwrap_err().to_string().starts_with("TASKLANE_DEVICES is \"cuda:99\"; "));
+        assert!(Runtime::builder().devices("none").build().unwrap().devices().is_empty());
+        // SAFETY: the child runs only this test, and has no other thread left.
+        unsafe { env::set_var("TASKLANE_DEVICES", "gpu") };
+        let error = Runtime::builder().devices("none").build().unwrap_err();
+        assert!(error.to_string().starts_with("TASKLANE_DEVICES is \"gpu\"; give all, none"), "{error}");
+    }
+}

@@ -1,9 +1,13 @@
 //! The tiled Cholesky factorisation: the textbook loop, with one task for each kernel.
 
+#[cfg(any(feature = "opencl", feature = "cuda"))]
+#[path = "update.rs"]
+mod update;
+
 use std::{error, fmt};
 
 use faer::{
-    Accum, Mat, Par,
+    Accum, MatMut, MatRef, Par,
     dyn_stack::{MemBuffer, MemStack},
     linalg::{
         cholesky::llt::factor::{LltError, cholesky_in_place, cholesky_in_place_scratch},
@@ -14,53 +18,75 @@ use faer::{
         triangular_solve::solve_lower_triangular_in_place,
     },
 };
-use tasklane::{Flow, Handle};
+use tasklane::{Flow, Handle, Matrix};
+
+type Tile = Matrix<f64>;
 
 /// Replaces the lower tiles of A with those of L, where A = L Lᵀ. Row `i` of `a` has the tiles `0..=i`.
-pub fn factor<'s>(flow: &Flow<'s, '_>, a: &[Vec<Handle<'s, Mat<f64>>>], tile: usize) {
+pub fn factor<'s>(flow: &Flow<'s, '_>, a: &[Vec<Handle<'s, Tile>>], tile: usize) {
     let cube = (tile as u64).saturating_pow(3);
     for k in 0..a.len() {
-        flow.task(a[k][k].update())
-            .name("potrf")
-            .flops(cube / 3)
-            .priority(1)
-            .try_run(move |akk| Ok(potrf(akk, k * tile)?));
+        let task = flow.task(a[k][k].update()).name("potrf").flops(cube / 3).priority(1);
+        task.try_cpu(move |akk| Ok(potrf(matrix_mut(akk), k * tile)?)).submit();
         for i in k + 1..a.len() {
-            flow.task((a[i][k].update(), a[k][k].read())).name("trsm").flops(cube).run(|(aik, akk)| trsm(aik, akk));
+            let task = flow.task((a[i][k].update(), a[k][k].read())).name("trsm").flops(cube);
+            task.cpu(|(aik, akk)| trsm(matrix_mut(aik), matrix(akk))).submit();
         }
         for i in k + 1..a.len() {
-            flow.task((a[i][i].update(), a[i][k].read())).name("syrk").flops(cube).run(|(aii, aik)| syrk(aii, aik));
+            let task = flow.task((a[i][i].update(), a[i][k].read())).name("syrk").flops(cube);
+            let task = task.cpu(|(aii, aik)| syrk(matrix_mut(aii), matrix(aik)));
+            #[cfg(feature = "opencl")]
+            let task = task.opencl(|queue, (aii, aik)| update::update(queue, aii, aik, aik));
+            #[cfg(feature = "cuda")]
+            let task = task.cuda(|stream, (aii, aik)| update::update(stream, aii, aik, aik));
+            task.submit();
+
             for j in k + 1..i {
-                flow.task((a[i][j].update(), a[i][k].read(), a[j][k].read()))
+                let task = flow
+                    .task((a[i][j].update(), a[i][k].read(), a[j][k].read()))
                     .name("gemm")
-                    .flops(cube.saturating_mul(2))
-                    .run(|(aij, aik, ajk)| gemm(aij, aik, ajk));
+                    .flops(cube.saturating_mul(2));
+                let task = task.cpu(|(aij, aik, ajk)| gemm(matrix_mut(aij), matrix(aik), matrix(ajk)));
+                #[cfg(feature = "opencl")]
+                let task = task.opencl(|queue, (aij, aik, ajk)| update::update(queue, aij, aik, ajk));
+                #[cfg(feature = "cuda")]
+                let task = task.cuda(|stream, (aij, aik, ajk)| update::update(stream, aij, aik, ajk));
+                task.submit();
             }
         }
     }
 }
 
+fn matrix(tile: &Tile) -> MatRef<'_, f64> {
+    MatRef::from_column_major_slice(tile.as_slice().expect("a tile has no gaps"), tile.rows(), tile.columns())
+}
+
+fn matrix_mut(tile: &mut Tile) -> MatMut<'_, f64> {
+    let (rows, columns) = (tile.rows(), tile.columns());
+    MatMut::from_column_major_slice_mut(tile.as_mut_slice().expect("a tile has no gaps"), rows, columns)
+}
+
 /// A = L Lᵀ, for a diagonal tile that starts at row `first` of the matrix.
-fn potrf(a: &mut Mat<f64>, first: usize) -> Result<(), NotPositiveDefinite> {
+fn potrf(a: MatMut<'_, f64>, first: usize) -> Result<(), NotPositiveDefinite> {
     let mut scratch = MemBuffer::new(cholesky_in_place_scratch::<f64>(a.nrows(), Par::Seq, Default::default()));
-    match cholesky_in_place(a.as_mut(), Default::default(), Par::Seq, MemStack::new(&mut scratch), Default::default()) {
+    match cholesky_in_place(a, Default::default(), Par::Seq, MemStack::new(&mut scratch), Default::default()) {
         Ok(_) => Ok(()),
         Err(LltError::NonPositivePivot { index }) => Err(NotPositiveDefinite { row: first + index + 1 }),
     }
 }
 
 /// B = B L⁻ᵀ
-fn trsm(b: &mut Mat<f64>, l: &Mat<f64>) {
-    solve_lower_triangular_in_place(l.as_ref(), b.as_mut().transpose_mut(), Par::Seq);
+fn trsm(b: MatMut<'_, f64>, l: MatRef<'_, f64>) {
+    solve_lower_triangular_in_place(l, b.transpose_mut(), Par::Seq);
 }
 
 /// C = C − A Aᵀ, in the lower triangle.
-fn syrk(c: &mut Mat<f64>, a: &Mat<f64>) {
+fn syrk(c: MatMut<'_, f64>, a: MatRef<'_, f64>) {
     triangular::matmul(c, TriangularLower, Accum::Add, a, Rectangular, a.transpose(), Rectangular, -1.0, Par::Seq);
 }
 
 /// C = C − A Bᵀ
-fn gemm(c: &mut Mat<f64>, a: &Mat<f64>, b: &Mat<f64>) {
+fn gemm(c: MatMut<'_, f64>, a: MatRef<'_, f64>, b: MatRef<'_, f64>) {
     matmul(c, Accum::Add, a, b.transpose(), -1.0, Par::Seq);
 }
 

@@ -1,7 +1,7 @@
 //! The lower triangle of a matrix, stored as tiles that are each contiguous.
 
-use faer::{Col, Mat};
-use tasklane::BoxError;
+use faer::Col;
+use tasklane::{BoxError, MatrixBuf};
 
 use crate::memory;
 
@@ -12,15 +12,14 @@ pub struct Lower {
     order: usize,
     tile: usize,
     /// Row `i` has the tiles `0..=i`. Those on the diagonal are meaningless above it.
-    pub tiles: Vec<Vec<Mat<f64>>>,
+    pub tiles: Vec<Vec<MatrixBuf<f64>>>,
 }
 
 impl Lower {
     /// Refuses a matrix that wouldn't fit in memory.
     pub fn check_size(order: u128, tile: usize) -> Result<(), BoxError> {
         let (side, count) = (order.min(tile as u128), order.div_ceil(tile as u128) as f64);
-        // faer pads each column to a cache line.
-        let tile_bytes = side.next_multiple_of(8) as f64 * side as f64 * 8.0 + TILE_OVERHEAD;
+        let tile_bytes = side as f64 * side as f64 * 8.0 + TILE_OVERHEAD;
         memory::check(
             count * (count + 1.0) / 2.0 * tile_bytes,
             &format!("a matrix of order {order} in tiles of {tile}"),
@@ -30,12 +29,10 @@ impl Lower {
     /// Makes each element from its row and its column.
     pub fn from_fn(order: usize, tile: usize, element: impl Fn(usize, usize) -> f64) -> Result<Self, BoxError> {
         Self::check_size(order as u128, tile)?;
-        let make = |i: usize, j: usize| -> Result<Mat<f64>, BoxError> {
-            let (rows, columns, mut made) = (tile.min(order - i * tile), tile.min(order - j * tile), Mat::new());
-            made.try_reserve(rows, columns)
-                .map_err(|_| format!("a matrix of order {order} is too big for memory: an allocation was refused"))?;
-            made.resize_with(rows, columns, |row, column| element(i * tile + row, j * tile + column));
-            Ok(made)
+        let make = |i: usize, j: usize| {
+            let (rows, columns) = (tile.min(order - i * tile), tile.min(order - j * tile));
+            MatrixBuf::from_fn(rows, columns, |row, column| element(i * tile + row, j * tile + column))
+                .map_err(|_| format!("a matrix of order {order} is too big for memory: an allocation was refused"))
         };
         let tiles = (0..order.div_ceil(tile)).map(|i| (0..=i).map(|j| make(i, j)).collect());
         Ok(Self { order, tile, tiles: tiles.collect::<Result<_, _>>()? })
@@ -79,8 +76,8 @@ impl Lower {
     fn for_each(&self, mut visit: impl FnMut(usize, usize, f64)) {
         for (i, row) in self.tiles.iter().enumerate() {
             for (j, tile) in row.iter().enumerate() {
-                for column in 0..tile.ncols() {
-                    let values = tile.col_as_slice(column).iter().enumerate().skip(if i == j { column } else { 0 });
+                for column in 0..tile.columns() {
+                    let values = tile.column(column).iter().enumerate().skip(if i == j { column } else { 0 });
                     values.for_each(|(row, &value)| visit(i * self.tile + row, j * self.tile + column, value));
                 }
             }

@@ -1,6 +1,7 @@
 //! Factors a symmetric positive definite matrix as L Lᵀ. The task program is in `factor.rs`.
 
-#![forbid(unsafe_code)]
+// Only launching a kernel is excepted.
+#![deny(unsafe_code)]
 
 mod factor;
 mod lower;
@@ -15,7 +16,7 @@ use clap::Parser;
 use factor::{NotPositiveDefinite, factor};
 use faer::Col;
 use lower::Lower;
-use tasklane::{BoxError, Runtime};
+use tasklane::{BoxError, DeviceStatus, Runtime};
 
 /// Factors a symmetric positive definite matrix, with one task for each tile kernel.
 #[derive(Parser)]
@@ -28,7 +29,7 @@ struct Options {
     /// The order of a tile.
     #[arg(long, default_value = "128")]
     tile: NonZero<usize>,
-    /// How many workers to use [default: one for each core].
+    /// How many CPU workers to use [default: one for each core].
     #[arg(long)]
     workers: Option<usize>,
 }
@@ -49,7 +50,7 @@ fn solve(runtime: &Runtime, mut matrix: Lower, tile: usize) -> Result<Report, Bo
 
     let start = Instant::now();
     let outcome = runtime.scope(|flow| {
-        let tiles = matrix.tiles.iter_mut().map(|row| row.iter_mut().map(|tile| flow.data(tile)).collect());
+        let tiles = matrix.tiles.iter_mut().map(|row| row.iter_mut().map(|tile| flow.data(&mut **tile)).collect());
         factor(flow, &tiles.collect::<Vec<_>>(), tile);
     });
     let seconds = start.elapsed().as_secs_f64();
@@ -64,9 +65,30 @@ fn generate(order: usize, tile: usize) -> Result<Lower, BoxError> {
     Lower::from_fn(order, tile, |row, column| 1.0 / (1 + row.abs_diff(column)) as f64 + f64::from(row == column))
 }
 
+fn print_workers(runtime: &Runtime) -> Result<(), BoxError> {
+    let (context, devices) = (runtime.default_context(), runtime.devices());
+    for worker in context.workers()? {
+        let tasks = context.finished_by(worker)?;
+        match devices.iter().find(|device| device.worker == worker) {
+            None => println!("{worker} (cpu): {tasks} tasks, 0 bytes in, 0 bytes out"),
+            Some(DeviceStatus { driver, properties, uploads, downloads, peer_copies, .. }) => {
+                let (name, bytes_in) = (&properties.name, uploads.bytes + peer_copies.bytes);
+                println!(
+                    "{worker} ({driver}: {name}): {tasks} tasks, {bytes_in} bytes in, {} bytes out",
+                    downloads.bytes
+                );
+            }
+        }
+    }
+    Ok(())
+}
+
 fn run(options: &Options) -> Result<(), BoxError> {
     let (builder, tile) = (Runtime::builder(), options.tile.get());
     let runtime = options.workers.into_iter().fold(builder, |builder, workers| builder.workers(workers)).build()?;
+    for device in runtime.devices().iter().filter(|device| !device.properties.has_f64) {
+        runtime.default_context().remove(device.worker)?;
+    }
     let Report { order, seconds, residual, log_determinant } = match &options.file {
         None => solve(&runtime, generate(options.size.get(), tile)?, tile)?,
         Some(path) => market::read(path, tile)
@@ -74,6 +96,7 @@ fn run(options: &Options) -> Result<(), BoxError> {
             .map_err(|error| format!("{}: {error}", path.display()))?,
     };
     println!("order {order}, tiles of {tile}, workers: {}", runtime.workers());
+    print_workers(&runtime)?;
     println!("time: {seconds:.4} s");
     println!("GFLOP/s: {:.1}", (order as f64).powi(3) / 3e9 / seconds);
     println!("residual: {residual:.1e}");

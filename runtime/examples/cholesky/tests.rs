@@ -88,3 +88,13 @@ fn a_file_that_cannot_be_factored_says_why() {
         assert!(found.as_ref().is_err_and(|message| message.contains(expected)), "{text:?} gave {found:?}");
     }
 }
+
+#[test]
+#[cfg(feature = "opencl")]
+fn updates_on_devices_give_the_same_factor() {
+    let builder =
+        Runtime::builder().workers(1).devices("opencl").policy(tasklane::policy::Builtin::Shuffle { seed: 1 });
+    let runtime = builder.build().unwrap();
+    assert!(solve(&runtime, generate(150, 19).unwrap(), 19).unwrap().residual < 1e-14);
+    assert!(runtime.devices().iter().all(|device| runtime.default_context().finished_by(device.worker).unwrap() > 0));
+}

@@ -194,9 +194,9 @@ fn an_unordered_reduction_keeps_its_accumulator_on_the_device() {
     let sum = Reduction::new(|| 0, |total, part| *total += part);
     let outcome = runtime.scope(|flow| {
         let total = flow.data(&mut total);
-        (0..200).for_each(|_| {
-            _ = flow.task(total.reduce(&sum)).on::<Mock>(|queue, part| raise_by(queue, part, 1)).submit()
-        });
+        for _ in 0..200 {
+            flow.task(total.reduce(&sum)).on::<Mock>(|queue, part| raise_by(queue, part, 1)).submit();
+        }
     });
     assert!(outcome.is_ok() && total == 200 && copies(&runtime) <= (4, 4), "{:?}", copies(&runtime));
 }

@@ -63,14 +63,11 @@ fn the_least_recently_used_copy_goes_and_is_written_back_only_if_it_is_the_only_
     let runtime = capped(&Mock::pair()[0], 3 * 256);
     let flow = runtime.flow();
     let [a, b, c, d] = [0_u64; 4].map(|value| flow.own(value));
-    let step = |datum, writes| {
-        let read =
-            |datum: tasklane::Handle<'static, u64>| _ = flow.task(datum.read()).on::<Mock>(|_, _| Ok(())).submit();
-        if writes {
-            raise::<Mock>(&flow, datum)
-        } else {
-            read(datum)
-        }
+    let step = |datum: tasklane::Handle<'static, u64>, writes| {
+        match writes {
+            true => raising::<Mock, _>(flow.task(datum.update())).submit(),
+            false => flow.task(datum.read()).on::<Mock>(|_, _| Ok(())).submit(),
+        };
         flow.wait().unwrap();
         copies(&runtime)
     };

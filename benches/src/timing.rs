@@ -1,0 +1,19 @@
+//! Timing two ways to do one thing, on a machine whose speed drifts.
+
+use std::time::Instant;
+
+/// The seconds that some work takes.
+pub fn seconds<E>(work: impl FnOnce() -> Result<(), E>) -> Result<f64, E> {
+    let start = Instant::now();
+    work().map(|()| start.elapsed().as_secs_f64())
+}
+
+/// Takes two measurements in turn, once to warm up and then `runs` times, and returns the median of each.
+pub fn race<E>(runs: usize, mut measure: impl FnMut(usize) -> Result<f64, E>) -> Result<[f64; 2], E> {
+    let rounds = (0..=runs).map(|_| Ok([measure(0)?, measure(1)?])).collect::<Result<Vec<_>, E>>()?;
+    Ok([0, 1].map(|side| {
+        let mut times: Vec<_> = rounds[1..].iter().map(|round| round[side]).collect();
+        times.sort_by(f64::total_cmp);
+        times[runs / 2]
+    }))
+}
