@@ -1,12 +1,13 @@
 //! The programs that one device has built.
 
 use std::{
-    collections::HashMap,
     ffi::CString,
     format,
     string::String,
     sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
 };
+
+use rustc_hash::FxHashMap;
 
 use crate::{Error, ErrorKind, Program};
 
@@ -22,7 +23,7 @@ pub(crate) fn c_string(text: &str, what: &str) -> Result<CString, Error> {
 
 /// A module `M`, and the kernels `K` that have been looked up in it.
 pub(crate) struct Built<M, K> {
-    kernels: Mutex<HashMap<String, K>>,
+    kernels: Mutex<FxHashMap<String, K>>,
     module: M,
 }
 
@@ -45,7 +46,7 @@ impl<M, K> Built<M, K> {
 
 type Slot<M, K> = Arc<OnceLock<Result<Arc<Built<M, K>>, Error>>>;
 
-pub(crate) struct Cache<M, K>(Mutex<HashMap<Program, Slot<M, K>>>);
+pub(crate) struct Cache<M, K>(Mutex<FxHashMap<Program, Slot<M, K>>>);
 
 impl<M, K> Default for Cache<M, K> {
     fn default() -> Self {
@@ -60,7 +61,12 @@ impl<M, K> Cache<M, K> {
         program: &Program,
         build: impl FnOnce() -> Result<M, Error>,
     ) -> Result<Arc<Built<M, K>>, Error> {
-        let slot = lock(&self.0).entry(program.clone()).or_default().clone();
+        let mut slots = lock(&self.0);
+        if let Some(Ok(built)) = slots.get(program).and_then(|slot| slot.get()) {
+            return Ok(built.clone());
+        }
+        let slot = slots.entry(program.clone()).or_default().clone();
+        drop(slots);
         let built = slot.get_or_init(|| build().map(|module| Arc::new(Built { kernels: Mutex::default(), module })));
         // Only the compiler's verdict is final. Memory, say, may be there next time.
         if built.as_ref().is_err_and(|error| error.kind() != ErrorKind::Build) {

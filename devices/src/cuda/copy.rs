@@ -10,7 +10,7 @@ use cust::sys::{
 
 use super::{Cuda, call::cuda, queue::Stream};
 use crate::{
-    Error,
+    Error, ErrorKind,
     driver::{Place, Transfer},
 };
 
@@ -59,13 +59,17 @@ pub(super) unsafe fn enqueue(stream: &Stream, transfer: Transfer<'_, Cuda>) -> R
             own.link(peer, from.context);
         }
         if let Some(len) = transfer.dense_len() {
-            dense(stream.raw, from, to, len)
-        } else if from.pitch.max(to.pitch) <= LONGEST_PITCH {
-            strided(stream.raw, from, to, transfer.bytes, transfer.runs)
-        } else {
-            let each = |run| dense(stream.raw, from.run(run), to.run(run), transfer.bytes);
-            (0..transfer.runs).try_for_each(each).inspect_err(|_| _ = cuda!(cuStreamSynchronize(stream.raw)))
+            return dense(stream.raw, from, to, len);
         }
+        let at_once = (from.pitch.max(to.pitch) <= LONGEST_PITCH)
+            .then(|| strided(stream.raw, from, to, transfer.bytes, transfer.runs));
+        // Within a device, the driver may also refuse a pitch that it didn't choose.
+        at_once
+            .filter(|outcome| !outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::InvalidArgument))
+            .unwrap_or_else(|| {
+                let each = |run| dense(stream.raw, from.run(run), to.run(run), transfer.bytes);
+                (0..transfer.runs).try_for_each(each).inspect_err(|_| _ = cuda!(cuStreamSynchronize(stream.raw)))
+            })
     })
 }
 

@@ -4,7 +4,7 @@ use core::{
     ffi::{CStr, c_void},
     ptr,
 };
-use std::{ffi::CString, format, sync::Arc, vec, vec::Vec};
+use std::{ffi::CString, format, sync::Arc, vec};
 
 use cust::sys::{
     CUfunction,
@@ -12,6 +12,7 @@ use cust::sys::{
     CUjit_option::{CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES},
     CUmodule, CUresult,
 };
+use smallvec::SmallVec;
 
 use super::{
     Cuda,
@@ -112,12 +113,12 @@ pub(super) unsafe fn launch<'a>(
     let [width, height, depth] = block.map(narrow);
     let shared = narrow(grid.shared_bytes)?;
 
-    let arguments: Vec<_> = arguments.collect();
+    let arguments: SmallVec<[_; 8]> = arguments.collect();
     let pointers = arguments.iter().map(|argument| match argument {
         Value::Block(block) => ptr::from_ref(&block.0).cast_mut().cast(),
         Value::Bytes(bytes) => bytes.as_ptr().cast_mut().cast(),
     });
-    let mut pointers: Vec<*mut c_void> = pointers.collect();
+    let mut pointers: SmallVec<[*mut c_void; 8]> = pointers.collect();
     // SAFETY: the arguments are read during the call, and the rest is the caller's promise.
     stream.context.enter(|| unsafe {
         if shared > USUAL_SHARED_BYTES {

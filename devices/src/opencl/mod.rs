@@ -23,7 +23,6 @@ use opencl3::{
     command_queue::{CommandQueue, enqueue_map_buffer, enqueue_unmap_mem_object},
     context::Context,
     event::Event,
-    kernel::Kernel,
     memory::{CL_MAP_READ, CL_MAP_WRITE, CL_MEM_ALLOC_HOST_PTR, CL_MEM_READ_WRITE, create_buffer, release_mem_object},
     types::{CL_BLOCKING, cl_mem, cl_mem_flags},
 };
@@ -38,7 +37,7 @@ use crate::{
 pub struct OpenCl {
     properties: Properties,
     device: opencl3::device::Device,
-    programs: Cache<opencl3::program::Program, Kernel>,
+    programs: Cache<opencl3::program::Program, program::Kernel>,
     opened: OnceLock<Result<Opened, Error>>,
 }
 

@@ -7,7 +7,7 @@ use opencl3::{
     command_queue::enqueue_nd_range_kernel,
     error_codes::{CL_BUILD_PROGRAM_FAILURE, CL_INVALID_BUILD_OPTIONS, CL_INVALID_KERNEL_NAME, ClError},
     event::Event,
-    kernel::{Kernel, create_kernel, set_kernel_arg},
+    kernel::{self, create_kernel, set_kernel_arg},
     program::Program as Module,
 };
 
@@ -17,6 +17,11 @@ use super::{
     queue::Commands,
 };
 use crate::{Error, ErrorKind, Grid, Program, cache::c_string, driver::Value};
+
+pub(super) struct Kernel {
+    raw: kernel::Kernel,
+    parameters: u32,
+}
 
 pub(super) fn build(driver: &OpenCl, program: &Program) -> Result<Module, Error> {
     // opencl3 panics on a NUL in the options, and OpenCL takes an empty source for one that ends in a NUL.
@@ -40,7 +45,10 @@ pub(super) fn find(module: &Module, name: CString) -> Result<Kernel, Error> {
         Err(CL_INVALID_KERNEL_NAME) => {
             Err(Error::invalid(format!("the program has no such kernel; it has {:?}", module.kernel_names())))
         }
-        kernel => kernel.map(Kernel::new).checked("clCreateKernel"),
+        raw => {
+            let raw = raw.map(kernel::Kernel::new).checked("clCreateKernel")?;
+            Ok(Kernel { parameters: raw.num_args().checked("clGetKernelInfo")?, raw })
+        }
     }
 }
 
@@ -49,12 +57,11 @@ pub(super) fn find(module: &Module, name: CString) -> Result<Kernel, Error> {
 /// As for [`Driver::launch`](crate::Driver::launch), and no other thread is using the kernel.
 pub(super) unsafe fn launch<'a>(
     queue: &Commands,
-    kernel: &Kernel,
+    &Kernel { raw: ref kernel, parameters: declared }: &Kernel,
     grid: Grid,
     arguments: impl ExactSizeIterator<Item = Value<'a>>,
 ) -> Result<(), Error> {
     // A kernel remembers its arguments, so one that was left out would be an earlier launch's.
-    let declared = kernel.num_args().checked("clGetKernelInfo")?;
     let given = arguments.len() + usize::from(grid.shared_bytes > 0);
     if given != declared as usize {
         return Err(Error::invalid(format!("it takes {declared} arguments, and was given {given}")));

@@ -19,7 +19,6 @@ use std::{
     sync::Arc,
     task::Wake,
     thread::{self, Thread},
-    vec::Vec,
 };
 
 use opencl3::{
@@ -28,6 +27,7 @@ use opencl3::{
     event::{CL_COMPLETE, Event},
     types::{cl_command_queue, cl_command_queue_properties, cl_event},
 };
+use smallvec::SmallVec;
 
 use super::call::{Checked, failure};
 use crate::Error;
@@ -49,7 +49,7 @@ pub struct Commands {
 /// What has been enqueued since the last mark.
 #[derive(Debug, Default)]
 struct Open {
-    events: Vec<Event>,
+    events: SmallVec<[Event; 2]>,
     /// The index of the first event that is timed.
     clock: Option<usize>,
     is_exposed: bool,
@@ -68,8 +68,8 @@ impl Commands {
     pub(super) fn note(&self, event: Event) {
         let Open { events, clock, .. } = &mut *self.open.borrow_mut();
         if events.len() >= MANY_EVENTS && events.len() == events.capacity() {
-            let kept = clock.map_or(0, |first| first + 1).min(events.len());
-            events.extract_if(kept.., |event| status(event) == CL_COMPLETE).for_each(drop);
+            let (kept, mut index) = (clock.map_or(0, |first| first + 1), 0..);
+            events.retain(|event| index.next() < Some(kept) || status(event) != CL_COMPLETE);
             events.reserve(events.len());
         }
         events.push(event);
@@ -113,7 +113,7 @@ impl Commands {
 /// The commands between two marks, of which there is at least one.
 #[derive(Debug)]
 pub struct Span {
-    events: Vec<Event>,
+    events: SmallVec<[Event; 2]>,
     clock: Option<usize>,
     queue: Arc<CommandQueue>,
 }

@@ -36,6 +36,7 @@ pub enum Step {
 struct Controls {
     done: HashMap<Step, u64>,
     held: Vec<Step>,
+    waiting: usize,
     /// Which of the steps are to fail, by number.
     faults: Vec<(Step, u64, ErrorKind)>,
     is_lost: bool,
@@ -49,7 +50,10 @@ struct Machine(Mutex<Controls>, Condvar);
 
 impl Machine {
     fn take(&self, step: Step) -> Result<(), Error> {
-        let mut controls = self.1.wait_while(self.0.lock().unwrap(), |controls| controls.held.contains(&step)).unwrap();
+        let mut controls = self.0.lock().unwrap();
+        controls.waiting += 1;
+        controls = self.1.wait_while(controls, |controls| controls.held.contains(&step)).unwrap();
+        controls.waiting -= 1;
         let number = *controls.done.entry(step).and_modify(|done| *done += 1).or_insert(1);
         let fault = controls.faults.iter().find(|fault| (fault.0, fault.1) == (step, number)).map(|fault| fault.2);
         controls.is_lost |= fault == Some(ErrorKind::Lost);
@@ -83,6 +87,10 @@ impl Mock {
 
     pub fn hold(&self, step: Step) {
         self.machine.0.lock().unwrap().held.push(step);
+    }
+
+    pub fn is_holding(&self) -> bool {
+        self.machine.0.lock().unwrap().waiting > 0
     }
 
     pub fn release(&self, step: Step) {

@@ -56,21 +56,25 @@ impl Area {
         valid(false).chain(valid(true)).map(|replica| &replica.block)
     }
 
-    fn write_back(&mut self, directory: &Arc<Directory>, key: Key) -> (Arc<Transfer>, Stake) {
-        if let Some(leaving) = &self.leaving {
-            return (leaving.clone(), if self.is_superseded { Stake::InTheWay } else { Stake::Needed });
-        }
-        let source = self.sources().next().expect("rule 1").clone();
-        let transfer = Route::Download(source).send(Site { directory: directory.clone(), key, host: self.host });
-        self.leaving = Some(transfer.clone()).filter(|transfer| !transfer.is_over());
-        (transfer, Stake::Needed)
-    }
-
     /// Forgets its copies.
     fn invalidate(&mut self) {
         self.replicas.clear();
         (self.is_ahead, self.is_superseded) = (false, self.leaving.is_some());
     }
+}
+
+/// Starts to bring home an area that is ahead, unless that or an older write-back of the same elements is under way.
+fn write_back(areas: &mut Areas, directory: &Arc<Directory>, key: Key, waits: &mut Waits) {
+    for other in overlapping(areas, key).iter().map(|other| &areas[other]) {
+        if let Some(leaving) = &other.leaving {
+            return waits.push(leaving.clone(), if other.is_superseded { Stake::InTheWay } else { Stake::Needed });
+        }
+    }
+    let area = areas.get_mut(&key).expect("the caller has found it");
+    let source = area.sources().next().expect("rule 1").clone();
+    let transfer = Route::Download(source).send(Site { directory: directory.clone(), key, host: area.host });
+    area.leaving = Some(transfer.clone()).filter(|transfer| !transfer.is_over());
+    waits.push(transfer, Stake::Needed);
 }
 
 /// Changes an area, if there is one, and removes it if that leaves it with nothing.
@@ -112,22 +116,20 @@ impl Directory {
     }
 
     pub(super) fn evict(self: &Arc<Self>, key: Key, node: &Node) -> Eviction {
-        let eviction = edit(&mut self.0.lock(), key, |area| {
-            let Some(Replica { block, is_valid, .. }) = area.on(node) else { return Eviction::InUse };
-            let (is_shared, is_valid) = (Arc::strong_count(block) > 1, *is_valid);
-            let has_twin = area.sources().any(|other| !other.is_on(node) && !other.node.is_lost());
-            if is_shared && area.leaving.is_none() {
-                Eviction::InUse
-            } else if is_shared || is_valid && area.is_ahead && !has_twin {
-                let ((transfer, stake), mut waits) = (area.write_back(self, key), Waits::default());
-                waits.push(transfer, stake);
-                Eviction::Leaving(waits)
-            } else {
-                area.replicas.retain(|replica| !replica.block.is_on(node));
-                Eviction::Done
-            }
-        });
-        eviction.unwrap_or(Eviction::InUse)
+        let (areas, mut waits) = (&mut *self.0.lock(), Waits::default());
+        let Some(area) = areas.get_mut(&key) else { return Eviction::InUse };
+        let Some(Replica { block, is_valid, .. }) = area.on(node) else { return Eviction::InUse };
+        let (is_shared, is_valid) = (Arc::strong_count(block) > 1, *is_valid);
+        let has_twin = area.sources().any(|other| !other.is_on(node) && !other.node.is_lost());
+        if is_shared && area.leaving.is_none() {
+            Eviction::InUse
+        } else if is_shared || is_valid && area.is_ahead && !has_twin {
+            write_back(areas, self, key, &mut waits);
+            Eviction::Leaving(waits)
+        } else {
+            edit(areas, key, |area| area.replicas.retain(|replica| !replica.block.is_on(node)));
+            Eviction::Done
+        }
     }
 }
 
@@ -139,6 +141,12 @@ impl Drop for OwnDirectory {
     fn drop(&mut self) {
         self.0.abandon();
     }
+}
+
+pub(crate) struct Lease {
+    pub(crate) block: Arc<Block>,
+    /// The access needs neither to fill it nor to commit it. That lasts, by rules 3 and 5.
+    pub(crate) is_settled: bool,
 }
 
 /// A rectangle of a datum, which has at least one byte.
@@ -183,12 +191,11 @@ impl Site {
     fn clear_way(&self, areas: &mut Areas, mode: AccessMode, spared: bool) -> Waits {
         let mut waits = Waits::default();
         for key in overlapping(areas, self.key) {
-            let area = areas.get_mut(&key).expect("it was found just now");
+            let area = &areas[&key];
             let arrivals = area.replicas.iter().flat_map(|replica| &replica.arriving).filter(|_| mode.writes());
             arrivals.for_each(|transfer| waits.push(transfer.clone(), Stake::InTheWay));
             if area.is_ahead && !(mode == AccessMode::Write && self.key.covers(key) || spared && key == self.key) {
-                let (transfer, stake) = area.write_back(&self.directory, key);
-                waits.push(transfer, stake);
+                write_back(areas, &self.directory, key, &mut waits);
             } else if let Some(leaving) = &area.leaving {
                 waits.push(leaving.clone(), Stake::InTheWay);
             }
@@ -219,20 +226,29 @@ impl Site {
     }
 
     /// Its block on a node, which is the most recently used from now on. If it has none, it takes the `fresh` one.
-    pub(crate) fn lease(&self, node: &Node, fresh: Option<Arc<Block>>) -> Option<Arc<Block>> {
+    pub(crate) fn lease(&self, node: &Node, mode: AccessMode, fresh: Option<Arc<Block>>) -> Option<Lease> {
         let mut areas = self.directory.0.lock();
-        let block = match areas.get_mut(&self.key).and_then(|area| area.on(node)) {
-            Some(replica) => replica.block.clone(),
+        let area = match areas.get_mut(&self.key) {
+            Some(area) => area,
+            None if fresh.is_none() => return None,
             None => {
-                let (block, replicas) = (fresh?, SmallVec::new());
-                let blank = Area { host: self.host, replicas, is_ahead: false, leaving: None, is_superseded: false };
-                let replica = Replica { block: block.clone(), is_valid: false, arriving: None };
-                areas.entry(self.key).or_insert(blank).replicas.push(replica);
-                block
+                let (host, replicas) = (self.host, SmallVec::new());
+                areas.entry(self.key).or_insert(Area {
+                    host,
+                    replicas,
+                    is_ahead: false,
+                    leaving: None,
+                    is_superseded: false,
+                })
             }
         };
+        if area.on(node).is_none() {
+            area.replicas.push(Replica { block: fresh?, is_valid: false, arriving: None });
+        }
+        let is_sole = area.is_ahead && area.leaving.is_none() && area.replicas.len() == 1;
+        let Replica { block, is_valid, .. } = area.on(node)?;
         block.touch(&self.directory, self.key);
-        Some(block)
+        Some(Lease { block: block.clone(), is_settled: *is_valid && (is_sole || !mode.writes()) })
     }
 
     /// Takes the next step toward an access in a leased block. With nothing to wait for, the access may begin.
@@ -298,8 +314,9 @@ impl Site {
     /// Whether an access on this node needs no write-back, which could be of a block that a kernel is still writing.
     pub(crate) fn is_clear_on(&self, node: &Node) -> bool {
         let areas = self.directory.0.lock();
-        let is_here = |key: &Key| areas[key].sources().any(|block| block.is_on(node));
-        overlapping(&areas, self.key).iter().all(|key| !areas[key].is_ahead || *key == self.key || !is_here(key))
+        let is_here = |area: &Area| area.replicas.iter().any(|replica| replica.is_valid && replica.block.is_on(node));
+        areas.get(&self.key).is_some_and(is_here)
+            || overlapping(&areas, self.key).iter().map(|key| &areas[key]).all(|area| !area.is_ahead || !is_here(area))
     }
 
     /// The seconds of copying that an access would take on a node, or on the host.

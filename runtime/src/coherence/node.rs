@@ -289,6 +289,9 @@ impl Block {
 
     pub(super) fn touch(&self, directory: &Arc<Directory>, key: Key) {
         let pool = &mut *self.node.pool.lock();
+        if pool.ticks > 0 && self.tick.load(Relaxed) == pool.ticks {
+            return;
+        }
         pool.ticks += 1;
         let listed = pool.recency.remove(&self.tick.swap(pool.ticks, Relaxed));
         pool.recency.insert(pool.ticks, listed.unwrap_or_else(|| (Arc::downgrade(directory), key)));

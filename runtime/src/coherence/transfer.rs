@@ -88,6 +88,9 @@ impl Waits {
 
     /// Whether they are all over. If not, the bell will ring.
     pub(crate) fn are_over(&mut self, bell: &Arc<Bell<()>>) -> Result<bool, Error> {
+        if self.is_empty() {
+            return Ok(true);
+        }
         let mut outcome = Ok(());
         self.0.retain(|(transfer, stake)| match transfer.poll(bell) {
             Some(Err(error)) if *stake == Stake::Needed => {

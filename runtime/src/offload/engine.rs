@@ -8,9 +8,11 @@
 //! Waiting for a kernel before launching its successor would idle the device for a round trip each time. But the queue is
 //! in order, so a task whose only unfinished predecessors are flying here can be launched behind them: the engine *adopts*
 //! it, if the policy would place it here anyway. It still finishes after them, and is reported as skipped if one fails.
+//! [`Scout`] finds such tasks.
 
 use std::{
     collections::VecDeque,
+    mem,
     sync::{Arc, atomic::Ordering::SeqCst},
     task::{Wake, Waker},
     time::Duration,
@@ -20,7 +22,7 @@ use tasklane_devices::{Device, Driver, Event, Queue};
 
 use super::{
     fleet::Station,
-    stage::{Progress, Stage},
+    stage::{Blocks, Progress, Stage},
 };
 use crate::{
     Error, ErrorKind,
@@ -35,6 +37,9 @@ const DEPTH: usize = 4;
 /// Tiny tasks go deeper, up to this much work, so that one wake-up serves many.
 const HORIZON: f64 = 1e-3;
 const GREATEST_DEPTH: usize = 256;
+/// Timing a task costs about a microsecond. So of those that are known to be quicker than this, one in a few is timed.
+const QUICK: f64 = 20e-6;
+const FEW: u32 = 16;
 
 struct Staged {
     task: Ready,
@@ -43,12 +48,12 @@ struct Staged {
 
 struct Flight<D: Driver> {
     task: Ready,
-    _stage: Stage,
+    _blocks: Blocks,
     /// None if it was never launched.
     event: Option<Event<D>>,
     outcome: Result<(), Error>,
-    /// What its body took on the host.
-    launching: Duration,
+    /// If it is being timed: when its body began, and what that took on the host.
+    launching: Option<(Instant, Duration)>,
     seconds: f64,
     is_watched: bool,
 }
@@ -68,6 +73,10 @@ pub(super) struct Engine<'a, D: Driver> {
     queue: Option<Queue<D>>,
     staged: VecDeque<Staged>,
     flights: VecDeque<Flight<D>>,
+    /// Kept for its capacity.
+    spare: Stage,
+    /// Chooses the quick tasks to time, so that no pattern of kinds hides one.
+    dice: fastrand::Rng,
     /// The flights' predicted seconds.
     aloft: f64,
     last_landing: Instant,
@@ -90,6 +99,8 @@ impl<'a, D: Driver> Engine<'a, D> {
             queue,
             staged,
             flights,
+            spare: Stage::default(),
+            dice: fastrand::Rng::with_seed(0),
             aloft,
             last_landing: now(),
             is_short_of_room,
@@ -126,13 +137,11 @@ impl<'a, D: Driver> Engine<'a, D> {
             self.scheduler.repost(task);
             return true;
         }
-        let stage = match task.is_void() {
-            true => Err(void()),
-            false => running::inside(&mut task, |task| Stage::new(task.offer(), node)),
-        };
-        match stage {
-            Ok(stage) => self.staged.push_back(Staged { task, stage }),
-            Err(error) => self.ground(task, Stage::default(), error),
+        let mut stage = mem::take(&mut self.spare);
+        let is_void = task.is_void();
+        match if is_void { Err(void()) } else { running::inside(&mut task, |task| stage.open(task.offer(), node)) } {
+            Ok(()) => self.staged.push_back(Staged { task, stage }),
+            Err(error) => self.ground(task, stage, error),
         }
         true
     }
@@ -182,47 +191,62 @@ impl<'a, D: Driver> Engine<'a, D> {
         self.outpost.decline(task, Error::new(ErrorKind::OutOfResources, message));
     }
 
-    fn launch(&mut self, mut task: Ready, stage: Stage) {
+    fn launch(&mut self, mut task: Ready, mut stage: Stage) {
         let (node, queue) = (&self.station.node, self.queue.as_ref().expect("a task is staged only with a queue"));
         let blame = |error| node.blame(format_args!("failed on"), error);
         task.note_launch(node.worker);
-        let began = now();
+        let booking = task.offer().terms().booking.as_ref();
+        let (seconds, is_trial) = booking.map_or((0.0, false), |booking| (booking.seconds(), booking.is_trial()));
+        let began = (seconds > QUICK || is_trial || self.dice.u32(..FEW) == 0).then(now);
         // SAFETY: the stage is ready, and goes with the flight.
         let body = |task: &mut Ready| contain(|| unsafe { task.offer().launch(queue, node, &stage.buffers(node)) });
-        let outcome = queue.start_clock().map_err(blame).and_then(|()| running::inside(&mut task, body));
+        let outcome = began
+            .map_or(Ok(()), |_| queue.start_clock().map_err(blame))
+            .and_then(|()| running::inside(&mut task, body));
         // Also after a failure, since the body may have enqueued something first.
         let event = queue.mark().map_err(blame);
         stage.commit(outcome.is_ok());
         task.offer().operands(&mut |operand| operand.set_down(node.worker));
         let outcome = outcome.and(event.as_ref().map(drop).map_err(Error::clone));
-        let seconds = task.offer().terms().booking.as_ref().map_or(0.0, |booking| booking.seconds());
-        self.aloft += seconds;
-        let (event, launching) = (event.ok(), now() - began);
-        self.flights.push_back(Flight { task, _stage: stage, event, outcome, launching, seconds, is_watched: false });
+        let (event, launching, _blocks) = (event.ok(), began.map(|began| (began, now() - began)), stage.clear());
+        self.flights.push_back(Flight { task, _blocks, event, outcome, launching, seconds, is_watched: false });
+        (self.aloft, self.spare) = (self.aloft + seconds, stage);
     }
 
     /// Lines up a task that won't be launched. It may have been adopted, and so must finish behind the flights.
-    fn ground(&mut self, task: Ready, _stage: Stage, error: Error) {
+    fn ground(&mut self, task: Ready, mut stage: Stage, error: Error) {
         let (event, launching, seconds, is_watched) = Default::default();
-        self.flights.push_back(Flight { task, _stage, event, outcome: Err(error), launching, seconds, is_watched });
+        self.flights.push_back(Flight {
+            task,
+            _blocks: stage.clear(),
+            event,
+            outcome: Err(error),
+            launching,
+            seconds,
+            is_watched,
+        });
     }
 
     /// Finishes the flights that are over.
     fn land(&mut self) {
-        let node = &self.station.node;
+        let (node, before) = (&self.station.node, self.flights.len());
         self.scout.clear();
         self.scouted = 0;
         while let Some(ended) =
             self.flights.front().and_then(|flight| flight.event.as_ref().map_or(Some(Ok(())), Event::outcome))
-            && let Some(Flight { task, event, outcome, launching, seconds, _stage, .. }) = self.flights.pop_front()
+            && let Some(Flight { task, event, outcome, launching, seconds, _blocks, .. }) = self.flights.pop_front()
         {
-            drop(_stage);
+            drop(_blocks);
             let outcome = outcome.and(ended.map_err(|error| node.blame(format_args!("failed on"), error)));
-            // A device that is quicker than its launches is no quicker for the runtime.
-            let took = event.and_then(|event| event.elapsed()).map(|elapsed| elapsed.max(launching));
+            // A body that marks the queue itself stops the clock. And a device is no quicker than its launches.
+            let took = launching.zip(event).map(|((began, launching), event)| {
+                event.elapsed().unwrap_or_else(|| now() - began.max(self.last_landing)).max(launching)
+            });
             self.aloft = if self.flights.is_empty() { 0.0 } else { self.aloft - seconds };
-            self.last_landing = now();
             self.outpost.finish(task, outcome, took);
+        }
+        if self.flights.len() < before {
+            self.last_landing = now();
         }
         self.outpost.flush();
     }
@@ -241,7 +265,7 @@ impl<'a, D: Driver> Engine<'a, D> {
             let index = quick.count().saturating_sub(usize::from(work >= HORIZON / 2.0));
             let index = self.flights.range(..=index).rposition(|flight| flight.event.is_some()).unwrap_or(0);
             let flight = &mut self.flights[index];
-            if let Some(event) = flight.event.as_mut().filter(|_| !std::mem::replace(&mut flight.is_watched, true)) {
+            if let Some(event) = flight.event.as_mut().filter(|_| !mem::replace(&mut flight.is_watched, true)) {
                 let waker = Waker::from(self.station.bell.clone());
                 if std::pin::Pin::new(event).poll(&mut std::task::Context::from_waker(&waker)).is_ready() {
                     return;

@@ -14,7 +14,7 @@ use crate::{
     Error,
     access::device::Need,
     coherence::{
-        directory::Eviction,
+        directory::{Eviction, Lease},
         node::{Block, Node},
         transfer::Waits,
     },
@@ -31,23 +31,35 @@ pub(super) enum Progress {
     Full,
 }
 
-/// The memory of one task, which it keeps until its commands are over.
+/// The memory of one task, which it keeps until its commands are over. An empty operand has no block.
+pub(super) type Blocks = SmallVec<[Option<Arc<Block>>; 4]>;
+
 #[derive(Default)]
 pub(super) struct Stage {
-    needs: SmallVec<[Need; 4]>,
-    /// For the first needs. An empty one has none.
-    blocks: SmallVec<[Option<Arc<Block>>; 4]>,
+    needs: Vec<Need>,
+    /// For the first needs. One that is settled loses its site.
+    blocks: Blocks,
     waits: Waits,
 }
 
 impl Stage {
     /// This may run the user's initialisers.
-    pub(super) fn new(offer: &mut dyn Offer, node: &Node) -> Result<Self, Error> {
+    pub(super) fn open(&mut self, offer: &mut dyn Offer, node: &Node) -> Result<(), Error> {
         contain(|| {
-            let mut needs = SmallVec::<[_; 4]>::new();
-            offer.operands(&mut |operand| needs.push(operand.need(node.worker)));
-            Ok(Self { needs: needs.into_iter().collect::<Result<_, _>>()?, ..Self::default() })
+            let mut outcome = Ok(());
+            offer.operands(&mut |operand| match operand.need(node.worker) {
+                Ok(need) => self.needs.push(need),
+                Err(error) => outcome = Err(error),
+            });
+            outcome
         })
+    }
+
+    /// Readies it for another task, and returns the last one's memory.
+    pub(super) fn clear(&mut self) -> Blocks {
+        self.needs.clear();
+        self.waits = Waits::default();
+        std::mem::take(&mut self.blocks)
     }
 
     pub(super) fn has_blocks(&self) -> bool {
@@ -65,14 +77,19 @@ impl Stage {
 
     pub(super) fn advance(&mut self, node: &Arc<Node>, bell: &Arc<Bell<()>>) -> Result<Progress, Error> {
         while self.waits.are_over(bell)? {
-            if let Some(Need { site, bytes, .. }) = self.needs.get(self.blocks.len()) {
-                let lease = |fresh| site.as_ref().and_then(|site| site.lease(node, fresh));
+            if let Some(Need { site, bytes, mode }) = self.needs.get_mut(self.blocks.len()) {
+                let mut lease = |fresh| {
+                    let Some(own) = site.as_ref() else { return fresh };
+                    let Lease { block, is_settled } = own.lease(node, *mode, fresh)?;
+                    site.take_if(|_| is_settled);
+                    Some(block)
+                };
                 if *bytes == 0 {
                     self.blocks.push(None);
                 } else if let Some(block) = lease(None) {
                     self.blocks.push(Some(block));
                 } else if let Some(fresh) = node.allocate(*bytes, node.cap)? {
-                    self.blocks.push(if site.is_some() { lease(Some(fresh)) } else { Some(fresh) });
+                    self.blocks.push(lease(Some(fresh)));
                 } else {
                     match node.evict() {
                         Eviction::Done => {}
@@ -93,7 +110,11 @@ impl Stage {
     }
 
     pub(super) fn buffers<'a>(&'a self, node: &'a Node) -> SmallVec<[DeviceMut<'a, u8>; 4]> {
-        self.blocks.iter().map(|block| block.as_deref().map_or_else(|| node.nothing.view(), Block::view)).collect()
+        let mut views = SmallVec::new();
+        self.blocks
+            .iter()
+            .for_each(|block| views.push(block.as_deref().map_or_else(|| node.nothing.view(), Block::view)));
+        views
     }
 
     /// Must follow the body.

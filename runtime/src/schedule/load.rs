@@ -41,6 +41,12 @@ struct State {
 }
 
 impl State {
+    /// The seconds until a seat should be free. They are negative if that is overdue.
+    fn due(&self, seats: usize, now: Instant) -> f64 {
+        let since = self.progress.map_or(0.0, |progress| now.saturating_duration_since(progress).as_secs_f64());
+        self.started.seconds / self.started.tasks.clamp(1, seats) as f64 - since
+    }
+
     fn unqueue(&mut self, priority: i32, seconds: f64) {
         let work = self.queued.get_mut(&priority).expect("it was booked");
         work.remove(seconds);
@@ -61,15 +67,20 @@ impl Load {
         state.queued.range(priority..).map(|(_, work)| work).fold(state.started, Work::plus).tasks
     }
 
+    /// Whether tasks are queued, and have seen nothing start or finish for this many seconds longer than was predicted.
+    pub(super) fn is_stalled(&self, seconds: f64, seats: usize) -> bool {
+        let state = self.0.lock();
+        !state.queued.is_empty() && state.due(seats, now()) < -seconds
+    }
+
     /// The seconds until a task of this priority would start.
     ///
     /// Work that is overdue is expected to take as long again. That covers what isn't booked, such as plain tasks that are
     /// keeping the cores busy.
     pub(super) fn wait(&self, priority: i32, seats: usize, now: Instant) -> f64 {
-        let State { queued, started, progress } = &*self.0.lock();
+        let state = self.0.lock();
+        let (State { queued, started, .. }, due) = (&*state, state.due(seats, now));
         let ahead = queued.range(priority..).map(|(_, work)| work).fold(Work::default(), Work::plus);
-        let stalled = progress.map_or(0.0, |progress| now.saturating_duration_since(progress).as_secs_f64());
-        let due = started.seconds / started.tasks.clamp(1, seats) as f64 - stalled;
         match ahead.tasks + started.tasks < seats {
             true if queued.is_empty() => 0.0,
             true => (-due).max(0.0),
@@ -101,7 +112,7 @@ impl Booking {
         self.seconds
     }
 
-    pub(super) fn is_trial(&self) -> bool {
+    pub(crate) fn is_trial(&self) -> bool {
         self.trial.is_some()
     }
 

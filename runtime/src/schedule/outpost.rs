@@ -81,12 +81,13 @@ impl<'a> Outpost<'a> {
 
     /// Books a task that is behind this device's flights, if it belongs here and can be staged before they are over.
     pub(crate) fn wants(&mut self, task: &mut Ready) -> bool {
-        let (scheduler, domain) = (self.scheduler, task.share_domain());
-        let is_clear = || place::sites(task).iter().all(|(site, _)| site.is_clear_on(&self.station.node));
+        let (scheduler, domain, sites) = (self.scheduler, task.share_domain(), place::sites(task));
+        let is_clear = || sites.iter().all(|(site, _)| site.is_clear_on(&self.station.node));
         if scheduler.is_paused() || domain.is_closed() || !task.flow().is_calm() || !is_clear() {
             return false;
         }
-        let Some(bid) = scheduler.choose(&domain, task, Some(self.index)).filter(|bid| bid.device == Some(self.index))
+        let Some(bid) =
+            scheduler.choose(&domain, task, &sites, Some(self.index)).filter(|bid| bid.device == Some(self.index))
         else {
             return false;
         };
@@ -105,6 +106,7 @@ impl<'a> Outpost<'a> {
 
     /// Gives a task that is truly ready back to the other workers. If none can run it, it fails with this error.
     pub(crate) fn decline(&mut self, mut task: Ready, error: Error) {
+        task.disown();
         let terms = task.offer().terms();
         terms.devices &= !(1 << self.index);
         if terms.devices == 0 && !terms.has_cpu {

@@ -19,7 +19,7 @@ use super::{
 use crate::{
     Error, ErrorKind,
     coherence::{
-        directory::Site,
+        directory::{Lease, Site},
         node::{Link, Node},
     },
     model::{Class, Trial},
@@ -79,19 +79,23 @@ impl Bid<'_> {
     }
 }
 
+pub(super) type Sites = SmallVec<[(Site, AccessMode); 4]>;
+
 /// The task's data that exist and can be copied now. One on which it commutes may be in another task's hands.
-pub(super) fn sites(task: &Ready) -> SmallVec<[(Site, AccessMode); 4]> {
+pub(super) fn sites(task: &Ready) -> Sites {
     let mut sites = SmallVec::new();
     task.touches(&mut |record, mode| {
-        // SAFETY: the task is ready or adopted, and a datum roams only if it is plain.
-        sites.extend((mode != AccessMode::Reduce).then(|| unsafe { record.site() }).flatten().map(|site| (site, mode)));
+        // SAFETY: the task is ready or adopted, and only an offer's data, which are plain, go to a device.
+        if let Some(site) = unsafe { record.site() }.filter(|_| mode != AccessMode::Reduce) {
+            sites.push((site, mode));
+        }
     });
     sites
 }
 
 /// Starts the copies that a ready task will need on a node, or on the host. It evicts nothing for them.
-pub(super) fn prefetch(task: &Ready, node: Option<&Arc<Node>>) {
-    for (site, mode) in sites(task).into_iter().filter(|&(_, mode)| mode != AccessMode::Commute) {
+pub(super) fn prefetch(sites: Sites, node: Option<&Arc<Node>>) {
+    for (site, mode) in sites.into_iter().filter(|&(_, mode)| mode != AccessMode::Commute) {
         let Some(node) = node else {
             site.call_home(mode);
             continue;
@@ -99,7 +103,8 @@ pub(super) fn prefetch(task: &Ready, node: Option<&Arc<Node>>) {
         // The last quarter is left for the tasks whose turn has come.
         let fresh = || node.allocate(site.bytes(), node.cap / 4 * 3).ok().flatten();
         if mode != AccessMode::Write
-            && let Some(block) = site.lease(node, None).or_else(|| site.lease(node, Some(fresh()?)))
+            && let Some(Lease { block, is_settled: false }) =
+                site.lease(node, mode, None).or_else(|| site.lease(node, mode, Some(fresh()?)))
         {
             _ = site.fill(&block, mode);
         }
@@ -116,22 +121,44 @@ impl Scheduler {
 
     /// Where the context's policy puts a task. One that follows the flights of a device can start `behind` them there, and
     /// elsewhere only once they are known to be over.
-    pub(super) fn choose<'a>(&'a self, domain: &'a Domain, task: &Ready, behind: Option<usize>) -> Option<Bid<'a>> {
-        let (board, terms, sites) = (domain.queues.board.as_deref()?, task.terms(), sites(task));
+    pub(super) fn choose<'a>(
+        &'a self,
+        domain: &'a Domain,
+        task: &Ready,
+        sites: &Sites,
+        behind: Option<usize>,
+    ) -> Option<Bid<'a>> {
+        let (board, terms) = (domain.queues.board.as_deref()?, task.terms());
         let cores = if terms.has_cpu { domain.members.iter_within(self.settings.workers).count() } else { 0 };
-        let devices = self.fleet.among(self.able_devices(domain, terms));
-        let devices = devices.map(|(index, station)| (Some(index), Some(&*station.node), &station.load, 1));
-        let places = (cores > 0).then_some((None, None, &board.cores, cores)).into_iter().chain(devices);
-        let bid = |(device, node, load, seats): (_, Option<&Node>, _, _)| {
-            let class = node.map_or(Class::CPU, |node| node.class);
+        let bid = |device: Option<usize>, sites: &[(Site, AccessMode)]| {
+            let station = device.map(|index| &self.fleet.stations[index]);
+            let node = station.map(|station| &*station.node);
+            let (load, class, seats) =
+                station.map_or((&board.cores, Class::CPU, cores), |it| (&it.load, it.node.class, 1));
             let forecast = terms.kind.forecast(class, terms.size);
             let copying = sites.iter().map(|(site, mode)| site.distance(node, *mode)).sum::<f64>();
             let is_trial = forecast.seconds.unwrap_or(0.0) + copying < forecast.trial_budget;
             Bid { device, load, class, seats, running: forecast.seconds, copying, is_trial }
         };
-        let mut bids: SmallVec<[_; 4]> = places.map(bid).collect();
-        if bids.len() <= 1 {
-            return bids.pop().map(|bid| Bid { is_trial: false, ..bid });
+        let devices = self.able_devices(domain, terms);
+        if devices.count_ones() + u32::from(cores > 0) <= 1 {
+            // With no choice to make, the copies of a task that is next in a chain aren't worth weighing.
+            let (device, sites) =
+                ((devices != 0).then(|| devices.ilog2() as usize), if behind.is_some() { &[][..] } else { sites });
+            return (cores > 0 || device.is_some()).then(|| Bid { is_trial: false, ..bid(device, sites) });
+        }
+        let mut bids = SmallVec::<[_; 4]>::new();
+        (cores > 0).then(|| bids.push(bid(None, sites)));
+        self.fleet.among(devices).for_each(|(index, _)| bids.push(bid(Some(index), sites)));
+
+        // Cores that are lent, or busy with plain tasks, can hold no trial. Unless the models can weigh that delay, any
+        // idle device is better.
+        if cores > 0 && board.cores.is_stalled(GUESS, cores) {
+            let is_blind = board.policy != Builtin::EarliestFinish || bids[0].running.is_none();
+            bids[0].is_trial = false;
+            if is_blind && bids[1..].iter().any(|bid| bid.load.tasks_before(i32::MIN) == 0) {
+                bids.remove(0);
+            }
         }
 
         let priority = task.priority();
@@ -170,7 +197,8 @@ impl Scheduler {
         } else if domain.has_ended() {
             return Some(task.evict().abandon());
         }
-        let Some(bid) = self.choose(&domain, &task, None) else {
+        let sites = sites(&task);
+        let Some(bid) = self.choose(&domain, &task, &sites, None) else {
             let (has_cpu, devices) = (task.terms().has_cpu, task.terms().devices);
             let nodes = || self.fleet.among(devices).map(|(_, station)| &station.node);
             if !has_cpu && nodes().all(|node| node.is_lost()) {
@@ -199,12 +227,12 @@ impl Scheduler {
             let rescuers = if domain.has_own_policy() { 0 } else { self.able_devices(&domain, task.terms()) };
             task.set_berth(if rescuers == 0 { Berth::Cores } else { Berth::Device });
             self.fleet.among(rescuers).for_each(|(_, station)| station.alert());
-            prefetch(&task, None);
+            prefetch(sites, None);
             return Some(task);
         };
         let station = &self.fleet.stations[index];
         task.set_berth(Berth::Device);
-        prefetch(&task, Some(&station.node));
+        prefetch(sites, Some(&station.node));
         board.placed[index].push(task);
         station.bell.ring();
         None

@@ -11,7 +11,7 @@ impl Scheduler {
     pub(super) fn enqueue(&self, post: Option<&mut Post>, task: Ready) {
         task.note_ready();
         if task.roams() && !task.is_offer() {
-            place::prefetch(&task, None);
+            place::prefetch(place::sites(&task), None);
         }
         self.requeue(post, task);
     }

@@ -192,6 +192,13 @@ impl Task {
         (0..3).for_each(|line| prefetch_to_write(self.0.as_ptr().wrapping_byte_add(64 * line)));
     }
 
+    /// Fetches the label, and the first lines of a job that is in a box.
+    pub(super) fn prefetch_job(self) {
+        prefetch_to_write(self.0.as_ptr().wrapping_byte_add(192));
+        let Some(job) = self.header().job else { return };
+        (0..4).for_each(|line| prefetch_to_write(job.as_ptr().cast::<u8>().wrapping_add(64 * line)));
+    }
+
     /// # Safety
     ///
     /// The block is unused (rule 1), and the task will be over before anything that the job borrows is.

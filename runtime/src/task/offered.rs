@@ -1,6 +1,7 @@
 //! What a device's engine and the planner do with a task, including taking it before it is ready.
 
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 use tasklane_core::{AccessMode, WorkerId};
 
 use super::{
@@ -28,6 +29,11 @@ impl Ready {
 
     pub(crate) fn is_adopted(&self) -> bool {
         self.flags() & flag::ADOPTED != 0
+    }
+
+    /// Its predecessors have finished.
+    pub(crate) fn disown(&self) {
+        self.0.links().lower(flag::ADOPTED);
     }
 
     pub(crate) fn is_hopeless(&self) -> bool {
@@ -94,14 +100,17 @@ impl Ready {
     }
 }
 
+type Predecessors = SmallVec<[Task; 2]>;
+
 /// Finds the tasks that wait for nothing but some that one thread holds.
 ///
 /// A task's `pending` counts all its edges from before the first is pushed. So if it equals the edges seen here, the
 /// submitter is done with the task, and no other thread can take it to zero: the task is as good as ours.
 #[derive(Default)]
 pub(crate) struct Scout {
-    edges: FxHashMap<usize, u32>,
-    found: Vec<Task>,
+    /// The tasks that have been visited, by their successor.
+    edges: FxHashMap<usize, Predecessors>,
+    found: Vec<(Task, Predecessors)>,
 }
 
 impl Scout {
@@ -123,24 +132,41 @@ impl Scout {
         // SAFETY: the task is unfinished, so none of its edges has been released.
         for edge in std::iter::from_fn(|| unsafe { successors.next() }).take(BREADTH) {
             let successor = Task(edge.task.cast());
-            let edges = self.edges.entry(edge.task.addr().get()).and_modify(|edges| *edges += 1).or_insert(1);
+            let edges = self.edges.entry(edge.task.addr().get()).or_default();
+            edges.push(task.0);
             let barred = flag::JOIN | flag::ADOPTED | flag::WANTS_TURN | flag::DOOMED | flag::ABANDONED;
-            if successor.links().awaits_only(*edges)
+            if successor.links().awaits_only(edges.len() as u32)
                 && successor.links().flags() & (barred | flag::OFFER) == flag::OFFER
             {
-                self.found.push(successor);
+                successor.prefetch_job();
+                self.found.push((successor, std::mem::take(edges)));
             }
         }
     }
 
     /// The most urgent of them that is `wanted`. It mustn't be finished before its predecessors.
+    ///
+    /// It may yet turn out that one of those failed, and that it should have been skipped. So it must change no datum that
+    /// such a failure wouldn't spoil anyway.
     pub(crate) fn adopt(&mut self, mut wanted: impl FnMut(&mut Ready) -> bool) -> Option<Ready> {
-        self.found.sort_by_key(|task| (task.header().priority, std::cmp::Reverse(task.identity().sequence)));
-        std::iter::from_fn(|| self.found.pop()).map(Ready).find_map(|mut task| {
-            let mut is_made = true;
-            task.touches(&mut |record, _| is_made &= record.is_made());
-            (is_made && wanted(&mut task)).then(|| {
+        self.found
+            .sort_unstable_by_key(|(task, _)| (task.header().priority, std::cmp::Reverse(task.identity().sequence)));
+        let changes = |mode| matches!(mode, AccessMode::Write | AccessMode::Update);
+        let spoils = |task: Task, key: usize| {
+            let mut spoils = false;
+            Ready(task).touches(&mut |record, mode| spoils |= changes(mode) && record.key() == key);
+            spoils
+        };
+        std::iter::from_fn(|| self.found.pop()).find_map(|(task, predecessors)| {
+            let (mut task, mut is_safe) = (Ready(task), true);
+            task.touches(&mut |record, mode| {
+                is_safe &=
+                    record.is_made() && (!changes(mode) || predecessors.iter().all(|&task| spoils(task, record.key())));
+            });
+            (is_safe && wanted(&mut task)).then(|| {
                 task.0.links().raise(flag::ADOPTED);
+                // SAFETY: it is unfinished, so none of its edges has been released.
+                unsafe { task.0.links().successors().next() }.inspect(|next| Task(next.task.cast()).prefetch());
                 task
             })
         })

@@ -1,10 +1,16 @@
 //! Where data are, and how many copies it takes.
 
-use tasklane::{MatrixMut, Reduction, Split};
+use tasklane::{ErrorKind, MatrixMut, Reduction, Split};
 
 use crate::{
-    FIRST, SECOND, builder, copies, lone, raise, raise_by, raising,
-    rig::{Rig, launch, mock::Mock, on_every_driver},
+    FIRST, SECOND, builder, copies,
+    harness::{BRIEFLY, Tally, eventually, expect},
+    lone, raise, raise_by, raising,
+    rig::{
+        Rig, launch,
+        mock::{Mock, Step},
+        on_every_driver,
+    },
     status,
 };
 
@@ -199,4 +205,31 @@ fn an_unordered_reduction_keeps_its_accumulator_on_the_device() {
         }
     });
     assert!(outcome.is_ok() && total == 200 && copies(&runtime) <= (4, 4), "{:?}", copies(&runtime));
+}
+
+#[test]
+fn an_eviction_that_a_write_overtakes_never_lands_on_the_newer_values() {
+    let (devices, mut values, gate) = (Mock::pair(), [0_u64; 64], Tally::default());
+    let runtime = builder(&devices).device_memory(512).build().unwrap();
+    let outcome = runtime.try_scope(|flow| {
+        let whole = flow.data(&mut values[..]);
+        raising::<Mock, _>(flow.task(flow.chunks(whole, Split::Parts(2))?[0].update()).worker(SECOND)).submit();
+        flow.wait()?;
+        devices[1].driver().hold(Step::Download);
+        let task = flow.task(whole.write()).worker(FIRST);
+        task.on::<Mock>(|queue, whole| {
+            gate.meet(2);
+            launch(queue, "count", 64, &[&whole, &64_u64, &1000_u64])
+        })
+        .submit();
+        gate.reach(1);
+        raising::<Mock, _>(flow.task(flow.own_slice(vec![0_u64; 64]).update()).worker(SECOND)).submit();
+        eventually(|| devices[1].driver().is_holding());
+        gate.add();
+        eventually(|| flow.context().finished_by(FIRST).unwrap() == 1);
+        expect(flow.read_timeout(whole, 10 * BRIEFLY), ErrorKind::TimedOut, &[]);
+        devices[1].driver().release(Step::Download);
+        Ok(())
+    });
+    assert!(outcome.is_ok() && values.into_iter().eq(1000..1064));
 }

@@ -7,7 +7,7 @@ use tasklane::{
 
 use crate::{
     CORE, FIRST, builder,
-    harness::{BRIEFLY, eventually, expect},
+    harness::{BRIEFLY, FOR_EVER, eventually, expect},
     lone, mock, raise, raise_by, raising,
     rig::{
         Rig, launch,
@@ -61,24 +61,45 @@ fn a_task_that_no_worker_can_run_fails_at_once() {
 }
 
 #[test]
-fn a_late_failure_skips_the_tasks_that_were_queued_behind_it() {
-    let ((runtime, device), mut values) = (mock(), [0_u64; 2]);
+fn a_late_failure_skips_the_tasks_that_were_queued_behind_it_and_spoils_only_its_own_output() {
+    let ((runtime, device), mut values) = (mock(), [0_u64, 100]);
     device.driver().hold(Step::Kernel);
     device.driver().fail(Step::Kernel, 1, FAILED);
     let outcome = runtime.scope(|flow| {
-        let ([input, output], pause) = (values.each_mut().map(|value| flow.data(value)), runtime.pause());
-        raise::<Mock>(flow, input);
-        let task = flow.task((output.update(), input.read())).name("late");
-        let late = task.on::<Mock>(|queue, (out, input)| launch(queue, "add", 1, &[&out, &1_u64, &input])).submit();
-        (0..2).for_each(|_| raise::<Mock>(flow, output));
+        let ([spoilt, other], pause) = (values.each_mut().map(|value| flow.data(value)), runtime.pause());
+        raise::<Mock>(flow, spoilt);
+        let late = raising::<Mock, _>(flow.task(spoilt.update()).name("late")).submit();
+        raise::<Mock>(flow, spoilt);
+        let task = flow.task((other.update(), spoilt.read()));
+        task.on::<Mock>(|queue, (other, spoilt)| launch(queue, "add", 1, &[&other, &1_u64, &spoilt])).submit();
         flow.task(()).after(late).run(|()| unreachable!());
-        raise::<Mock>(flow, input);
         pause.resume();
-        eventually(|| device.driver().done(Step::Launch) == 4);
+        eventually(|| device.driver().done(Step::Launch) == 3);
+        expect(flow.wait_timeout(10 * BRIEFLY), ErrorKind::TimedOut, &[]);
         device.driver().release(Step::Kernel);
     });
     let error = expect(outcome, ErrorKind::Device, &["task \"late\"", "Kernel failed as planned"]);
-    assert_eq!((error.other_failures(), error.skipped(), values[0]), (0, 3, 2));
+    assert_eq!((error.other_failures(), error.skipped(), values[1]), (0, 3, 100));
+}
+
+#[test]
+fn a_task_that_one_device_declines_and_another_cannot_open_fails() {
+    let mut cramped = Mock::new(0);
+    cramped.room = 1024;
+    let devices = [cramped, Mock::new(2)].map(devices::Device::new);
+    let runtime = builder(&devices).build().unwrap();
+    let (flow, pause) = (runtime.flow(), runtime.pause());
+    flow.context().remove(crate::SECOND).unwrap();
+    (0..3).for_each(|spared| devices[1].driver().fail(Step::Open, spared, FAILED));
+    devices[0].driver().hold(Step::Kernel);
+    let value = flow.own(0_u64);
+    raise::<Mock>(&flow, value);
+    flow.task((value.update(), flow.own_slice(vec![0_u64; 1000]).read())).on::<Mock>(|_, _| Ok(())).submit();
+    pause.resume();
+    eventually(|| devices[0].driver().done(Step::Allocate) > 1);
+    flow.context().add(crate::SECOND).unwrap();
+    devices[0].driver().release(Step::Kernel);
+    expect(flow.wait_timeout(FOR_EVER), ErrorKind::Device, &["after the loss of worker 2"]);
 }
 
 #[test]

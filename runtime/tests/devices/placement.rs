@@ -8,14 +8,14 @@ use std::{
     time::Duration,
 };
 
-use tasklane::{Flow, Runtime, current_worker};
+use tasklane::{Flow, Runtime, current_worker, devices::Queue};
 
 use crate::{
     CORE, FIRST, builder, copies,
-    harness::{Tally, eventually},
+    harness::{FOR_EVER, Tally, eventually},
     mock,
     models::scratch_file,
-    raise,
+    raise, raising,
     rig::{
         Rig, launch,
         mock::{Mock, Step},
@@ -167,4 +167,26 @@ fn a_policy_of_the_users_own_gets_the_tasks_for_the_cores() {
         flow.task(value.read()).cpu(|value| assert_eq!((*value, current_worker()), (1, Some(CORE)))).submit();
     });
     outcome.unwrap();
+}
+
+#[test]
+fn under_every_policy_a_device_takes_what_lent_cores_cannot() {
+    for policy in ["earliest-finish", "work-stealing", "central", "priority", "shuffle"] {
+        let runtime = builder(&Mock::pair()[..1]).policy(policy.parse().unwrap()).build().unwrap();
+        let flow = runtime.flow();
+        let value = flow.own(0_u64);
+        let outcome = runtime.default_context().lend(|_| {
+            (0..6).for_each(|_| _ = raising::<Mock, _>(flow.task(value.update())).cpu(|_| unreachable!()).submit());
+            flow.wait_timeout(FOR_EVER)
+        });
+        assert!(matches!(outcome, Ok(Ok(()))), "{policy}: {outcome:?}");
+    }
+}
+
+#[test]
+fn a_body_that_waits_for_its_own_commands_is_measured_too() {
+    let (runtime, _) = mock();
+    let body = |queue: &Queue<Mock>, ()| queue.copies(|_| launch(queue, "sleep", 1, &[&3000_u64]));
+    runtime.scope(|flow| flow.task(()).name("waits").on::<Mock>(body).submit()).unwrap();
+    assert!(runtime.predict("waits", FIRST, 0).unwrap() >= Duration::from_millis(3));
 }
