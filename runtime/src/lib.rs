@@ -84,5 +84,5 @@ pub use {
 /// The manual's programs are tests.
 #[cfg(doctest)]
 #[doc = concat!(include_str!("../../README.md"), include_str!("../../docs/guide.md"))]
-#[doc = include_str!("../../docs/contexts.md")]
+#[doc = concat!(include_str!("../../docs/contexts.md"), include_str!("../../docs/devices.md"))]
 struct Manual;
