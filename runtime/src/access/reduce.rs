@@ -42,7 +42,7 @@ use crate::{
 /// for n in 1..=100 {
 ///     flow.task(total.reduce(&sum)).run(move |total| *total += 1.0 / f64::from(n));
 /// }
-/// assert_eq!(*flow.read(total)?, (1..=100).map(|n| 1.0 / f64::from(n)).sum());
+/// assert_eq!(*flow.read(total)?, (1..=100).map(|n| 1.0 / f64::from(n)).sum::<f64>());
 /// # Ok::<(), tasklane::Error>(())
 /// ```
 pub struct Reduction<'a, T> {
