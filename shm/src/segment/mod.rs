@@ -99,16 +99,21 @@ impl Segment {
         NonNull::slice_from_raw_parts(self.mapping.start(), self.len)
     }
 
+    /// Where the elements at `offset` lie in this process, without borrowing them.
+    pub fn locate<T>(&self, offset: Offset<T>) -> Result<NonNull<[T]>, Error> {
+        offset.within(self.as_ptr())
+    }
+
     /// The elements at `offset`, borrowing no other bytes.
     pub fn get<T: Pod>(&self, offset: Offset<T>) -> Result<&[T], Error> {
         // SAFETY: they are in bounds and aligned, any bits are a `T`, and `self` is borrowed.
-        Ok(unsafe { offset.within(self.as_ptr())?.as_ref() })
+        Ok(unsafe { self.locate(offset)?.as_ref() })
     }
 
     /// The elements at `offset`, to write.
     pub fn get_mut<T: Pod>(&mut self, offset: Offset<T>) -> Result<&mut [T], Error> {
         // SAFETY: as in `get`, and the borrow is exclusive.
-        Ok(unsafe { offset.within(self.as_ptr())?.as_mut() })
+        Ok(unsafe { self.locate(offset)?.as_mut() })
     }
 }
 

@@ -1,0 +1,187 @@
+//! The messages of one collective call, and the checks on them.
+
+use alloc::vec::Vec;
+use core::{
+    fmt,
+    sync::atomic::{
+        AtomicBool, AtomicU32,
+        Ordering::{Acquire, Relaxed, Release},
+    },
+};
+
+use bytemuck::Pod;
+
+use crate::{
+    Comm, Envelope, Error, ErrorKind, Rank,
+    backend::{Channel, Pattern},
+    error::error,
+    message::Outgoing,
+    request::Flight,
+};
+
+macro_rules! calls {
+    ($($call:ident $name:literal,)*) => {
+        #[derive(Clone, Copy, Debug)]
+        pub(crate) enum Call { $($call,)* }
+        const NAMES: &[&str] = &[$($name,)*];
+    };
+}
+
+calls! {
+    Barrier "barrier",
+    Broadcast "broadcast",
+    Reduce "reduce",
+    AllReduce "all_reduce",
+    Gather "gather",
+    GatherUneven "gather_uneven",
+    Scatter "scatter",
+    AllGather "all_gather",
+    AllToAll "all_to_all",
+    AllToAllUneven "an uneven exchange",
+    Split "split",
+    Duplicate "duplicate",
+    Close "close",
+    Window "the making of a window",
+    Access "an access to shared memory",
+    Settings "the making of a lock or a grid",
+    Agree "the end of a constructor",
+}
+
+/// A tag has five bits each of the call, of the count of calls and of the root.
+const FIELD: u32 = 32;
+
+/// Where a communicator is in its sequence of collective calls.
+#[derive(Default)]
+pub(crate) struct Turns {
+    count: AtomicU32,
+    /// Set for the length of a round, and for ever if it fails or unwinds.
+    taken: AtomicBool,
+    closed: AtomicBool,
+}
+
+impl Turns {
+    pub(crate) fn close(&self) {
+        self.closed.store(true, Relaxed);
+    }
+
+    #[inline]
+    pub(crate) fn check_open(&self) -> Result<(), Error> {
+        if self.closed.load(Relaxed) { Err(error!(Closed, "the communicator has been closed")) } else { Ok(()) }
+    }
+}
+
+impl Comm {
+    pub(crate) fn collective<'a, T>(
+        &'a self,
+        call: Call,
+        root: Rank,
+        algorithm: impl FnOnce(&Round<'a>) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let turns = self.turns();
+        turns.check_open()?;
+        self.check_rank(root)?;
+        if turns.taken.swap(true, Acquire) {
+            return Err(error!(
+                Closed,
+                "can't begin {}: an earlier collective call on this communicator has failed, or is still running in \
+                 another thread; give each thread a duplicate",
+                NAMES[call as usize]
+            ));
+        }
+        let count = turns.count.load(Relaxed);
+        turns.count.store(count.wrapping_add(1), Relaxed);
+        let tag = call as u32 + FIELD * (count % FIELD + FIELD * (root.0 as u32 % FIELD));
+        let value = algorithm(&Round { comm: self, tag, me: self.rank().0, size: self.size() })?;
+        turns.taken.store(false, Release);
+        Ok(value)
+    }
+}
+
+pub(crate) struct Round<'a> {
+    comm: &'a Comm,
+    tag: u32,
+    pub(super) me: usize,
+    pub(super) size: usize,
+}
+
+/// What a round waits for.
+struct Peer(usize, u32);
+
+impl fmt::Display for Peer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} in {}", Rank(self.0), name(self.1))
+    }
+}
+
+fn name(tag: u32) -> &'static str {
+    NAMES.get((tag % FIELD) as usize).unwrap_or(&"an unknown call")
+}
+
+fn from(peer: usize) -> Pattern {
+    Pattern { channel: Channel::Collectives, from: Some(Rank(peer)), tag: None }
+}
+
+impl Round<'_> {
+    pub(super) fn start_send<'a, T: Pod>(&'a self, to: usize, data: &'a [T]) -> Result<Outgoing<'a>, Error> {
+        self.comm.post_send(Channel::Collectives, Rank(to), self.tag, data)
+    }
+
+    pub(super) fn finish_send(&self, to: usize, outgoing: Outgoing<'_>) -> Result<(), Error> {
+        outgoing.finish(&Peer(to, self.tag))
+    }
+
+    pub(super) fn send<T: Pod>(&self, to: usize, data: &[T]) -> Result<(), Error> {
+        self.finish_send(to, self.start_send(to, data)?)
+    }
+
+    pub(super) fn start_receive<'a, T: Pod>(&'a self, peer: usize, into: &'a mut [T]) -> Result<Flight<'a>, Error> {
+        self.comm.post_receive(from(peer), into)
+    }
+
+    pub(super) fn finish_receive(&self, peer: usize, flight: Flight<'_>, expected: usize) -> Result<(), Error> {
+        let (sender, call) = (Rank(peer), name(self.tag));
+        let envelope =
+            flight.finish(self.comm.time_limit(), &Peer(peer, self.tag)).map_err(|error| match error.kind() {
+                ErrorKind::Truncated => {
+                    error!(
+                        Mismatch,
+                        "{sender} is in another call than {call}, or gives more than this rank's {expected} bytes"
+                    )
+                }
+                _ => error,
+            })?;
+        match self.check(envelope)?.bytes {
+            bytes if bytes == expected => Ok(()),
+            bytes => {
+                Err(error!(Mismatch, "in {call}, {sender} gives {bytes} bytes where this rank expects {expected}"))
+            }
+        }
+    }
+
+    pub(super) fn receive<T: Pod>(&self, peer: usize, into: &mut [T]) -> Result<(), Error> {
+        let expected = size_of_val(into);
+        self.finish_receive(peer, self.start_receive(peer, into)?, expected)
+    }
+
+    pub(super) fn receive_vec<T: Pod>(&self, peer: usize) -> Result<Vec<T>, Error> {
+        let (items, envelope) = self.comm.receive_any_length(from(peer), &Peer(peer, self.tag))?;
+        self.check(envelope).map(|_| items)
+    }
+
+    pub(super) fn exchange<T: Pod>(&self, to: usize, data: &[T], peer: usize, into: &mut [T]) -> Result<(), Error> {
+        let outgoing = self.start_send(to, data)?;
+        self.receive(peer, into)?;
+        self.finish_send(to, outgoing)
+    }
+
+    fn check(&self, envelope: Envelope) -> Result<Envelope, Error> {
+        let (sender, theirs, ours) = (envelope.from, name(envelope.tag), name(self.tag));
+        if envelope.tag == self.tag {
+            Ok(envelope)
+        } else if theirs == ours {
+            Err(error!(Mismatch, "in {ours}, {sender} names another root, or has made other collective calls before"))
+        } else {
+            Err(error!(Mismatch, "{sender} is in {theirs} while {} is in {ours}", Rank(self.me)))
+        }
+    }
+}

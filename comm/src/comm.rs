@@ -1,0 +1,158 @@
+//! A communicator's identity, and its birth and end. Its messages are in `message`, and its collective calls in `collective`.
+
+use alloc::{sync::Arc, vec::Vec};
+use core::{fmt, time::Duration};
+
+use crate::{
+    Error, Nodes, Rank,
+    backend::{Transport, World},
+    collective::{Call, Turns},
+    error::error,
+    host::Host,
+};
+
+/// One rank's handle to a group of ranks. It is cheap to clone, and any thread may use it.
+///
+/// Messages hold plain data ([`bytemuck::Pod`]) of any length. Those between two ranks match receives in the order of
+/// sending. Every rank must make the *collective* calls, in the same order and from one thread at a time.
+#[derive(Clone)]
+pub struct Comm {
+    shared: Arc<Shared>,
+    limit: Option<Duration>,
+}
+
+struct Shared {
+    host: Arc<Host>,
+    transport: Arc<dyn Transport>,
+    rank: Rank,
+    /// Each rank's node, in the back end's numbering.
+    nodes: Arc<[u32]>,
+    turns: Turns,
+}
+
+impl Comm {
+    /// The first communicator of a back end of your own.
+    pub fn over(world: World) -> Result<Self, Error> {
+        let comm = Self::from_parts(Host::new(world.process), world.transport, world.rank, world.nodes.into());
+        comm.check_rank(world.rank)?;
+        Ok(comm)
+    }
+
+    pub(crate) fn from_parts(host: Arc<Host>, transport: Arc<dyn Transport>, rank: Rank, nodes: Arc<[u32]>) -> Self {
+        Self { shared: Arc::new(Shared { host, transport, rank, nodes, turns: Turns::default() }), limit: None }
+    }
+
+    /// This rank.
+    #[inline]
+    pub fn rank(&self) -> Rank {
+        self.shared.rank
+    }
+
+    /// The number of ranks.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.shared.nodes.len()
+    }
+
+    /// All the ranks, in order.
+    pub fn ranks(&self) -> impl DoubleEndedIterator<Item = Rank> + ExactSizeIterator + Clone + use<> {
+        (0..self.size()).map(Rank)
+    }
+
+    /// Which ranks share a node.
+    pub fn nodes(&self) -> Nodes {
+        Nodes::new(&self.shared.nodes, self.rank())
+    }
+
+    /// The time on this rank's clock, since some fixed moment.
+    pub fn now(&self) -> Duration {
+        self.host().process.now()
+    }
+
+    /// A handle to the same communicator, through which each wait fails after `limit` and says what it was waiting for.
+    /// Whatever is made from the handle inherits the limit.
+    ///
+    /// A blocking send or access to a window then works on a copy of your data, since it can't be withdrawn. A receive
+    /// whose message has begun to arrive is finished.
+    #[must_use = "this handle keeps its own limit"]
+    pub fn with_time_limit(&self, limit: impl Into<Option<Duration>>) -> Self {
+        Self { shared: self.shared.clone(), limit: limit.into() }
+    }
+
+    /// This handle's time limit.
+    #[inline]
+    pub fn time_limit(&self) -> Option<Duration> {
+        self.limit
+    }
+
+    /// Moves all of this rank's transfers on, and serves its windows, without blocking. It reports the failure of one that
+    /// was detached.
+    pub fn poll(&self) -> Result<(), Error> {
+        self.host().poll()?;
+        self.host().take_report()
+    }
+
+    /// Collective: a communicator of the same ranks, whose messages never meet this one's.
+    pub fn duplicate(&self) -> Result<Self, Error> {
+        let transport = self.construct(Call::Duplicate, || self.transport().duplicate())?;
+        Ok(self.child(transport, self.rank(), self.shared.nodes.clone()))
+    }
+
+    /// Collective: a communicator of the ranks that give the same `colour`, ordered by `key` and then as they are here.
+    /// A rank with no colour gets none.
+    pub fn split(&self, colour: impl Into<Option<u32>>, key: i64) -> Result<Option<Self>, Error> {
+        let colour = colour.into().map_or(-1, i64::from);
+        let choices = self.collective(Call::Split, Rank(0), |round| round.all_gather(&[[colour, key]]))?;
+        let mut members: Vec<_> = self.ranks().filter(|rank| colour >= 0 && choices[rank.0][0] == colour).collect();
+        members.sort_by_key(|rank| choices[rank.0][1]);
+        let transport = self.construct(Call::Split, || self.transport().split(&members))?;
+        let rank = members.iter().position(|&member| member == self.rank());
+        let nodes = members.iter().map(|member| self.shared.nodes[member.0]).collect();
+        Ok(transport.zip(rank).map(|(transport, rank)| self.child(transport, Rank(rank), nodes)))
+    }
+
+    /// A split in which every rank has a colour.
+    pub(crate) fn regroup(&self, colour: usize, key: usize) -> Result<Self, Error> {
+        self.split(colour as u32, key as i64)?.ok_or_else(|| error!(System, "the back end left a rank out of a split"))
+    }
+
+    fn child(&self, transport: Arc<dyn Transport>, rank: Rank, nodes: Arc<[u32]>) -> Self {
+        Self::from_parts(self.host().clone(), transport, rank, nodes).with_time_limit(self.limit)
+    }
+
+    /// Collective: frees the communicator, for its clones too. A drop doesn't, as it would have to wait for the other
+    /// ranks: MPI then keeps it until the job ends.
+    pub fn close(self) -> Result<(), Error> {
+        self.together(Call::Close, || self.transport().close())?;
+        self.turns().close();
+        Ok(())
+    }
+
+    #[inline]
+    pub(crate) fn host(&self) -> &Arc<Host> {
+        &self.shared.host
+    }
+
+    #[inline]
+    pub(crate) fn transport(&self) -> &Arc<dyn Transport> {
+        &self.shared.transport
+    }
+
+    pub(crate) fn turns(&self) -> &Turns {
+        &self.shared.turns
+    }
+
+    #[inline]
+    pub(crate) fn check_rank(&self, rank: Rank) -> Result<(), Error> {
+        if rank.0 >= self.size() {
+            return Err(error!(InvalidArgument, "there is no {rank} in a communicator of {}", self.size()));
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Comm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Comm").field("rank", &self.rank().0).field("size", &self.size()).finish_non_exhaustive()
+    }
+}

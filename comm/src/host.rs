@@ -1,0 +1,159 @@
+//! What a rank's communicators share: its way of waiting, and the work that nobody waits for.
+
+use alloc::{boxed::Box, collections::VecDeque, sync::Arc};
+use core::{
+    fmt,
+    sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+    time::Duration,
+};
+
+use crate::{
+    Error,
+    backend::{Idle, Process},
+    error::error,
+};
+
+#[cfg(feature = "std")]
+type Relax = spin::relax::Yield;
+#[cfg(not(feature = "std"))]
+type Relax = spin::relax::Spin;
+/// For data that is held for a few instructions.
+pub(crate) type Mutex<T> = spin::mutex::SpinMutex<T, Relax>;
+
+/// Work that is tried whenever the rank polls or waits, until it returns true or fails.
+type Chore = Box<dyn FnMut() -> Result<bool, Error> + Send>;
+
+/// So many unfinished chores end a sweep, which keeps a long list of them from slowing every wait.
+const SWEEP: usize = 8;
+
+pub(crate) struct Host {
+    pub process: Arc<dyn Process>,
+    /// A thread is in, or about to make, a collective call that blocks in the back end.
+    pub blocking: AtomicBool,
+    chores: Mutex<VecDeque<Chore>>,
+    chore_count: AtomicUsize,
+    /// The first failure that had no caller to go to.
+    unreported: Mutex<Option<Error>>,
+    #[cfg(feature = "std")]
+    pub progress: crate::progress::Thread,
+}
+
+impl Host {
+    pub(crate) fn new(process: Arc<dyn Process>) -> Arc<Self> {
+        Arc::new(Self {
+            process,
+            blocking: AtomicBool::new(false),
+            chores: Mutex::default(),
+            chore_count: AtomicUsize::new(0),
+            unreported: Mutex::default(),
+            #[cfg(feature = "std")]
+            progress: crate::progress::Thread::default(),
+        })
+    }
+
+    pub(crate) fn defer(&self, chore: impl FnMut() -> Result<bool, Error> + Send + 'static) {
+        self.sweep();
+        self.chore_count.fetch_add(1, Relaxed);
+        self.chores.lock().push_back(Box::new(chore));
+    }
+
+    #[inline]
+    pub(crate) fn sweep(&self) {
+        if self.chore_count.load(Relaxed) > 0 {
+            self.do_chores(SWEEP);
+        }
+    }
+
+    /// Tries chores in turn, until all have had a try or `patience` of them were unfinished.
+    pub(crate) fn do_chores(&self, mut patience: usize) {
+        for _ in 0..self.chore_count.load(Relaxed) {
+            let Some(mut chore) = self.chores.lock().pop_front() else { return };
+            match chore() {
+                Ok(false) => {
+                    self.chores.lock().push_back(chore);
+                    patience -= 1;
+                    if patience == 0 {
+                        return;
+                    }
+                }
+                result => {
+                    self.chore_count.fetch_sub(1, Relaxed);
+                    result.err().into_iter().for_each(|error| self.report(error));
+                }
+            }
+        }
+    }
+
+    pub(crate) fn report(&self, error: Error) {
+        self.unreported.lock().get_or_insert(error);
+    }
+
+    pub(crate) fn take_report(&self) -> Result<(), Error> {
+        self.unreported.lock().take().map_or(Ok(()), Err)
+    }
+
+    pub(crate) fn poll(&self) -> Result<(), Error> {
+        self.process.poll()?;
+        self.sweep();
+        Ok(())
+    }
+
+    /// Repeats `attempt` until it has a result. Every blocking call is this loop.
+    #[inline]
+    pub(crate) fn wait<T>(
+        &self,
+        limit: Option<Duration>,
+        awaited: &dyn fmt::Display,
+        mut attempt: impl FnMut() -> Option<Result<T, Error>>,
+    ) -> Result<T, Error> {
+        let (mut idle, mut start) = (Idle::default(), None);
+        loop {
+            if let Some(result) = attempt() {
+                return result;
+            }
+            if let Some(limit) = limit {
+                let now = self.process.now();
+                if now.saturating_sub(*start.get_or_insert(now)) >= limit {
+                    return Err(error!(TimedOut, "waited {limit:?} for {awaited}"));
+                }
+            }
+            self.sweep();
+            self.process.pause(&mut idle, awaited)?;
+            idle.pauses = idle.pauses.saturating_add(1);
+        }
+    }
+}
+
+/// How a rank that is a real thread passes the time: it spins, then offers its core, then sleeps.
+#[cfg(feature = "std")]
+pub(crate) mod real_time {
+    use std::{sync::LazyLock, thread, time::Instant};
+
+    use super::{Duration, Idle};
+
+    /// Looks without a pause: a few microseconds, in which most answers from a running neighbour come.
+    const SPINS: u32 = 128;
+    /// A wait sleeps for this fraction of its length so far, which bounds the delay that sleeping adds.
+    const NAP_DIVISOR: u32 = 32;
+    /// A shorter sleep would take as long, because of the timer's slack.
+    const SHORTEST_NAP: Duration = Duration::from_micros(60);
+    const LONGEST_NAP: Duration = Duration::from_millis(1);
+
+    pub(crate) fn now() -> Duration {
+        static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+        START.elapsed()
+    }
+
+    #[inline]
+    pub(crate) fn is_spinning(idle: &Idle) -> bool {
+        idle.pauses < SPINS
+    }
+
+    pub(crate) fn rest(idle: &mut Idle, may_sleep: bool) {
+        let now = now();
+        match now.saturating_sub(*idle.since.get_or_insert(now)) / NAP_DIVISOR {
+            nap if may_sleep && nap >= SHORTEST_NAP => thread::sleep(nap.min(LONGEST_NAP)),
+            _ => thread::yield_now(),
+        }
+    }
+}

@@ -1,0 +1,175 @@
+//! Ranks that are MPI's processes: starting MPI, or joining one that the application has started.
+
+mod library;
+mod receive;
+mod request;
+mod transport;
+mod window;
+
+use core::{
+    any::Any,
+    ptr,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::Duration,
+};
+use std::{io::Write, time::Instant};
+
+use mpi::{ffi, raw::AsRaw};
+
+use self::{
+    library::{Library, call, stage},
+    transport::End,
+};
+use crate::{BoxError, Comm, Error, backend::Channel, error::error, launch};
+
+/// MPI's own `MPI_Comm`.
+pub type RawComm = ffi::MPI_Comm;
+
+/// The level of threading that MPI is started with. Under both, any thread may use a [`Comm`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Threading {
+    /// `MPI_THREAD_SERIALIZED`, which is faster, and which Open MPI needs for windows over TCP. Make calls of your own
+    /// within [`Comm::with_raw`].
+    #[default]
+    Serialized,
+    /// `MPI_THREAD_MULTIPLE`, under which you can call MPI yourself at any time.
+    Multiple,
+}
+
+/// Starts MPI, runs a rank, and finalises MPI.
+///
+/// ```no_run
+/// tasklane_comm::Mpi::new().run(|comm| Ok(println!("{} of {}", comm.rank(), comm.size())))?;
+/// # Ok::<(), tasklane_comm::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use = "call `run`"]
+pub struct Mpi {
+    threading: Threading,
+}
+
+impl Mpi {
+    /// The default settings.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The default is [`Threading::Serialized`].
+    pub fn threading(self, threading: Threading) -> Self {
+        Self { threading }
+    }
+
+    /// Calls `main` with all the job's ranks, and returns when every rank's has returned. A process can do this once.
+    ///
+    /// An error or a panic that escapes `main` is printed, and aborts the whole job.
+    pub fn run<T>(&self, main: impl FnOnce(&Comm) -> Result<T, BoxError>) -> Result<T, Error> {
+        static TRIED: AtomicBool = AtomicBool::new(false);
+        if TRIED.swap(true, Relaxed) || stage()?.0 {
+            return Err(error!(InvalidArgument, "MPI can be started only once; join a running one with `Comm::adopt`"));
+        }
+        // SAFETY: MPI hasn't been started, and no other thread of ours is starting it.
+        unsafe {
+            let level = match self.threading {
+                Threading::Serialized => ffi::RSMPI_THREAD_SERIALIZED,
+                Threading::Multiple => ffi::RSMPI_THREAD_MULTIPLE,
+            };
+            let given = call!(MPI_Init_thread(ptr::null_mut(), ptr::null_mut(), level, _))?;
+            if given < level && self.threading == Threading::Multiple {
+                abort(None, &error!(Threading, "this MPI was built without MPI_THREAD_MULTIPLE"));
+            }
+        }
+        let (library, host) = Library::get(false).unwrap_or_else(|error| abort(None, &error));
+        let job = || {
+            // SAFETY: the communicators are MPI's own, and no other thread has ours yet.
+            let comm = unsafe {
+                call!(MPI_Comm_set_errhandler(ffi::RSMPI_COMM_WORLD, ffi::RSMPI_ERRORS_RETURN))?;
+                call!(MPI_Comm_set_errhandler(ffi::RSMPI_COMM_SELF, ffi::RSMPI_ERRORS_RETURN))?;
+                End::adopt(&library, host.clone(), ffi::RSMPI_COMM_WORLD)?
+            };
+            if let Some(launched) = launch::launched_ranks().filter(|_| comm.size() == 1) {
+                return Err(error!(
+                    System,
+                    "{launched} ranks were launched, but this one is alone; use its own MPI's launcher"
+                ));
+            }
+            let closing = comm.duplicate()?;
+            let value = launch::enter(&comm, main)?;
+            // Until all are here, the others may need this rank's windows and detached sends.
+            closing.barrier()?;
+            library.end(&host).map(|()| value)
+        };
+        let value = job().unwrap_or_else(|error| abort(Some(&library), &error));
+        // SAFETY: this thread started MPI, and the library lets nobody in any more.
+        unsafe { call!(MPI_Finalize()) }.map(|()| value)
+    }
+}
+
+fn abort(library: Option<&Library>, error: &Error) -> ! {
+    _ = writeln!(std::io::stderr(), "tasklane: {error}");
+    _ = std::io::stdout().flush();
+    // Another thread may be in MPI, and may never come out.
+    let start = Instant::now();
+    let _entry = library.map(|library| {
+        loop {
+            match library.try_enter() {
+                Ok(None) if start.elapsed() < Duration::from_millis(500) => std::thread::yield_now(),
+                entry => break entry,
+            }
+        }
+    });
+    // A launcher can drop what it hasn't read by the time that it hears of the abort.
+    std::thread::sleep(Duration::from_millis(50));
+    // SAFETY: MPI is running, and nothing runs after this.
+    unsafe { ffi::MPI_Abort(ffi::RSMPI_COMM_WORLD, 1) };
+    std::process::abort()
+}
+
+/// Working with an application that calls MPI itself.
+///
+/// tasklane never finalises or aborts an MPI that it didn't start. Below `MPI_THREAD_MULTIPLE` it calls one only from
+/// within your calls, so there is no progress thread. Once MPI has been finalised, every call is an error.
+impl Comm {
+    /// Collective: a duplicate of a communicator of the `mpi` crate.
+    pub fn adopt(comm: &impl AsRaw<Raw = RawComm>) -> Result<Self, Error> {
+        // SAFETY: `AsRaw` promises a live handle.
+        unsafe { Self::adopt_raw(comm.as_raw()) }
+    }
+
+    /// Collective: a duplicate of a C communicator.
+    ///
+    /// # Safety
+    /// It is alive, and from the MPI that this program is linked with.
+    pub unsafe fn adopt_raw(comm: RawComm) -> Result<Self, Error> {
+        let (library, host) = Library::get(true)?;
+        // SAFETY: by the contract.
+        unsafe { End::adopt(&library, host, comm) }
+    }
+
+    /// Collective: a duplicate of a Fortran communicator.
+    ///
+    /// # Safety
+    /// As for [`adopt_raw`](Self::adopt_raw).
+    pub unsafe fn adopt_fortran(comm: i32) -> Result<Self, Error> {
+        let (library, host) = Library::get(true)?;
+        // SAFETY: by the contract, and the conversion is made with an entry.
+        unsafe { End::adopt(&library, host, library.enter().map(|_entry| ffi::RSMPI_Comm_f2c(comm))?) }
+    }
+
+    /// Calls `visit` with the handle that carries this communicator's messages. Don't free it.
+    ///
+    /// Below `MPI_THREAD_MULTIPLE`, tasklane's threads stay out of MPI meanwhile, and `visit` can't use a `Comm`.
+    pub fn with_raw<R>(&self, visit: impl FnOnce(RawComm) -> R) -> Result<R, Error> {
+        let end = (&**self.transport() as &dyn Any).downcast_ref::<End>();
+        let end = end.ok_or_else(|| error!(InvalidArgument, "this communicator isn't one of MPI's"))?;
+        let (entry, raw) = end.enter(Channel::Messages)?;
+        let _entry = Some(entry).filter(|_| !end.library.is_multiple());
+        Ok(visit(raw))
+    }
+
+    /// That handle, for Fortran.
+    pub fn to_fortran(&self) -> Result<i32, Error> {
+        // SAFETY: the handle is alive, and this thread may call MPI.
+        self.with_raw(|raw| unsafe { ffi::RSMPI_Comm_c2f(raw) })
+    }
+}

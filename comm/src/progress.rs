@@ -1,0 +1,247 @@
+//! The thread that polls while its rank computes.
+//!
+//! 1. It polls only while it holds `state` and there are users. So when the last guard has gone, it is in no call.
+//! 2. Each guard keeps the host alive, so by rule 1 the thread is never the one to drop it, and the host can join it.
+
+use alloc::{
+    sync::{Arc, Weak},
+    vec::Vec,
+};
+use core::{fmt, time::Duration};
+use std::{
+    io,
+    os::unix::thread::JoinHandleExt,
+    sync::{Condvar, Mutex, MutexGuard, PoisonError},
+    thread::{self, JoinHandle},
+    time::Instant,
+};
+
+use crate::{Comm, Error, error::error, host::Host};
+
+/// A wake-up takes several microseconds from the core that it lands on, so this costs about one part in a hundred.
+const LONGEST_PAUSE: Duration = Duration::from_micros(500);
+const SHORTEST_PAUSE: Duration = Duration::from_micros(20);
+/// MPI doesn't say whether a poll did anything. One that takes this long has moved data, and more may follow.
+const FRUITFUL: Duration = Duration::from_micros(25);
+/// Serving one request can take several polls: to read it, to apply it and to send the answer.
+const BURST: usize = 4;
+
+/// A host's thread, which starts when first needed.
+#[derive(Default)]
+pub(crate) struct Thread(Arc<Control>);
+
+#[derive(Default)]
+struct Control {
+    state: Mutex<State>,
+    wake: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    users: usize,
+    handle: Option<JoinHandle<()>>,
+    /// It is waiting for a user, with no time limit.
+    parked: bool,
+    ended: bool,
+    longest_pause: Option<Duration>,
+    statistics: ProgressStatistics,
+}
+
+impl Control {
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn run(&self, host: &Weak<Host>) {
+        let (mut state, mut pause) = (self.lock(), SHORTEST_PAUSE);
+        while !state.ended {
+            let Some(host) = (state.users > 0).then(|| host.upgrade()).flatten() else {
+                state.parked = true;
+                state = self.wake.wait(state).unwrap_or_else(PoisonError::into_inner);
+                (state.parked, pause) = (false, SHORTEST_PAUSE);
+                continue;
+            };
+            let start = Instant::now();
+            if let Err(error) = (0..BURST).try_for_each(|_| host.poll()) {
+                state.statistics.errors += 1;
+                host.report(error);
+            }
+            drop(host);
+            let took = start.elapsed();
+            state.statistics.polls += 1;
+            state.statistics.polling += took;
+            pause = if took > FRUITFUL { SHORTEST_PAUSE } else { pause.saturating_mul(2) };
+            pause = pause.min(state.longest_pause.unwrap_or(LONGEST_PAUSE)).max(Duration::from_nanos(1));
+            state = self.wake.wait_timeout(state, pause).unwrap_or_else(PoisonError::into_inner).0;
+        }
+    }
+}
+
+impl Thread {
+    /// Ends the thread for good, and waits for that.
+    pub(crate) fn end(&self) {
+        let mut state = self.0.lock();
+        state.ended = true;
+        let handle = state.handle.take();
+        drop(state);
+        self.0.wake.notify_one();
+        handle.into_iter().for_each(|handle| drop(handle.join()));
+    }
+}
+
+impl Drop for Thread {
+    fn drop(&mut self) {
+        self.end();
+    }
+}
+
+/// What a rank's progress thread has done.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ProgressStatistics {
+    /// Whether it is started now.
+    pub running: bool,
+    /// How often it has gone from stopped to started.
+    pub starts: u64,
+    /// How often it has woken and polled.
+    pub polls: u64,
+    /// How many of those polls failed.
+    pub errors: u64,
+    /// The time that they took.
+    pub polling: Duration,
+}
+
+/// A rank's progress thread, which serves its windows and moves its messages while it computes. All of a rank's
+/// communicators share one.
+///
+/// ```
+/// # let comm = tasklane_comm::Comm::single();
+/// # fn compute() {}
+/// let progress = comm.progress().start()?;
+/// compute();
+/// progress.stop()?;
+/// # Ok::<(), tasklane_comm::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Progress(Arc<Host>);
+
+impl Comm {
+    /// This rank's progress thread.
+    pub fn progress(&self) -> Progress {
+        Progress(self.host().clone())
+    }
+}
+
+impl Progress {
+    /// Keeps the thread polling until the guard is dropped. Guards may overlap, on any threads.
+    ///
+    /// It fails under an adopted MPI below `MPI_THREAD_MULTIPLE`, where you call [`Comm::poll`] instead.
+    pub fn start(&self) -> Result<ProgressGuard, Error> {
+        let mut state = self.spawned()?;
+        state.users += 1;
+        state.statistics.starts += u64::from(state.users == 1);
+        let parked = core::mem::take(&mut state.parked);
+        drop(state);
+        if parked {
+            self.control().wake.notify_one();
+        }
+        Ok(ProgressGuard(self.clone()))
+    }
+
+    /// Puts the thread on one core, which must be among those of the process.
+    pub fn pin(&self, core: usize) -> Result<(), Error> {
+        let allowed = process_cores()?;
+        if !allowed.contains(&core) {
+            return Err(error!(
+                InvalidArgument,
+                "core {core} isn't among this process's, {allowed:?}; give it more, as with mpirun's `--map-by slot:pe=2`"
+            ));
+        }
+        self.spawned()?.handle.iter().try_for_each(|handle| confine(handle, &[core]))
+    }
+
+    /// The longest that the thread sleeps between polls, once it has backed off: 500 µs by default. With a core to spare,
+    /// less gives sooner answers.
+    pub fn set_longest_pause(&self, pause: Duration) {
+        self.control().lock().longest_pause = Some(pause);
+        self.control().wake.notify_one();
+    }
+
+    /// What the thread has done.
+    pub fn statistics(&self) -> ProgressStatistics {
+        let state = self.control().lock();
+        ProgressStatistics { running: state.users > 0 && !state.ended, ..state.statistics }
+    }
+
+    fn control(&self) -> &Arc<Control> {
+        &self.0.progress.0
+    }
+
+    fn spawned(&self) -> Result<MutexGuard<'_, State>, Error> {
+        self.0.process.allow_background()?;
+        let mut state = self.control().lock();
+        if state.ended {
+            return Err(error!(Closed, "the job has ended, and its progress thread with it"));
+        }
+        if state.handle.is_none() {
+            let (control, host) = (self.control().clone(), Arc::downgrade(&self.0));
+            let handle = thread::Builder::new().name("tasklane-progress".into()).spawn(move || control.run(&host));
+            let handle = handle.map_err(|error| error!(System, "can't start the progress thread: {error}"))?;
+            // It would otherwise share the core of a pinned thread that happened to start it. If not, it still works.
+            _ = process_cores().and_then(|cores| confine(&handle, &cores));
+            state.handle = Some(handle);
+        }
+        Ok(state)
+    }
+}
+
+impl fmt::Debug for Progress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Progress").field(&self.statistics()).finish()
+    }
+}
+
+/// Keeps the [`Progress`] thread polling. Once the last guard has gone, the thread makes no call until the next start.
+#[derive(Debug)]
+#[must_use = "dropping the guard stops the thread"]
+pub struct ProgressGuard(Progress);
+
+impl ProgressGuard {
+    /// Drops the guard, and reports a failure that the thread has met. After a plain drop, that comes from [`Comm::poll`].
+    pub fn stop(self) -> Result<(), Error> {
+        let host = self.0.0.clone();
+        drop(self);
+        host.take_report()
+    }
+}
+
+impl Drop for ProgressGuard {
+    fn drop(&mut self) {
+        self.0.control().lock().users -= 1;
+    }
+}
+
+fn process_cores() -> Result<Vec<usize>, Error> {
+    // SAFETY: zeroes are an empty set, the call writes within the size given, and each core is within the set's range.
+    unsafe {
+        let mut set: libc::cpu_set_t = core::mem::zeroed();
+        if libc::sched_getaffinity(libc::getpid(), size_of_val(&set), &mut set) != 0 {
+            return Err(error!(System, "can't read the process's cores: {}", io::Error::last_os_error()));
+        }
+        Ok((0..libc::CPU_SETSIZE as usize).filter(|&core| libc::CPU_ISSET(core, &set)).collect())
+    }
+}
+
+/// The cores are among those of `process_cores`.
+fn confine(thread: &JoinHandle<()>, cores: &[usize]) -> Result<(), Error> {
+    // SAFETY: zeroes are an empty set, the call reads within the size given, and the thread hasn't been joined.
+    let code = unsafe {
+        let mut set: libc::cpu_set_t = core::mem::zeroed();
+        cores.iter().for_each(|&core| libc::CPU_SET(core, &mut set));
+        libc::pthread_setaffinity_np(thread.as_pthread_t() as _, size_of_val(&set), &set)
+    };
+    match code {
+        0 => Ok(()),
+        _ => Err(error!(System, "can't place the progress thread: {}", io::Error::from_raw_os_error(code))),
+    }
+}

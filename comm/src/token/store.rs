@@ -1,0 +1,118 @@
+//! Where a lock's counters lie. Every rank uses the same kind, so a CPU's atomics and a network's never meet.
+
+use alloc::vec::Vec;
+#[cfg(feature = "std")]
+use core::sync::atomic::Ordering::{AcqRel, Acquire};
+
+use super::protocol::{Counters, NEXT, RING};
+use crate::{Comm, Error, Op, Rank, Request, Window};
+
+pub(super) struct Store {
+    slots: usize,
+    place: Place,
+}
+
+enum Place {
+    #[cfg(feature = "std")]
+    Shared(tasklane_shm::Atomics),
+    Remote(Window<u64>, Rank),
+}
+
+pub(super) enum Question {
+    #[cfg(feature = "std")]
+    Answered([u64; 2]),
+    Asked(Request<Vec<u64>>),
+}
+
+impl Store {
+    /// Collective. It returns only once the counters are zero.
+    pub(super) fn new(comm: &Comm, leader: Rank, slots: usize, may_share: bool) -> Result<Self, Error> {
+        let words = RING + slots + 1;
+        if may_share && comm.nodes().count() == 1 {
+            #[cfg(feature = "std")]
+            if let Some(counters) = share(comm, leader, words)? {
+                return Ok(Self { slots, place: Place::Shared(counters) });
+            }
+        }
+        let window = Window::new(comm, if comm.rank() == leader { words } else { 0 })?;
+        Ok(Self { slots, place: Place::Remote(window, leader) })
+    }
+
+    pub(super) fn window(&self) -> Option<&Window<u64>> {
+        match &self.place {
+            #[cfg(feature = "std")]
+            Place::Shared(_) => None,
+            Place::Remote(window, _) => Some(window),
+        }
+    }
+}
+
+/// None if some rank can't map the leader's memory, as when each is in a container of its own.
+#[cfg(feature = "std")]
+fn share(comm: &Comm, leader: Rank, words: usize) -> Result<Option<tasklane_shm::Atomics>, Error> {
+    use alloc::string::{String, ToString};
+
+    use tasklane_shm::{Atomics, Segment};
+
+    let made = (comm.rank() == leader).then(|| Segment::new(words * size_of::<u64>()).ok()).flatten();
+    let address = made.as_ref().and_then(Segment::address).map(ToString::to_string).unwrap_or_default();
+    let address = comm.scatter_uneven::<u8>(leader, &alloc::vec![&address; comm.size()])?;
+    // SAFETY: every rank wraps its mapping in `Atomics`.
+    let segment = made.or_else(|| unsafe { Segment::open(&String::from_utf8_lossy(&address).parse().ok()?) }.ok());
+    let mut everyone = [u8::from(segment.is_some())];
+    comm.all_reduce(&mut everyone, u8::min)?;
+    Ok(segment.filter(|_| everyone == [1]).map(Atomics::new))
+}
+
+impl Counters for Store {
+    type Question = Question;
+
+    #[inline]
+    fn slots(&self) -> usize {
+        self.slots
+    }
+
+    #[inline]
+    fn draw(&self) -> Result<Question, Error> {
+        match &self.place {
+            #[cfg(feature = "std")]
+            Place::Shared(words) => Ok(Question::Answered([words[NEXT].fetch_add(1, AcqRel), 0])),
+            Place::Remote(window, leader) => window.start_fetch(*leader, NEXT, Op::Sum, &[1]).map(Question::Asked),
+        }
+    }
+
+    #[inline]
+    fn read(&self, first: usize) -> Result<Question, Error> {
+        match &self.place {
+            #[cfg(feature = "std")]
+            Place::Shared(words) => {
+                Ok(Question::Answered([words[first].load(Acquire), words[first + 1].load(Acquire)]))
+            }
+            Place::Remote(window, leader) => window.start_fetch(*leader, first, Op::Max, &[0, 0]).map(Question::Asked),
+        }
+    }
+
+    #[inline]
+    fn answer(&self, question: &mut Question) -> Option<Result<[u64; 2], Error>> {
+        match question {
+            #[cfg(feature = "std")]
+            Question::Answered(words) => Some(Ok(*words)),
+            Question::Asked(request) => {
+                let outcome = request.test()?;
+                request.buffer().map(|words| outcome.map(|_| [words[0], words[1]]))
+            }
+        }
+    }
+
+    #[inline]
+    fn raise(&self, counter: usize, value: u64) -> Result<(), Error> {
+        match &self.place {
+            #[cfg(feature = "std")]
+            Place::Shared(words) => {
+                words[counter].fetch_max(value, AcqRel);
+                Ok(())
+            }
+            Place::Remote(window, leader) => window.update_detached(*leader, counter, Op::Max, value),
+        }
+    }
+}

@@ -1,0 +1,160 @@
+//! The conformance suite on in-process ranks, and what only they promise.
+
+mod suite;
+
+use std::{
+    sync::{Mutex, mpsc},
+    time::Duration,
+};
+
+use suite::{Outcome, assert_fails};
+use tasklane_comm::{ANY_RANK, Comm, ErrorKind, Grid, Local, Rank, TokenLock};
+
+fn run(ranks: usize, per_node: usize, case: fn(&Comm) -> Outcome) {
+    let (sender, result) = mpsc::channel();
+    std::thread::spawn(move || {
+        sender.send(Local::new(ranks).ranks_per_node(per_node).run(move |comm| {
+            assert_eq!((comm.size(), comm.nodes().count()), (ranks, ranks.div_ceil(per_node)));
+            case(comm)?;
+            Ok(comm.barrier()?)
+        }))
+    });
+    let result = result.recv_timeout(Duration::from_secs(120));
+    assert!(matches!(result, Ok(Ok(_))), "on {ranks} ranks, {per_node} on a node: {result:?}");
+}
+
+macro_rules! tests {
+    ($($module:ident::$case:ident,)*) => {$(
+        #[test]
+        fn $case() {
+            suite::$module::$case(&Comm::single()).unwrap();
+            for (ranks, per_node) in [(2, 2), (3, 3), (4, 4), (7, 3)] {
+                run(ranks, per_node, suite::$module::$case);
+            }
+        }
+    )*};
+}
+suite::for_each_case!(tests);
+
+#[test]
+fn a_failure_ends_every_kind_of_wait_and_is_the_error_returned() {
+    for panics in [false, true] {
+        let (sender, woken) = mpsc::channel();
+        let result = Local::new(4).run(move |comm| {
+            let lock = TokenLock::new(comm, Rank(0))?;
+            if comm.rank() == Rank(2) {
+                std::mem::forget(lock.lock()?);
+            }
+            let waited = comm.barrier().and_then(|()| match comm.rank().0 {
+                0 => comm.probe(Rank(1), 0).map(drop),
+                1 => lock.lock().map(drop),
+                2 if panics => panic!("the disk is full"),
+                2 => Ok(()),
+                _ => comm.send(Rank(0), 0, &vec![0u8; 1 << 20]),
+            });
+            Ok(sender.send(waited.err().ok_or("the disk is full")?.to_string())?)
+        });
+        let cause = if panics { "rank 2 panicked: the disk is full" } else { "rank 2 failed: the disk is full" };
+        assert_fails(result, ErrorKind::RankFailed, cause);
+        assert_eq!(Vec::from_iter(woken), [cause; 3]);
+    }
+}
+
+#[test]
+fn a_failure_is_returned_although_another_rank_never_makes_a_call() {
+    let (_keep, never) = mpsc::channel::<()>();
+    let never = Mutex::new(never);
+    let result = Local::new(2).run(move |comm| match comm.rank().0 {
+        0 => Ok(never.lock().unwrap().recv()?),
+        _ => Err("no input".into()),
+    });
+    assert_fails(result, ErrorKind::RankFailed, "rank 1 failed: no input");
+}
+
+#[test]
+fn waiting_for_a_rank_that_has_returned_is_an_error_but_its_messages_arrive() {
+    let job = Local::new(2).run(|comm| {
+        if comm.rank() == Rank(1) {
+            return Ok(comm.send_detached(Rank(0), 1, vec![5u8; 1 << 20])?);
+        }
+        assert_fails(
+            comm.receive(Rank(1), 0, &mut [0u8]),
+            ErrorKind::RankFailed,
+            "rank 1, whose function has returned",
+        );
+        assert!(comm.receive_vec::<u8>(ANY_RANK, 1)?.0 == vec![5; 1 << 20]);
+        assert_fails(comm.probe(ANY_RANK, 1), ErrorKind::RankFailed, "all other ranks");
+        assert_eq!(comm.try_probe(ANY_RANK, 1)?, None);
+        assert_fails(comm.barrier(), ErrorKind::RankFailed, "returned");
+        assert_fails(comm.send_detached(Rank(1), 0, vec![0u8; 1 << 20]), ErrorKind::RankFailed, "returned");
+        Ok(())
+    });
+    job.unwrap();
+}
+
+#[test]
+fn the_progress_thread_reports_a_detached_send_that_failed() {
+    let job = Local::new(2).run(|comm| {
+        if comm.rank() == Rank(1) {
+            return Ok(comm.receive::<u8>(Rank(0), 1, &mut []).map(drop)?);
+        }
+        let (guard, data) = (comm.progress().start()?, std::sync::Arc::new(vec![0u8; 1 << 20]));
+        comm.send_detached(Rank(1), 0, data.clone())?;
+        comm.send::<u8>(Rank(1), 1, &[])?;
+        while std::sync::Arc::strong_count(&data) > 1 {
+            std::thread::yield_now();
+        }
+        assert_fails(guard.stop(), ErrorKind::RankFailed, "rank 1, whose function has returned");
+        Ok(())
+    });
+    job.unwrap();
+}
+
+#[test]
+fn the_progress_thread_goes_to_its_core_and_ends_with_the_job() {
+    let field = |path: std::path::PathBuf| {
+        let status = std::fs::read_to_string(path.join("status")).ok()?;
+        Some(status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"))?.trim().to_owned())
+    };
+    let core = field("/proc/self".into()).unwrap().rsplit([',', '-']).next().unwrap().to_owned();
+    let job = Local::new(1).run(move |comm| {
+        assert_fails(comm.progress().pin(100_000), ErrorKind::InvalidArgument, "isn't among this process's");
+        comm.progress().pin(core.parse()?)?;
+        assert!(std::fs::read_dir("/proc/self/task")?.any(|task| field(task.unwrap().path()).as_ref() == Some(&core)));
+        Ok((comm.progress(), comm.progress().start()?))
+    });
+    let (progress, _guard) = job.unwrap().remove(0);
+    assert!(!progress.statistics().running);
+    assert_fails(progress.start(), ErrorKind::Closed, "ended");
+}
+
+#[test]
+fn each_node_gets_the_block_with_the_fewest_links_to_others() {
+    for (shape, periodic, per_node, expected) in [
+        (&[4, 4][..], false, 4, &[2, 2][..]),
+        (&[2, 8], true, 4, &[2, 2]),
+        (&[8, 2], false, 8, &[4, 2]),
+        (&[3, 4], true, 6, &[3, 2]),
+        (&[2, 2, 6], false, 8, &[2, 2, 2]),
+        (&[2, 3], false, 4, &[2, 1]),
+        (&[], false, 1, &[]),
+    ] {
+        let job = Local::new(shape.iter().product()).ranks_per_node(per_node).run(move |comm| {
+            let grid = Grid::new(comm, shape, &vec![periodic; shape.len()])?;
+            let at = grid.coordinates(grid.comm().rank()).unwrap();
+            assert_eq!(grid.block(), expected);
+            Ok((Vec::from_iter(at.iter().zip(expected).map(|(at, side)| at / side)), comm.nodes().index()))
+        });
+        let places = job.unwrap();
+        assert!(places.iter().all(|(block, node)| places.iter().all(|other| other.0 != *block || other.1 == *node)));
+    }
+    let shapes = Local::new(12).run(|comm| Ok(Grid::new(comm, &[0; 3], &[true; 3])?.shape().to_vec()));
+    assert_eq!(shapes.unwrap()[0], [2, 2, 3]);
+}
+
+#[test]
+fn impossible_jobs_are_refused() {
+    for job in [Local::new(0), Local::new(usize::MAX), Local::new(2).ranks_per_node(0)] {
+        assert_fails(job.run(|_| Ok(())), ErrorKind::InvalidArgument, "1 to 1024");
+    }
+}
