@@ -179,7 +179,7 @@ pub unsafe trait Memory: Operations {
     /// The range is within the target's part, and the bytes stay valid and untouched until it is over.
     unsafe fn get(&self, from: Rank, at: usize, into: *mut [u8]) -> Started;
 
-    /// Starts an update. It goes to its target with no further call.
+    /// Starts an update. One that fetches goes to its target with no further call.
     ///
     /// # Safety
     /// As for `put` and `get`.

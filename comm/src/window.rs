@@ -3,7 +3,7 @@
 //! The memory is never lent while a transfer could touch it, so accesses that race give unspecified values and no worse.
 //! The rules that `unsafe` blocks cite are those of `request`.
 
-use alloc::{sync::Arc, vec, vec::Vec};
+use alloc::{sync::Arc, vec::Vec};
 use core::{fmt, marker::PhantomData, ptr};
 
 use bytemuck::Pod;
@@ -19,6 +19,9 @@ use crate::{
 /// Each part starts with a cache line of the window's own. Its first word is there to be asked for, to see that the rank
 /// answers.
 const HEADER: usize = 64;
+/// Over TCP, Open MPI's first access to each rank blocks until that rank answers. With up to this many parts, that is got
+/// over with at the start. With more, connecting every pair of ranks would cost too much.
+const HAILED: usize = 64;
 
 /// An array on each rank, which any rank can read, write and update with no call at the other end. Places count elements.
 ///
@@ -68,7 +71,12 @@ impl<T: Pod + Send + Sync> Window<T> {
         }
         let memory = comm.construct(Call::Window, || comm.transport().window(HEADER + len * size_of::<T>()))?;
         let lens = offers.iter().map(|offer| offer[0]).collect();
-        Ok(Self { comm: comm.duplicate()?, memory, lens, lent: false, element: PhantomData })
+        let window = Self { comm: comm.duplicate()?, memory, lens, lent: false, element: PhantomData };
+        if offers.iter().filter(|offer| offer[0] > 0).count() <= HAILED {
+            window.hail(comm.ranks())?;
+            window.comm.barrier()?;
+        }
+        Ok(window)
     }
 
     /// The number of elements that `rank` has, if there is such a rank.
@@ -122,12 +130,17 @@ impl<T: Pod + Send + Sync> Window<T> {
     fn flush_unchecked(&self, to: Option<Rank>) -> Result<(), Error> {
         // A flush can't be given up, so with a time limit it waits until its targets have been seen to answer.
         if self.comm.time_limit().is_some() {
-            let targets = self.comm.ranks().filter(|&rank| to.is_none_or(|to| to == rank));
-            // SAFETY: every part has a header.
-            let questions = targets.map(|rank| unsafe { self.fetch_at(rank, 0, NumberType::U64, Op::Sum, &[0u64]) });
-            questions.collect::<Result<Vec<_>, _>>()?.into_iter().try_for_each(|question| question.wait().map(drop))?;
+            self.hail(self.comm.ranks().filter(|&rank| to.is_none_or(|to| to == rank)))?;
         }
         self.memory.flush(to)
+    }
+
+    /// Waits for an answer from each of the ranks that has a part.
+    fn hail(&self, ranks: impl Iterator<Item = Rank>) -> Result<(), Error> {
+        // SAFETY: every part has a header.
+        let ask = |rank| unsafe { self.fetch_at(rank, 0, NumberType::U64, Op::Sum, &[0u64]) };
+        let questions = ranks.filter(|rank| self.lens[rank.0] > 0).map(ask).collect::<Result<Vec<_>, _>>()?;
+        questions.into_iter().try_for_each(|question| question.wait().map(drop))
     }
 
     /// Collective: lends each rank its own array. It sees all that any rank did before, and the others see its changes after.
@@ -247,10 +260,6 @@ impl<T: Number> Window<T> {
     pub(crate) fn start_fetch(&self, to: Rank, at: usize, op: Op, operands: &[T]) -> Result<Request<Vec<T>>, Error> {
         // SAFETY: the place is checked.
         unsafe { self.fetch_at(to, self.update_place(to, at, op, operands.len())?, T::TYPE, op, operands) }
-    }
-
-    pub(crate) fn update_detached(&self, to: Rank, at: usize, op: Op, operand: T) -> Result<(), Error> {
-        self.start_accumulate(to, at, op, vec![operand])?.detach()
     }
 
     fn update_place(&self, to: Rank, at: usize, op: Op, len: usize) -> Result<usize, Error> {

@@ -163,6 +163,10 @@ fn adopt(level: mpi::Threading, ranks: usize) -> Outcome {
     let send = |raw| unsafe { ffi::MPI_Send(std::ptr::null(), 0, ffi::RSMPI_UINT8_T, world.rank() ^ 1, 4, raw) };
     assert_eq!(comm.with_raw(send)?, 0);
     assert_eq!(comm.receive::<u8>(Rank(comm.rank().0 ^ 1), 4, &mut [])?.bytes, 0);
+    if level == mpi::Threading::Multiple {
+        // SAFETY: the handles are MPI's own.
+        unsafe { ffi::MPI_Comm_set_errhandler(ffi::RSMPI_COMM_WORLD, ffi::RSMPI_ERRORS_RETURN) };
+    }
     suite::messages::a_wrong_size_or_address_is_an_error_and_the_next_message_is_whole(&comm)?;
 
     let guard = comm.progress().start();

@@ -25,7 +25,7 @@ use tasklane_core::Backoff;
 use super::window::Handle;
 use crate::{
     Error, ErrorKind,
-    backend::{Idle, Process},
+    backend::{Idle, NumberType, Process},
     error::error,
     host::{Host, Mutex, real_time},
 };
@@ -84,6 +84,7 @@ pub(super) struct Library {
     adopted: bool,
     /// It writes past a buffer that is too short: see `receive`.
     pub overruns: bool,
+    pub misordered: Vec<NumberType>,
     /// A receive that nothing matches. Testing it drives MPI, which a probe need not do.
     idle_receive: Raw<(ffi::MPI_Comm, ffi::MPI_Request)>,
     /// Long transfers and open windows. They move only while this rank polls, so its waits don't sleep.
@@ -152,6 +153,8 @@ impl Library {
                 level,
                 only_thread: funnelled.then(this_thread),
                 adopted,
+                // SAFETY: as above.
+                misordered: unsafe { super::window::misordered() },
                 overruns: mpi::environment::library_version().is_ok_and(|version| version.contains("Open MPI")),
                 idle_receive,
                 demands: AtomicUsize::new(0),
@@ -166,6 +169,24 @@ impl Library {
     pub(super) fn is_multiple(&self) -> bool {
         // SAFETY: a constant.
         self.level == unsafe { ffi::RSMPI_THREAD_MULTIPLE }
+    }
+
+    /// Makes a call whose failure MPICH would take to the handler of `MPI_COMM_WORLD`, which by default aborts. That
+    /// handler is the application's, and can be set aside only if none of its threads may be in MPI meanwhile.
+    #[inline]
+    pub(super) fn shielded<T>(&self, _entry: &Entry<'_>, call: impl FnOnce() -> T) -> T {
+        if !self.adopted || self.overruns || self.is_multiple() {
+            return call();
+        }
+        // SAFETY: rule 1. These fail only for a wrong handle.
+        unsafe {
+            let Ok(mut theirs) = call!(MPI_Comm_get_errhandler(ffi::RSMPI_COMM_WORLD, _)) else { return call() };
+            _ = call!(MPI_Comm_set_errhandler(ffi::RSMPI_COMM_WORLD, ffi::RSMPI_ERRORS_RETURN));
+            let result = call();
+            _ = call!(MPI_Comm_set_errhandler(ffi::RSMPI_COMM_WORLD, theirs));
+            _ = call!(MPI_Errhandler_free(&mut theirs));
+            result
+        }
     }
 
     /// None while another thread is in MPI.

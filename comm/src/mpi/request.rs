@@ -84,7 +84,7 @@ impl Library {
         };
         let mut status = MaybeUninit::<ffi::MPI_Status>::zeroed();
         // SAFETY: rule 1, and the request is alive.
-        let tested = unsafe { call!(MPI_Test(request, _, status.as_mut_ptr())) };
+        let tested = self.shielded(entry, || unsafe { call!(MPI_Test(request, _, status.as_mut_ptr())) });
         if matches!(tested, Ok(0)) {
             return None;
         }

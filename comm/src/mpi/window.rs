@@ -156,6 +156,12 @@ unsafe impl Memory for End {
     }
 
     unsafe fn update(&self, to: Rank, at: usize, Update { number, op, operands, before }: Update) -> Started {
+        if matches!(op, Op::Min | Op::Max) && self.library.misordered.contains(&number) {
+            return Err(error!(
+                System,
+                "this MPI takes {number:?} for signed in {op:?}, as MPICH 4.0 does; use a signed type"
+            ));
+        }
         let (count, (unit, op), from) =
             ((operands.len() / number.size()) as c_int, translate(number, op), operands.cast());
         // SAFETY: rule 1, and by the contract.
@@ -216,6 +222,21 @@ unsafe impl Memory for End {
         self.library.demands.fetch_sub(1, Relaxed);
         self.handle.free(&entry)
     }
+}
+
+/// The unsigned types that this MPI compares wrongly.
+///
+/// # Safety
+/// This thread may call MPI now.
+pub(super) unsafe fn misordered() -> Vec<NumberType> {
+    let is_wrong = |&number: &NumberType| {
+        let ((unit, op), greatest, mut result) = (translate(number, Op::Max), u64::MAX, 0u64);
+        // SAFETY: by the contract, and each word holds any one number.
+        let reduced =
+            unsafe { call!(MPI_Reduce_local((&raw const greatest).cast(), (&raw mut result).cast(), 1, unit, op)) };
+        reduced.is_err() || result == 0
+    };
+    [NumberType::U8, NumberType::U16, NumberType::U32, NumberType::U64].into_iter().filter(is_wrong).collect()
 }
 
 fn translate(number: NumberType, op: Op) -> (ffi::MPI_Datatype, ffi::MPI_Op) {

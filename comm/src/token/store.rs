@@ -15,13 +15,14 @@ pub(super) struct Store {
 enum Place {
     #[cfg(feature = "std")]
     Shared(tasklane_shm::Atomics),
-    Remote(Window<u64>, Rank),
+    /// Signed, because some MPIs get the maximum of unsigned numbers wrong.
+    Remote(Window<i64>, Rank),
 }
 
 pub(super) enum Question {
     #[cfg(feature = "std")]
     Answered([u64; 2]),
-    Asked(Request<Vec<u64>>),
+    Asked(Request<Vec<i64>>),
 }
 
 impl Store {
@@ -38,7 +39,7 @@ impl Store {
         Ok(Self { slots, place: Place::Remote(window, leader) })
     }
 
-    pub(super) fn window(&self) -> Option<&Window<u64>> {
+    pub(super) fn window(&self) -> Option<&Window<i64>> {
         match &self.place {
             #[cfg(feature = "std")]
             Place::Shared(_) => None,
@@ -99,7 +100,7 @@ impl Counters for Store {
             Question::Answered(words) => Some(Ok(*words)),
             Question::Asked(request) => {
                 let outcome = request.test()?;
-                request.buffer().map(|words| outcome.map(|_| [words[0], words[1]]))
+                request.buffer().map(|words| outcome.map(|_| [words[0] as u64, words[1] as u64]))
             }
         }
     }
@@ -112,7 +113,8 @@ impl Counters for Store {
                 words[counter].fetch_max(value, AcqRel);
                 Ok(())
             }
-            Place::Remote(window, leader) => window.update_detached(*leader, counter, Op::Max, value),
+            // An update that fetches nothing may stay in MPI's buffer until a flush.
+            Place::Remote(window, leader) => window.start_fetch(*leader, counter, Op::Max, &[value as i64])?.detach(),
         }
     }
 }

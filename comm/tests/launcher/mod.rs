@@ -54,7 +54,7 @@ pub fn on(jobs: &[(usize, Network)], rank: impl FnOnce(usize)) {
         return rank(ranks);
     }
     for &(ranks, network) in jobs {
-        let output = launch(ranks, network, 40);
+        let output = launch(ranks, network, 120);
         let (status, text) = (output.status, text(&output));
         assert!(
             status.success() && text.matches("1 passed").count() == ranks,

@@ -56,7 +56,15 @@ pub fn every_operation_works_on_every_number(comm: &Comm) -> Outcome {
         let (window, right) = (Window::<T>::new(comm, 1)?, neighbours(comm).1);
         let mut value = [T::zeroed()];
         for &(op, operand, after) in steps {
-            assert_eq!(window.fetch_and_op(right, 0, op, operand)?, value[0]);
+            match window.fetch_and_op(right, 0, op, operand) {
+                Ok(before) => assert_eq!(before, value[0]),
+                // An MPI that would give a wrong result must be refused.
+                refused if matches!(op, Op::Min | Op::Max) && std::any::type_name::<T>().starts_with('u') => {
+                    assert_fails(refused, ErrorKind::System, "use a signed type");
+                    break;
+                }
+                Err(error) => return Err(error.into()),
+            }
             window.flush(right)?;
             window.get(right, 0, &mut value)?;
             assert_eq!(value, [after], "{op:?} on {}", std::any::type_name::<T>());
