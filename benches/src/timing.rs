@@ -11,9 +11,12 @@ pub fn seconds<E>(work: impl FnOnce() -> Result<(), E>) -> Result<f64, E> {
 /// Takes two measurements in turn, once to warm up and then `runs` times, and returns the median of each.
 pub fn race<E>(runs: usize, mut measure: impl FnMut(usize) -> Result<f64, E>) -> Result<[f64; 2], E> {
     let rounds = (0..=runs).map(|_| Ok([measure(0)?, measure(1)?])).collect::<Result<Vec<_>, E>>()?;
-    Ok([0, 1].map(|side| {
-        let mut times: Vec<_> = rounds[1..].iter().map(|round| round[side]).collect();
-        times.sort_by(f64::total_cmp);
-        times[runs / 2]
-    }))
+    Ok([0, 1].map(|side| median(rounds[1..].iter().map(|round| round[side]))))
+}
+
+/// The middle one of some values, or the upper of the two.
+pub fn median(values: impl Iterator<Item = f64>) -> f64 {
+    let mut values: Vec<_> = values.collect();
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
 }

@@ -28,6 +28,7 @@
 //! | keep state | [`Kept`], [`PerWorker`] |
 //! | divide the workers, and choose the order of tasks | [`Context`], [`policy`], [`hypervisor`] |
 //! | run tasks on OpenCL and CUDA devices | [`Bodies`], [`devices`], [`DeviceStatus`] |
+//! | talk between ranks, and share memory between processes | [`comm`], [`shm`] |
 //! | handle failure | [`Error`] |
 
 pub mod access;
@@ -80,6 +81,9 @@ pub use {
     tasklane_core::WorkerId,
     tasklane_devices as devices,
 };
+
+#[cfg(target_os = "linux")]
+pub use {tasklane_comm as comm, tasklane_shm as shm};
 
 /// The manual's programs are tests.
 #[cfg(doctest)]
