@@ -18,11 +18,11 @@ use std::{
 
 use crate::{Comm, Error, error::error, host::Host};
 
-/// A wake-up takes several microseconds from the core that it lands on, so this costs about one part in a hundred.
-const LONGEST_PAUSE: Duration = Duration::from_micros(500);
+/// A wake-up takes 10 to 30 µs from the core that it lands on, so this costs it a few parts in a hundred at most.
+const LONGEST_PAUSE: Duration = Duration::from_millis(1);
 const SHORTEST_PAUSE: Duration = Duration::from_micros(20);
 /// MPI doesn't say whether a poll did anything. One that takes this long has moved data, and more may follow.
-const FRUITFUL: Duration = Duration::from_micros(25);
+const FRUITFUL: Duration = Duration::from_micros(50);
 /// Serving one request can take several polls: to read it, to apply it and to send the answer.
 const BURST: usize = 4;
 
@@ -160,7 +160,7 @@ impl Progress {
         self.spawned()?.handle.iter().try_for_each(|handle| confine(handle, &[core]))
     }
 
-    /// The longest that the thread sleeps between polls, once it has backed off: 500 µs by default. With a core to spare,
+    /// The longest that the thread sleeps between polls, once it has backed off: 1 ms by default. With a core to spare,
     /// less gives sooner answers.
     pub fn set_longest_pause(&self, pause: Duration) {
         self.control().lock().longest_pause = Some(pause);

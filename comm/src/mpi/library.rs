@@ -22,7 +22,7 @@ use std::sync::OnceLock;
 use mpi::ffi;
 use tasklane_core::Backoff;
 
-use super::window::Handle;
+use super::{receive::Landing, window::Handle};
 use crate::{
     Error, ErrorKind,
     backend::{Idle, NumberType, Process},
@@ -82,8 +82,8 @@ pub(super) struct Library {
     only_thread: Option<usize>,
     /// The application calls MPI too, and doesn't take our lock.
     adopted: bool,
-    /// It writes past a buffer that is too short: see `receive`.
-    pub overruns: bool,
+    /// Made if MPI overruns buffers.
+    pub landing: Option<Landing>,
     pub misordered: Vec<NumberType>,
     /// A receive that nothing matches. Testing it drives MPI, which a probe need not do.
     idle_receive: Raw<(ffi::MPI_Comm, ffi::MPI_Request)>,
@@ -147,6 +147,7 @@ impl Library {
                 call!(MPI_Comm_set_errhandler(alone, ffi::RSMPI_ERRORS_RETURN))?;
                 Raw((alone, call!(MPI_Irecv(ptr::null_mut(), 0, ffi::RSMPI_UINT8_T, 0, 0, alone, _))?))
             };
+            let overruns = mpi::environment::library_version().is_ok_and(|version| version.contains("Open MPI"));
             let library = Arc::new(Self {
                 holder: AtomicUsize::new(0),
                 ended: AtomicBool::new(false),
@@ -155,7 +156,8 @@ impl Library {
                 adopted,
                 // SAFETY: as above.
                 misordered: unsafe { super::window::misordered() },
-                overruns: mpi::environment::library_version().is_ok_and(|version| version.contains("Open MPI")),
+                // SAFETY: as above.
+                landing: overruns.then(|| unsafe { Landing::new() }).transpose()?,
                 idle_receive,
                 demands: AtomicUsize::new(0),
                 windows: Mutex::default(),
@@ -164,6 +166,12 @@ impl Library {
             Ok((library.clone(), Host::new(library)))
         };
         SHARED.get_or_init(set_up).clone()
+    }
+
+    /// Whether MPI writes past a buffer that is too short: see `receive`.
+    #[inline]
+    pub(super) fn overruns(&self) -> bool {
+        self.landing.is_some()
     }
 
     pub(super) fn is_multiple(&self) -> bool {
@@ -175,7 +183,7 @@ impl Library {
     /// handler is the application's, and can be set aside only if none of its threads may be in MPI meanwhile.
     #[inline]
     pub(super) fn shielded<T>(&self, _entry: &Entry<'_>, call: impl FnOnce() -> T) -> T {
-        if !self.adopted || self.overruns || self.is_multiple() {
+        if !self.adopted || self.overruns() || self.is_multiple() {
             return call();
         }
         // SAFETY: rule 1. These fail only for a wrong handle.

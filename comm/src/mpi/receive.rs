@@ -2,14 +2,19 @@
 //!
 //! Open MPI 4.1 copies all of a long message into a contiguous buffer that is too short for it, and only then reports the
 //! truncation. So there a plain buffer is given only to a message that has been probed, and fits. A receive that must be
-//! posted ahead of its message gets a type with a gap in it, which MPI fills piece by piece, and no further.
+//! posted ahead of its message gets a type with a gap in it, which MPI fills piece by piece, and no further. Probing
+//! and making a type would each double a short message's time, so that goes through the [`Landing`].
 
-use core::{ffi::c_int, mem::MaybeUninit, sync::atomic::AtomicU8};
+use core::{
+    ffi::c_int,
+    mem::MaybeUninit,
+    sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed},
+};
 
 use mpi::ffi;
 
 use super::{
-    library::{Entry, Library, call},
+    library::{Entry, Library, Raw, call},
     request::{Stage, State, envelope, with_extent, with_type},
 };
 use crate::{Envelope, Error, backend::Pattern};
@@ -17,7 +22,39 @@ use crate::{Envelope, Error, backend::Pattern};
 /// Every MPI sends a message this short in one piece, so receiving one that has been probed can't block.
 const SHORT: usize = 256;
 
-/// The end of every gapped type. Only MPI touches it.
+/// A short buffer with a ready-made gapped type, for one receive at a time. Both are used with an entry.
+pub(super) struct Landing {
+    bytes: [AtomicU8; SHORT + 4],
+    unit: Raw<ffi::MPI_Datatype>,
+    taken: AtomicBool,
+}
+
+impl Landing {
+    /// # Safety
+    /// This thread may call MPI now.
+    pub(super) unsafe fn new() -> Result<Self, Error> {
+        let (counts, starts) = ([SHORT as c_int, 1], [0, SHORT as c_int + 2]);
+        // SAFETY: by the contract, and the arrays have as many entries as the call is told.
+        unsafe {
+            let mut unit = call!(MPI_Type_indexed(2, counts.as_ptr(), starts.as_ptr(), ffi::RSMPI_UINT8_T, _))?;
+            call!(MPI_Type_commit(&mut unit))?;
+            Ok(Self { bytes: [const { AtomicU8::new(0) }; _], unit: Raw(unit), taken: AtomicBool::new(false) })
+        }
+    }
+
+    /// Passes on what has landed, and frees the place.
+    ///
+    /// # Safety
+    /// The caller's receive into it is over, and `into` has room for `bytes`, which is within `SHORT`.
+    #[inline]
+    pub(super) unsafe fn leave(&self, _entry: &Entry<'_>, into: *mut u8, bytes: usize) {
+        // SAFETY: by the contract.
+        unsafe { into.copy_from_nonoverlapping(self.bytes.as_ptr().cast(), bytes) };
+        self.taken.store(false, Relaxed);
+    }
+}
+
+/// The end of every other gapped type. Only MPI touches it.
 static SPILL: [AtomicU8; 3] = [const { AtomicU8::new(0) }; 3];
 
 #[inline]
@@ -75,7 +112,30 @@ impl Library {
         let (from, tag) = wildcards(pattern);
         // SAFETY: rule 1, and by the contract.
         let start = |count, unit| unsafe { call!(MPI_Irecv(into.cast(), count, unit, from, tag, comm, _)) };
-        Ok(self.started(Stage::Receiving(with_buffer(entry, into, fits || !self.overruns, start)?), into.len()))
+        Ok(self.started(Stage::Receiving(with_buffer(entry, into, fits || !self.overruns(), start)?), into.len()))
+    }
+
+    /// Posts a receive into the landing, if it is short and that is free.
+    ///
+    /// # Safety
+    /// As for `post`.
+    #[inline]
+    pub(super) unsafe fn land(
+        &self,
+        _entry: &Entry<'_>,
+        comm: ffi::MPI_Comm,
+        pattern: Pattern,
+        into: *mut [u8],
+    ) -> Result<Option<State>, Error> {
+        let Some(landing) = self.landing.as_ref().filter(|landing| into.len() <= SHORT && !landing.taken.load(Relaxed))
+        else {
+            return Ok(None);
+        };
+        let ((from, tag), place) = (wildcards(pattern), landing.bytes.as_ptr().cast_mut().cast());
+        // SAFETY: rule 1, and by the contract. The type lies within the landing, which is free and lives as long as MPI.
+        let request = unsafe { call!(MPI_Irecv(place, 1, landing.unit.0, from, tag, comm, _)) }?;
+        landing.taken.store(true, Relaxed);
+        Ok(Some(State { landed: Some(into.cast()), ..State::new(Stage::Receiving(request), into.len()) }))
     }
 
     /// Looks for the message of a receive that is `Probing`, and moves it on. A short message is returned at once.

@@ -20,6 +20,8 @@ pub(super) struct State {
     pub stage: Stage,
     /// The length of the buffer.
     pub bytes: usize,
+    /// The buffer, if MPI was given the landing in its place.
+    pub landed: Option<*mut u8>,
 }
 
 #[derive(Clone, Copy)]
@@ -33,6 +35,11 @@ pub(super) enum Stage {
 }
 
 impl State {
+    #[inline]
+    pub(super) fn new(stage: Stage, bytes: usize) -> Self {
+        Self { stage, bytes, landed: None }
+    }
+
     #[inline]
     pub(super) fn pack(self) -> Operation {
         let mut operation = Operation::default();
@@ -58,7 +65,7 @@ impl Library {
         if bytes >= LONG {
             self.demands.fetch_add(1, Relaxed);
         }
-        State { stage, bytes }
+        State::new(stage, bytes)
     }
 
     /// Enters for the sake of an operation, which is over if MPI has ended, and otherwise waits for another try.
@@ -94,7 +101,7 @@ impl Library {
         // SAFETY: it is plain integers.
         let status = unsafe { status.assume_init_ref() };
         let too_long = || too_long(Rank(status.MPI_SOURCE as usize), status.MPI_TAG as u32, state.bytes);
-        Some(match (tested, state.stage) {
+        let outcome = match (tested, state.stage) {
             (Err(error), _) => Err(if error.kind() == ErrorKind::Truncated { too_long() } else { error }),
             (_, Stage::Sending(_)) => Ok(Envelope::default()),
             // SAFETY: rule 1.
@@ -104,7 +111,12 @@ impl Library {
             _ => {
                 envelope(entry, status).and_then(|got| if got.bytes > state.bytes { Err(too_long()) } else { Ok(got) })
             }
-        })
+        };
+        if let Some((landing, into)) = self.landing.as_ref().zip(state.landed) {
+            // SAFETY: the receive is over, and a message that is too long is an error.
+            unsafe { landing.leave(entry, into, outcome.as_ref().map_or(0, |got| got.bytes)) };
+        }
+        Some(outcome)
     }
 
     /// Only a receive can be cancelled.

@@ -123,13 +123,14 @@ unsafe impl Transport for End {
     }
 
     unsafe fn receive(&self, pattern: Pattern, into: *mut [u8], attended: bool) -> Result<Operation, Error> {
-        if attended && self.library.overruns {
-            return Ok(State { stage: Stage::Probing(pattern, into.cast()), bytes: into.len() }.pack());
-        }
         let (entry, comm) = self.enter(pattern.channel)?;
         // SAFETY: it hasn't been closed, and by the contract.
         unsafe {
-            let found = if self.library.overruns { probe(&entry, comm, pattern)? } else { None };
+            if attended && self.library.overruns() {
+                let probing = || State::new(Stage::Probing(pattern, into.cast()), into.len());
+                return Ok(self.library.land(&entry, comm, pattern, into)?.unwrap_or_else(probing).pack());
+            }
+            let found = if self.library.overruns() { probe(&entry, comm, pattern)? } else { None };
             let (pattern, fits) =
                 found.map_or((pattern, false), |found| (exactly(pattern, found), found.bytes <= into.len()));
             self.library.post(&entry, comm, pattern, into, fits).map(State::pack)

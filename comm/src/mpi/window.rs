@@ -117,7 +117,7 @@ impl End {
     ) -> Started {
         let (entry, window) = self.enter()?;
         let target = (rank.0 as c_int, (usize::from(self.starts[rank.0]) + at) as _, window);
-        (bytes > 0).then(|| Ok(State { stage: Stage::Sending(start(&entry, target)?), bytes: 0 }.pack())).transpose()
+        (bytes > 0).then(|| Ok(State::new(Stage::Sending(start(&entry, target)?), 0).pack())).transpose()
     }
 }
 
