@@ -89,4 +89,5 @@ pub use {tasklane_comm as comm, tasklane_shm as shm};
 #[cfg(doctest)]
 #[doc = concat!(include_str!("../../README.md"), include_str!("../../docs/guide.md"))]
 #[doc = concat!(include_str!("../../docs/contexts.md"), include_str!("../../docs/devices.md"))]
+#[doc = concat!(include_str!("../../docs/shm.md"), include_str!("../../docs/comm.md"))]
 struct Manual;
