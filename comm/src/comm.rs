@@ -92,6 +92,12 @@ impl Comm {
         self.host().take_report()
     }
 
+    /// Calls `chore` from time to time while this rank polls or waits, on any thread and on the progress thread, until it returns
+    /// false. It must not block, nor stop the progress thread. With it a library keeps its own messages moving.
+    pub fn on_poll(&self, mut chore: impl FnMut() -> bool + Send + 'static) {
+        self.host().defer(move || Ok(!chore()));
+    }
+
     /// Collective: a communicator of the same ranks, whose messages never meet this one's.
     pub fn duplicate(&self) -> Result<Self, Error> {
         let transport = self.construct(Call::Duplicate, || self.transport().duplicate())?;
@@ -102,10 +108,13 @@ impl Comm {
     /// A rank with no colour gets none.
     pub fn split(&self, colour: impl Into<Option<u32>>, key: i64) -> Result<Option<Self>, Error> {
         let colour = colour.into().map_or(-1, i64::from);
-        let choices = self.collective(Call::Split, Rank(0), |round| round.all_gather(&[[colour, key]]))?;
-        let mut members: Vec<_> = self.ranks().filter(|rank| colour >= 0 && choices[rank.0][0] == colour).collect();
-        members.sort_by_key(|rank| choices[rank.0][1]);
-        let transport = self.construct(Call::Split, || self.transport().split(&members))?;
+        let (transport, members) = self.collective(Call::Split, Rank(0), |round| {
+            let choices = round.all_gather(&[[colour, key]])?;
+            let mut members: Vec<_> = self.ranks().filter(|rank| colour >= 0 && choices[rank.0][0] == colour).collect();
+            members.sort_by_key(|rank| choices[rank.0][1]);
+            Ok((round.together(|| self.transport().split(&members))?, members))
+        })?;
+        let transport = self.agree(transport)?;
         let rank = members.iter().position(|&member| member == self.rank());
         let nodes = members.iter().map(|member| self.shared.nodes[member.0]).collect();
         Ok(transport.zip(rank).map(|(transport, rank)| self.child(transport, Rank(rank), nodes)))

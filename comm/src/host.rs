@@ -30,6 +30,8 @@ pub(crate) struct Host {
     pub process: Arc<dyn Process>,
     /// A thread is in, or about to make, a collective call that blocks in the back end.
     pub blocking: AtomicBool,
+    /// Someone has polled since the progress thread last looked.
+    pub is_attended: AtomicBool,
     chores: Mutex<VecDeque<Chore>>,
     chore_count: AtomicUsize,
     /// The first failure that had no caller to go to.
@@ -43,6 +45,7 @@ impl Host {
         Arc::new(Self {
             process,
             blocking: AtomicBool::new(false),
+            is_attended: AtomicBool::new(false),
             chores: Mutex::default(),
             chore_count: AtomicUsize::new(0),
             unreported: Mutex::default(),
@@ -93,6 +96,7 @@ impl Host {
     }
 
     pub(crate) fn poll(&self) -> Result<(), Error> {
+        self.is_attended.store(true, Relaxed);
         self.process.poll()?;
         self.sweep();
         Ok(())

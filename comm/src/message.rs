@@ -60,21 +60,21 @@ impl Comm {
     }
 
     /// Sends and receives at once, so that a ring of ranks can't deadlock.
-    pub fn send_receive<T: Pod, U: Pod>(
+    pub fn send_receive<T: Pod>(
         &self,
         to: Rank,
         send_tag: u32,
         data: &[T],
         from: impl Into<Option<Rank>>,
         receive_tag: impl Into<Option<u32>>,
-        buffer: &mut [U],
+        buffer: &mut [T],
     ) -> Result<Envelope, Error> {
         self.check_address(Some(to), Some(send_tag))?;
         let pattern = self.pattern(from.into(), receive_tag.into())?;
         let outgoing = self.post_send(Channel::Messages, to, send_tag, data)?;
         let received = self.post_receive(pattern, buffer)?.finish(self.time_limit(), &pattern);
         let sent = outgoing.finish(&Awaited::Send { to, tag: send_tag });
-        whole::<U>(received?).and_then(|envelope| sent.map(|()| envelope))
+        whole::<T>(received?).and_then(|envelope| sent.map(|()| envelope))
     }
 
     /// Starts to send a `Vec`, or an `Arc` of a slice.
@@ -139,7 +139,13 @@ impl Comm {
         self.check_address(from, tag).map(|()| Pattern { channel: Channel::Messages, from, tag })
     }
 
-    fn send_owned<B: Buffer>(&self, channel: Channel, to: Rank, tag: u32, data: B) -> Result<Request<B>, Error> {
+    pub(crate) fn send_owned<B: Buffer>(
+        &self,
+        channel: Channel,
+        to: Rank,
+        tag: u32,
+        data: B,
+    ) -> Result<Request<B>, Error> {
         // SAFETY: rule 1.
         unsafe {
             let started = self.transport().send(channel, to, tag, bytes_of(data.items()));

@@ -7,7 +7,7 @@ use alloc::{
     sync::{Arc, Weak},
     vec::Vec,
 };
-use core::{fmt, time::Duration};
+use core::{fmt, sync::atomic::Ordering::Relaxed, time::Duration};
 use std::{
     io,
     os::unix::thread::JoinHandleExt,
@@ -23,6 +23,8 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(1);
 const SHORTEST_PAUSE: Duration = Duration::from_micros(20);
 /// MPI doesn't say whether a poll did anything. One that takes this long has moved data, and more may follow.
 const FRUITFUL: Duration = Duration::from_micros(50);
+/// While the rank's own threads poll, the thread leaves it to them, and sleeps up to this many times as long.
+const IDLING: u32 = 4;
 /// Serving one request can take several polls: to read it, to apply it and to send the answer.
 const BURST: usize = 4;
 
@@ -39,6 +41,8 @@ struct Control {
 #[derive(Default)]
 struct State {
     users: usize,
+    /// How many calls are keeping it out.
+    bars: usize,
     handle: Option<JoinHandle<()>>,
     /// It is waiting for a user, with no time limit.
     parked: bool,
@@ -55,17 +59,25 @@ impl Control {
     fn run(&self, host: &Weak<Host>) {
         let (mut state, mut pause) = (self.lock(), SHORTEST_PAUSE);
         while !state.ended {
-            let Some(host) = (state.users > 0).then(|| host.upgrade()).flatten() else {
+            let Some(host) = (state.users > 0 && state.bars == 0).then(|| host.upgrade()).flatten() else {
                 state.parked = true;
                 state = self.wake.wait(state).unwrap_or_else(PoisonError::into_inner);
                 (state.parked, pause) = (false, SHORTEST_PAUSE);
                 continue;
             };
+            if host.is_attended.swap(false, Relaxed) {
+                drop(host);
+                pause =
+                    pause.saturating_mul(2).min(state.longest_pause.unwrap_or(LONGEST_PAUSE).saturating_mul(IDLING));
+                state = self.wake.wait_timeout(state, pause).unwrap_or_else(PoisonError::into_inner).0;
+                continue;
+            }
             let start = Instant::now();
             if let Err(error) = (0..BURST).try_for_each(|_| host.poll()) {
                 state.statistics.errors += 1;
                 host.report(error);
             }
+            host.is_attended.store(false, Relaxed);
             drop(host);
             let took = start.elapsed();
             state.statistics.polls += 1;
@@ -78,6 +90,21 @@ impl Control {
 }
 
 impl Thread {
+    /// Keeps the thread from polling while `work` runs, so that it can't be waiting for MPI when that stops it.
+    #[cfg(feature = "mpi")]
+    pub(crate) fn barred<R>(&self, work: impl FnOnce() -> R) -> R {
+        struct Bar<'a>(&'a Control);
+        impl Drop for Bar<'_> {
+            fn drop(&mut self) {
+                self.0.lock().bars -= 1;
+                self.0.wake.notify_one();
+            }
+        }
+        self.0.lock().bars += 1;
+        let _bar = Bar(&self.0);
+        work()
+    }
+
     /// Ends the thread for good, and waits for that.
     pub(crate) fn end(&self) {
         let mut state = self.0.lock();

@@ -4,12 +4,17 @@
 //! The rules that `unsafe` blocks cite are those of `request`.
 
 use alloc::{sync::Arc, vec::Vec};
-use core::{fmt, marker::PhantomData, ptr};
+use core::{
+    fmt,
+    marker::PhantomData,
+    ptr,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+};
 
 use bytemuck::Pod;
 
 use crate::{
-    Buffer, BufferMut, Comm, Error, Number, Op, Rank, Request,
+    Buffer, BufferMut, Comm, Error, ErrorKind, Number, Op, Rank, Request,
     backend::{Memory, NumberType, Started, Update},
     collective::Call,
     error::error,
@@ -46,6 +51,8 @@ pub struct Window<T> {
     comm: Comm,
     memory: Arc<dyn Memory>,
     lens: Vec<u64>,
+    /// The ranks that have been accessed since they were last flushed.
+    touched: Vec<AtomicBool>,
     /// Some rank may be in `access`. It stays set if that fails.
     lent: bool,
     element: PhantomData<fn(T) -> T>,
@@ -55,6 +62,16 @@ impl<T: Pod + Send + Sync> Window<T> {
     /// Collective: a window to which this rank gives `len` zeroes, aligned to 64 bytes. Ranks may give different lengths.
     pub fn new(comm: &Comm, len: usize) -> Result<Self, Error> {
         const { assert!(size_of::<T>() > 0 && align_of::<T>() <= HEADER, "elements need a size, and an alignment up to 64") };
+        // On a communicator of its own, no other thread's call can come between the steps.
+        let comm = comm.duplicate()?;
+        Self::over(&comm, len).inspect_err(|error| {
+            if error.kind() != ErrorKind::TimedOut {
+                _ = comm.clone().close();
+            }
+        })
+    }
+
+    fn over(comm: &Comm, len: usize) -> Result<Self, Error> {
         let offers =
             comm.collective(Call::Window, Rank(0), |round| round.all_gather(&[[len as u64, size_of::<T>() as u64]]))?;
         for (rank, &[len, size]) in comm.ranks().zip(&offers) {
@@ -71,7 +88,8 @@ impl<T: Pod + Send + Sync> Window<T> {
         }
         let memory = comm.construct(Call::Window, || comm.transport().window(HEADER + len * size_of::<T>()))?;
         let lens = offers.iter().map(|offer| offer[0]).collect();
-        let window = Self { comm: comm.duplicate()?, memory, lens, lent: false, element: PhantomData };
+        let touched = comm.ranks().map(|_| AtomicBool::new(false)).collect();
+        let window = Self { comm: comm.clone(), memory, lens, touched, lent: false, element: PhantomData };
         if offers.iter().filter(|offer| offer[0] > 0).count() <= HAILED {
             window.hail(comm.ranks())?;
             window.comm.barrier()?;
@@ -124,14 +142,11 @@ impl<T: Pod + Send + Sync> Window<T> {
     pub fn flush(&self, to: impl Into<Option<Rank>>) -> Result<(), Error> {
         let to = to.into();
         self.place(to.unwrap_or_default(), 0, 0)?;
-        self.flush_unchecked(to)
-    }
-
-    fn flush_unchecked(&self, to: Option<Rank>) -> Result<(), Error> {
-        // A flush can't be given up, so with a time limit it waits until its targets have been seen to answer.
-        if self.comm.time_limit().is_some() {
-            self.hail(self.comm.ranks().filter(|&rank| to.is_none_or(|to| to == rank)))?;
-        }
+        // A flush can't be given up, and keeps other threads out of MPI. So it waits until its targets have been seen to answer.
+        let targets = to.map_or(0..self.comm.size(), |to| to.0..to.0 + 1);
+        let targets: Vec<_> = targets.filter(|&rank| self.touched[rank].swap(false, Relaxed)).map(Rank).collect();
+        self.hail(targets.iter().copied())
+            .inspect_err(|_| targets.iter().for_each(|rank| self.touched[rank.0].store(true, Relaxed)))?;
         self.memory.flush(to)
     }
 
@@ -184,6 +199,9 @@ impl<T: Pod + Send + Sync> Window<T> {
                 InvalidArgument,
                 "{len} elements at {at} don't fit in the {has} that {rank} has in the window"
             ));
+        }
+        if len > 0 && rank != self.comm.rank() {
+            self.touched[rank.0].store(true, Relaxed);
         }
         Ok(HEADER + at * size_of::<T>())
     }

@@ -153,6 +153,15 @@ fn each_node_gets_the_block_with_the_fewest_links_to_others() {
 }
 
 #[test]
+fn a_detached_send_that_nobody_took_fails_the_job() {
+    let job = Local::new(2).run(|comm| {
+        comm.send_detached(Rank(1 - comm.rank().0), 0, vec![0u8; 1 << 20])?;
+        Ok(comm.barrier()?)
+    });
+    assert_fails(job, ErrorKind::RankFailed, "whose function has returned");
+}
+
+#[test]
 fn impossible_jobs_are_refused() {
     for job in [Local::new(0), Local::new(usize::MAX), Local::new(2).ranks_per_node(0)] {
         assert_fails(job.run(|_| Ok(())), ErrorKind::InvalidArgument, "1 to 1024");

@@ -142,6 +142,38 @@ fn a_detached_send_outlives_its_ranks_function_and_handles_outlive_mpi() {
     });
 }
 
+#[test]
+fn the_progress_thread_can_be_stopped_within_with_raw() {
+    on(&[(1, SharedMemory)], |ranks| {
+        let job = Mpi::new().run(|comm| {
+            assert_eq!(comm.size(), ranks);
+            let (guard, receive) = (comm.progress().start()?, comm.start_receive(Rank(0), 0, vec![0u8])?);
+            comm.with_raw(|_| {
+                drop(receive);
+                std::thread::sleep(Duration::from_millis(20));
+                drop(guard);
+            })?;
+            Ok(comm.poll()?)
+        });
+        job.unwrap();
+    });
+}
+
+#[test]
+fn a_rank_that_gives_up_leaves_no_other_inside_mpi() {
+    on(&[(2, SharedMemory)], |ranks| {
+        let job = Mpi::new().run(|world| {
+            assert_eq!(world.size(), ranks);
+            let (comm, is_late) = (world.duplicate()?, world.rank() == Rank(0));
+            std::thread::sleep(Duration::from_millis(if is_late { 100 } else { 0 }));
+            let made = comm.with_time_limit(Duration::from_secs(if is_late { 0 } else { 1 })).duplicate();
+            assert!(made.err().is_none_or(|error| error.kind() == ErrorKind::TimedOut));
+            Ok(())
+        });
+        job.unwrap();
+    });
+}
+
 /// Adopts the application's communicator in each way, and leaves everything open for the application's own finalising.
 fn adopt(level: mpi::Threading, ranks: usize) -> Outcome {
     // SAFETY: a constant.

@@ -72,7 +72,7 @@ impl Round<'_> {
     }
 
     /// Recursive doubling. The first ranks pair up until those left make a cube.
-    pub(super) fn all_reduce<T: Pod>(&self, data: &mut [T], mut op: impl FnMut(T, T) -> T) -> Result<(), Error> {
+    pub(crate) fn all_reduce<T: Pod>(&self, data: &mut [T], mut op: impl FnMut(T, T) -> T) -> Result<(), Error> {
         let (me, pairs) = (self.me, self.size - self.cube());
         let paired = me < 2 * pairs;
         if paired && me.is_multiple_of(2) {
@@ -125,7 +125,7 @@ impl Round<'_> {
     }
 
     /// Straight from the root, all at once.
-    pub(super) fn scatter<T: Pod>(&self, Rank(root): Rank, parts: &[impl AsRef<[T]>]) -> Result<Vec<T>, Error> {
+    pub(crate) fn scatter<T: Pod>(&self, Rank(root): Rank, parts: &[impl AsRef<[T]>]) -> Result<Vec<T>, Error> {
         if self.me != root {
             return self.receive_vec(root);
         }
@@ -172,7 +172,7 @@ impl Round<'_> {
         let mut all = alloc::vec![Vec::new(); self.size];
         all[self.me] = parts[self.me].as_ref().to_vec();
         for (to, from) in self.partners() {
-            let outgoing = self.start_send(to, parts[to].as_ref())?;
+            let outgoing = self.start_copy(to, parts[to].as_ref())?;
             all[from] = self.receive_vec(from)?;
             self.finish_send(to, outgoing)?;
         }

@@ -11,7 +11,6 @@ use alloc::{
     string::{String, ToString},
     vec::Vec,
 };
-use core::sync::atomic::Ordering::{Acquire, Release};
 
 use bytemuck::Pod;
 
@@ -54,16 +53,19 @@ impl Comm {
 
     /// Divides the root's `data` into equal parts, and returns this rank's. Other ranks' `data` is ignored.
     pub fn scatter<T: Pod>(&self, root: Rank, data: &[T]) -> Result<Vec<T>, Error> {
-        let parts = if self.rank() == root { self.equal_parts(data)? } else { Vec::new() };
-        self.scatter_uneven(root, &parts)
+        self.collective(Call::Scatter, root, |round| {
+            round.scatter(root, &if self.rank() == root { self.equal_parts(data)? } else { Vec::new() })
+        })
     }
 
     /// Returns this rank's one of the root's `parts`. Other ranks' `parts` are ignored.
     pub fn scatter_uneven<T: Pod>(&self, root: Rank, parts: &[impl AsRef<[T]>]) -> Result<Vec<T>, Error> {
-        if self.rank() == root {
-            self.check_one_each(parts.len())?;
-        }
-        self.collective(Call::Scatter, root, |round| round.scatter(root, parts))
+        self.collective(Call::Scatter, root, |round| {
+            if self.rank() == root {
+                self.check_one_each(parts.len())?;
+            }
+            round.scatter(root, parts)
+        })
     }
 
     /// Returns the ranks' `data` to every rank, end to end.
@@ -78,14 +80,14 @@ impl Comm {
 
     /// Divides `data` into equal parts, sends one to each rank, and returns those for this rank, end to end.
     pub fn all_to_all<T: Pod>(&self, data: &[T]) -> Result<Vec<T>, Error> {
-        let parts = self.equal_parts(data)?;
-        self.collective(Call::AllToAll, Rank(0), |round| round.all_to_all(&parts))
+        self.collective(Call::AllToAll, Rank(0), |round| round.all_to_all(&self.equal_parts(data)?))
     }
 
     /// Sends one of `parts` to each rank, and returns each rank's part for this one.
     pub fn all_to_all_uneven<T: Pod>(&self, parts: &[impl AsRef<[T]>]) -> Result<Vec<Vec<T>>, Error> {
-        self.check_one_each(parts.len())?;
-        self.collective(Call::AllToAllUneven, Rank(0), |round| round.all_to_all_uneven(parts))
+        self.collective(Call::AllToAllUneven, Rank(0), |round| {
+            self.check_one_each(parts.len()).and_then(|()| round.all_to_all_uneven(parts))
+        })
     }
 
     fn equal_parts<'a, T>(&self, data: &'a [T]) -> Result<Vec<&'a [T]>, Error> {
@@ -111,31 +113,8 @@ impl Comm {
     }
 
     /// Makes a collective call of the back end, which blocks.
-    ///
-    /// It starts only when every rank is here, so it is short, and the time limit covers the wait. It also starts only when
-    /// no rank is in another such call: two threads that entered theirs in opposite orders on two ranks would deadlock.
     pub(crate) fn together<T>(&self, call: Call, blocking: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
-        let claim = &self.host().blocking;
-        let mut result = None;
-        self.collective(call, Rank(0), |round| {
-            round.barrier()?;
-            loop {
-                let mine = !claim.swap(true, Acquire);
-                let mut everyone = [u8::from(mine)];
-                let agreed = round.all_reduce(&mut everyone, u8::min);
-                if agreed.is_ok() && everyone == [1] {
-                    result = Some(blocking());
-                    claim.store(false, Release);
-                    return Ok(());
-                }
-                if mine {
-                    claim.store(false, Release);
-                }
-                // With no claim held here, the other thread can get in.
-                agreed.and_then(|()| round.barrier())?;
-            }
-        })?;
-        result.expect("the round succeeded")
+        self.collective(call, Rank(0), |round| round.together(blocking))?
     }
 
     /// As `together`, for a call that makes something: either every rank gets it, or none.

@@ -7,6 +7,7 @@ use core::{
         AtomicBool, AtomicU32,
         Ordering::{Acquire, Relaxed, Release},
     },
+    time::Duration,
 };
 
 use bytemuck::Pod;
@@ -44,11 +45,17 @@ calls! {
     Window "the making of a window",
     Access "an access to shared memory",
     Settings "the making of a lock or a grid",
+    Announce "a long exchange",
     Agree "the end of a constructor",
 }
 
 /// A tag has five bits each of the call, of the count of calls and of the root.
 const FIELD: u32 = 32;
+/// A send of borrowed data can't be left behind, so an exchange that found a mismatch could wait for ever. One of up to this
+/// many bytes ends without its receiver. A longer one is copied, or from `ANNOUNCED` on waits until the ranks are seen to agree.
+const UNBLOCKING: usize = 256;
+const ANNOUNCED: usize = 64 << 10;
+const DESERTION: Duration = Duration::from_secs(3);
 
 /// Where a communicator is in its sequence of collective calls.
 #[derive(Default)]
@@ -150,6 +157,11 @@ impl Round<'_> {
                 }
                 _ => error,
             })?;
+        self.check_sized(envelope, expected)
+    }
+
+    fn check_sized(&self, envelope: Envelope, expected: usize) -> Result<(), Error> {
+        let (sender, call) = (envelope.from, name(self.tag));
         match self.check(envelope)?.bytes {
             bytes if bytes == expected => Ok(()),
             bytes => {
@@ -169,9 +181,52 @@ impl Round<'_> {
     }
 
     pub(super) fn exchange<T: Pod>(&self, to: usize, data: &[T], peer: usize, into: &mut [T]) -> Result<(), Error> {
-        let outgoing = self.start_send(to, data)?;
+        let outgoing = if size_of_val(data) < ANNOUNCED {
+            self.start_copy(to, data)?
+        } else {
+            let (heralds, mut theirs) = (Round { tag: Call::Announce as u32, ..*self }, [0; 2]);
+            heralds.exchange(to, &[self.tag.into(), size_of_val(data) as u64], peer, &mut theirs)?;
+            self.check_sized(Envelope::new(Rank(peer), theirs[0] as u32, theirs[1] as usize), size_of_val(into))?;
+            self.start_send(to, data)?
+        };
         self.receive(peer, into)?;
         self.finish_send(to, outgoing)
+    }
+
+    /// A send that needn't be waited for if the round fails.
+    pub(super) fn start_copy<'a, T: Pod>(&'a self, to: usize, data: &'a [T]) -> Result<Outgoing<'a>, Error> {
+        if size_of_val(data) <= UNBLOCKING {
+            return self.start_send(to, data);
+        }
+        self.comm
+            .send_owned(Channel::Collectives, Rank(to), self.tag, bytemuck::cast_slice(data).to_vec())
+            .map(Outgoing::Copied)
+    }
+
+    /// Makes a collective call of the back end, which blocks.
+    ///
+    /// It starts only when every rank is here, so it is short, and the time limit covers the wait. It also starts only when
+    /// no rank is in another such call: two threads that entered theirs in opposite orders on two ranks would deadlock.
+    pub(crate) fn together<T>(&self, blocking: impl FnOnce() -> T) -> Result<T, Error> {
+        self.barrier()?;
+        // A rank that gave up once it had voted would leave the others in the call, so from here only a deserter times out.
+        let comm = self.comm.with_time_limit(self.comm.time_limit().map(|limit| limit.max(DESERTION)));
+        let (round, claim) = (Round { comm: &comm, ..*self }, &comm.host().blocking);
+        loop {
+            let mine = !claim.swap(true, Acquire);
+            let mut everyone = [u8::from(mine)];
+            let agreed = round.all_reduce(&mut everyone, u8::min);
+            if agreed.is_ok() && everyone == [1] {
+                let result = blocking();
+                claim.store(false, Release);
+                return Ok(result);
+            }
+            if mine {
+                claim.store(false, Release);
+            }
+            // With no claim held here, the other thread can get in.
+            agreed.and_then(|()| round.barrier())?;
+        }
     }
 
     fn check(&self, envelope: Envelope) -> Result<Envelope, Error> {

@@ -35,7 +35,8 @@ const GRACE: Duration = Duration::from_secs(2);
 
 /// Runs ranks as threads, so that a program for many ranks can be tested with `cargo test`.
 ///
-/// As under MPI, a long message (from 64 KiB) waits for its receiver. Waiting for a rank that has returned is an error.
+/// As under MPI, a long message (from 64 KiB) waits for its receiver. Waiting for a rank that has returned is an error,
+/// as is waiting for any rank when all the others have.
 #[derive(Clone, Debug)]
 #[must_use = "call `run`"]
 pub struct Local {
@@ -96,6 +97,7 @@ impl Local {
         for comm in comms {
             comm.host().progress.end();
             comm.host().do_chores(usize::MAX);
+            _ = comm.host().take_report().map_err(|unheard| job.failure.set(unheard));
         }
         job.check()?;
         values.sort_by_key(|&(rank, _)| rank);

@@ -97,7 +97,7 @@ impl Mpi {
             let value = launch::enter(&comm, main)?;
             // Until all are here, the others may need this rank's windows and detached sends.
             closing.barrier()?;
-            library.end(&host).map(|()| value)
+            library.end(&host).and(host.take_report()).map(|()| value)
         };
         let value = job().unwrap_or_else(|error| abort(Some(&library), &error));
         // SAFETY: this thread started MPI, and the library lets nobody in any more.
@@ -129,6 +129,9 @@ fn abort(library: Option<&Library>, error: &Error) -> ! {
 ///
 /// tasklane never finalises or aborts an MPI that it didn't start. Below `MPI_THREAD_MULTIPLE` it calls one only from
 /// within your calls, so there is no progress thread. Once MPI has been finalised, every call is an error.
+///
+/// Under `MPI_THREAD_MULTIPLE`, MPICH takes a message that is too long for its buffer to the application's error handler on
+/// `MPI_COMM_WORLD`. Set that to `MPI_ERRORS_RETURN` to get an error here.
 impl Comm {
     /// Collective: a duplicate of a communicator of the `mpi` crate.
     pub fn adopt(comm: &impl AsRaw<Raw = RawComm>) -> Result<Self, Error> {
@@ -156,20 +159,25 @@ impl Comm {
         unsafe { End::adopt(&library, host, library.enter().map(|_entry| ffi::RSMPI_Comm_f2c(comm))?) }
     }
 
-    /// Calls `visit` with the handle that carries this communicator's messages. Don't free it.
+    /// Calls `visit` with the handle that carries this communicator's messages. Don't free it, nor close the communicator meanwhile.
     ///
     /// Below `MPI_THREAD_MULTIPLE`, tasklane's threads stay out of MPI meanwhile, and `visit` can't use a `Comm`.
     pub fn with_raw<R>(&self, visit: impl FnOnce(RawComm) -> R) -> Result<R, Error> {
-        let end = (&**self.transport() as &dyn Any).downcast_ref::<End>();
-        let end = end.ok_or_else(|| error!(InvalidArgument, "this communicator isn't one of MPI's"))?;
-        let (entry, raw) = end.enter(Channel::Messages)?;
-        let _entry = Some(entry).filter(|_| !end.library.is_multiple());
-        Ok(visit(raw))
+        let end = self.end()?;
+        if end.library.is_multiple() {
+            return end.enter(Channel::Messages).map(|(_, raw)| raw).map(visit);
+        }
+        self.host().progress.barred(|| end.enter(Channel::Messages).map(|(_entry, raw)| visit(raw)))
     }
 
     /// That handle, for Fortran.
     pub fn to_fortran(&self) -> Result<i32, Error> {
-        // SAFETY: the handle is alive, and this thread may call MPI.
-        self.with_raw(|raw| unsafe { ffi::RSMPI_Comm_c2f(raw) })
+        // SAFETY: with the entry, the handle is alive and this thread may call MPI.
+        self.end()?.enter(Channel::Messages).map(|(_entry, raw)| unsafe { ffi::RSMPI_Comm_c2f(raw) })
+    }
+
+    fn end(&self) -> Result<&End, Error> {
+        let end = (&**self.transport() as &dyn Any).downcast_ref();
+        end.ok_or_else(|| error!(InvalidArgument, "this communicator isn't one of MPI's"))
     }
 }

@@ -148,7 +148,8 @@ unsafe impl Transport for End {
         // SAFETY: it hasn't been closed, and by the contract.
         unsafe {
             let Some(found) = probe(&entry, comm, pattern)? else { return Ok(None) };
-            Ok(Some(self.library.post(&entry, comm, exactly(pattern, found), room(found.bytes)?, true)?.pack()))
+            let into = room(found.bytes)?;
+            Ok(Some(self.library.post(&entry, comm, exactly(pattern, found), into, found.bytes <= into.len())?.pack()))
         }
     }
 

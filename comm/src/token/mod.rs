@@ -44,6 +44,8 @@ struct Shared {
 struct Books {
     /// How many more it may draw.
     spare: usize,
+    /// How many `Ticket`s it has.
+    live: usize,
     /// Its tickets that aren't known to be behind the lock, oldest first.
     drawn: VecDeque<u64>,
     /// All tickets below this are done.
@@ -78,7 +80,7 @@ impl TokenLock {
         // The ring takes up to 8 MiB, until there are 65,536 ranks.
         let share = ((1 << 20) / comm.size()).clamp(16, 4096);
         let store = Store::new(comm, leader, share * comm.size(), may_share)?;
-        let books = Mutex::new(Books { spare: share, drawn: VecDeque::new(), done: 0 });
+        let books = Mutex::new(Books { spare: share, live: 0, drawn: VecDeque::new(), done: 0 });
         Ok(Self(Arc::new(Shared { comm: comm.clone(), leader, store, books, closed: AtomicBool::new(false) })))
     }
 
@@ -107,8 +109,15 @@ impl TokenLock {
         ticket.wait_timeout(limit.saturating_sub(self.0.comm.now().saturating_sub(start)))
     }
 
-    /// Collective: frees the lock. A ticket that is still waiting gets an error.
+    /// Collective: frees the lock. It is an error while this rank has a ticket or a token, which the others could be waiting for.
     pub fn close(self) -> Result<(), Error> {
+        let live = self.0.books.lock().live;
+        if live > 0 {
+            return Err(error!(
+                InvalidArgument,
+                "the lock can't be closed while this rank has {live} tickets or tokens; drop them"
+            ));
+        }
         self.0.closed.store(true, Relaxed);
         self.0.store.window().map_or(Ok(()), |window| window.close_shared())
     }
@@ -170,9 +179,7 @@ impl Shared {
         if !had_turn {
             return protocol::abandon(&self.store, number);
         }
-        protocol::release(&self.store, number)?;
-        self.books.lock().learn(number + 1);
-        Ok(())
+        protocol::release(&self.store, number)
     }
 }
 
@@ -198,6 +205,7 @@ impl Ticket {
     fn new(shared: Arc<Shared>, number: u64) -> Self {
         let mut books = shared.books.lock();
         books.drawn.push_back(number);
+        books.live += 1;
         let cursor = Cursor::new(books.done);
         drop(books);
         Self { shared, number, cursor, left: false }
@@ -252,7 +260,12 @@ impl Ticket {
     fn leave(&mut self) -> Result<(), Error> {
         let (number, had_turn) = (self.number, self.cursor.done >= self.number);
         self.left = true;
-        match self.shared.leave(number, had_turn) {
+        let left = self.shared.leave(number, had_turn);
+        let mut books = self.shared.books.lock();
+        books.live -= 1;
+        books.learn(if had_turn { number + 1 } else { 0 });
+        drop(books);
+        match left {
             // This thread may not call MPI, so it falls to the one that may.
             Err(error) if error.kind() == ErrorKind::Threading => {
                 let shared = self.shared.clone();
@@ -269,9 +282,6 @@ impl Ticket {
 
 #[inline]
 fn look(shared: &Shared, cursor: &mut Cursor<Question>, number: u64, always_poll: bool) -> Result<bool, Error> {
-    if shared.closed.load(Relaxed) {
-        return Err(error!(Closed, "the lock of ticket {number} has been closed"));
-    }
     let come = cursor.reach(&shared.store, number)?;
     // The holder may need an answer from this rank, and the leader's reading its own counters gives none.
     if !come && (always_poll || (shared.store.window().is_some() && !cursor.is_asking())) {

@@ -55,14 +55,18 @@ fn share(comm: &Comm, leader: Rank, words: usize) -> Result<Option<tasklane_shm:
 
     use tasklane_shm::{Atomics, Segment};
 
+    use crate::collective::Call;
+
     let made = (comm.rank() == leader).then(|| Segment::new(words * size_of::<u64>()).ok()).flatten();
     let address = made.as_ref().and_then(Segment::address).map(ToString::to_string).unwrap_or_default();
-    let address = comm.scatter_uneven::<u8>(leader, &alloc::vec![&address; comm.size()])?;
-    // SAFETY: every rank wraps its mapping in `Atomics`.
-    let segment = made.or_else(|| unsafe { Segment::open(&String::from_utf8_lossy(&address).parse().ok()?) }.ok());
-    let mut everyone = [u8::from(segment.is_some())];
-    comm.all_reduce(&mut everyone, u8::min)?;
-    Ok(segment.filter(|_| everyone == [1]).map(Atomics::new))
+    comm.collective(Call::Settings, leader, |round| {
+        let address = round.scatter::<u8>(leader, &alloc::vec![&address; comm.size()])?;
+        // SAFETY: only this function is in such a round, and every rank wraps its mapping in `Atomics`.
+        let segment = made.or_else(|| unsafe { Segment::open(&String::from_utf8_lossy(&address).parse().ok()?) }.ok());
+        let mut everyone = [u8::from(segment.is_some())];
+        round.all_reduce(&mut everyone, u8::min)?;
+        Ok(segment.filter(|_| everyone == [1]).map(Atomics::new))
+    })
 }
 
 impl Counters for Store {

@@ -90,8 +90,8 @@ pub fn splits_and_duplicates_keep_their_messages_apart(comm: &Comm) -> Outcome {
 
 pub fn ranks_that_disagree_get_an_error(comm: &Comm) -> Outcome {
     assert_fails(comm.broadcast(Rank(comm.size()), &mut [0u8]), ErrorKind::InvalidArgument, "there is no rank");
-    assert_fails(comm.all_to_all_uneven::<u8>(&[[0u8]; 0]), ErrorKind::InvalidArgument, "one for each");
-    for case in 0..3 {
+    assert_fails(comm.duplicate()?.all_to_all_uneven::<u8>(&[[0u8]; 0]), ErrorKind::InvalidArgument, "one for each");
+    for case in 0..6 {
         let pair = comm.split(comm.rank().0 as u32 / 2, 0)?.unwrap();
         let first = pair.rank() == Rank(0);
         match case {
@@ -102,6 +102,15 @@ pub fn ranks_that_disagree_get_an_error(comm: &Comm) -> Outcome {
             0 => assert_fails(pair.all_gather::<u8>(&[]), ErrorKind::Mismatch, "rank 0 is in barrier"),
             1 => {
                 assert_fails(pair.all_reduce(&mut vec![0u8; 1 + pair.rank().0], u8::max), ErrorKind::Mismatch, "bytes");
+            }
+            2 if first => assert_fails(pair.scatter(Rank(0), &[0u8; 3]), ErrorKind::InvalidArgument, "don't divide"),
+            3 | 4 => {
+                let mut data = vec![0u8; if case == 3 { 50_000 } else { 1 << 20 }];
+                if !first {
+                    pair.broadcast(Rank(1), &mut data)?;
+                    continue;
+                }
+                assert_fails(pair.all_reduce(&mut data, u8::max), ErrorKind::Mismatch, "rank 1 is in");
             }
             _ if first => {
                 assert_fails(pair.with_time_limit(Duration::ZERO).barrier(), ErrorKind::TimedOut, "rank 1 in barrier");

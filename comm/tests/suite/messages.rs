@@ -149,6 +149,8 @@ pub fn a_wrong_size_or_address_is_an_error_and_the_next_message_is_whole(comm: &
     assert_fails(comm.receive(left, 5, &mut [0u32; 2]), ErrorKind::Truncated, "whole number of `u32`s");
     assert_fails(comm.receive_vec::<u16>(left, 5), ErrorKind::Truncated, "3 bytes");
     assert_eq!(comm.receive_vec::<u32>(left, 5)?.0, [0x0101_0101]);
+    comm.send_detached(right, 5, vec![1u8; LONG])?;
+    assert_fails(comm.receive_vec::<()>(left, 5), ErrorKind::Truncated, "tag 5");
     Ok(())
 }
 

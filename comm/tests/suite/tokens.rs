@@ -146,6 +146,10 @@ pub fn a_full_queue_is_an_error_until_it_moves(comm: &Comm) -> Outcome {
 
 pub fn a_time_limit_holds_while_the_leader_makes_no_call(comm: &Comm) -> Outcome {
     assert_fails(TokenLock::new(comm, Rank(comm.size())), ErrorKind::InvalidArgument, "there is no rank");
+    let lock = TokenLock::new(comm, Rank(0))?;
+    let token = lock.lock()?;
+    assert_fails(lock.close(), ErrorKind::InvalidArgument, "drop them");
+    drop(token);
     on_both(comm, |lock, leader| {
         let Some(signal) = Signal::new(comm)? else { return Ok(()) };
         let held = (comm.rank() == leader).then(|| lock.lock()).transpose()?;

@@ -127,7 +127,7 @@ impl SegmentBuilder {
         Self { node: Some(node), ..self }
     }
 
-    /// Makes the segment, and reserves its space.
+    /// Makes the segment. One that is a file has its space reserved, and the others are checked against free memory.
     pub fn create(&self) -> Result<Segment, Error> {
         if self.len > LONGEST {
             return Err(error!(NoSpace, "a segment of {} bytes is over the limit of {LONGEST}", self.len));
