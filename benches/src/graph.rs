@@ -36,9 +36,14 @@ pub struct Graph {
 }
 
 /// One datum, alone on its pair of cache lines.
-#[derive(Debug)]
-#[repr(align(128))]
-pub struct Cell(u64);
+#[derive(Clone, Copy, Debug)]
+#[repr(C, align(128))]
+pub struct Cell(u64, [u64; 15]);
+
+// SAFETY: it is all integers.
+unsafe impl bytemuck::Zeroable for Cell {}
+// SAFETY: as above, and they fill it.
+unsafe impl bytemuck::Pod for Cell {}
 
 impl Graph {
     /// Whether the pattern is defined at this width.
@@ -48,7 +53,7 @@ impl Graph {
 
     /// The two rows of cells, before the first step.
     pub fn cells(&self) -> Vec<Cell> {
-        (0..2 * self.width).map(|index| Cell(self.seed.wrapping_add(index))).collect()
+        (0..2 * self.width).map(|index| Cell(self.seed.wrapping_add(index), [0; _])).collect()
     }
 
     /// Submits every task, step by step.

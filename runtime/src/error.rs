@@ -11,6 +11,8 @@ use std::{
     sync::Arc,
 };
 
+use tasklane_comm::{self as comm, Rank};
+
 /// Any error that a task's body can return. `?` converts to it.
 pub type BoxError = Box<dyn StdError + Send + Sync>;
 
@@ -51,6 +53,35 @@ pub enum ErrorKind {
     /// A device, a copy or a device's body failed. The [source](Error::downcast_ref) is a
     /// [`devices::Error`](crate::devices::Error).
     Device,
+    /// The ranks of a distributed flow have not submitted the same program.
+    Diverged,
+    /// The communicator failed. On the rank where it did, the [source](Error::downcast_ref) is a
+    /// [`comm::Error`](crate::comm::Error).
+    Communication,
+}
+
+impl ErrorKind {
+    /// A kind goes to another rank as its index here.
+    pub(crate) const ALL: [Self; 18] = [
+        Self::Failed,
+        Self::Panicked,
+        Self::Aliased,
+        Self::StaleHandle,
+        Self::InUse,
+        Self::EventDropped,
+        Self::Cancelled,
+        Self::Skipped,
+        Self::FaultyPolicy,
+        Self::TimedOut,
+        Self::Deadlock,
+        Self::InvalidArgument,
+        Self::InvalidSetting,
+        Self::OutOfResources,
+        Self::Unrunnable,
+        Self::Device,
+        Self::Diverged,
+        Self::Communication,
+    ];
 }
 
 /// A failure of a task, a wait or a setting.
@@ -79,6 +110,11 @@ struct Report {
     task: Option<Label>,
     other_failures: u64,
     skipped: u64,
+    rank: Option<Rank>,
+    /// The name of a task on another rank, whose label is part of the message.
+    remote_task: Option<String>,
+    /// It is another task's failure, which only poisons here.
+    is_inherited: bool,
 }
 
 impl Error {
@@ -94,7 +130,12 @@ impl Error {
 
     /// The name of the task that failed, if one did and it was given a name.
     pub fn task_name(&self) -> Option<&str> {
-        self.0.task.as_ref()?.name.as_deref()
+        self.0.task.as_ref().map_or(self.0.remote_task.as_deref(), |task| task.name.as_deref())
+    }
+
+    /// The rank on which a distributed flow failed. Only there does the error have a location and a source.
+    pub fn rank(&self) -> Option<Rank> {
+        self.0.rank
     }
 
     /// Where the task that failed was submitted.
@@ -119,7 +160,17 @@ impl Error {
 
     #[cold]
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Arc::new(Report { kind, message: message.into(), user: None, task: None, other_failures: 0, skipped: 0 }))
+        Self(Arc::new(Report {
+            kind,
+            message: message.into(),
+            user: None,
+            task: None,
+            other_failures: 0,
+            skipped: 0,
+            rank: None,
+            remote_task: None,
+            is_inherited: false,
+        }))
     }
 
     #[cold]
@@ -149,6 +200,32 @@ impl Error {
         self
     }
 
+    /// Says where it happened, unless that is known.
+    pub(crate) fn on_rank(mut self, rank: Rank) -> Self {
+        Arc::make_mut(&mut self.0).rank.get_or_insert(rank);
+        self
+    }
+
+    pub(crate) fn of_remote_task(mut self, name: Option<String>) -> Self {
+        Arc::make_mut(&mut self.0).remote_task = name;
+        self
+    }
+
+    pub(crate) fn inherited(mut self) -> Self {
+        Arc::make_mut(&mut self.0).is_inherited = true;
+        self
+    }
+
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.0.is_inherited
+    }
+
+    /// What it says, but for the rank and the counts.
+    pub(crate) fn account(&self) -> String {
+        let task = self.0.task.as_ref().map(|task| format!("{task} ")).unwrap_or_default();
+        format!("{task}{}{}", self.0.message, self.source().map(ToString::to_string).unwrap_or_default())
+    }
+
     pub(crate) fn with_counts(mut self, other_failures: u64, skipped: u64) -> Self {
         let report = Arc::make_mut(&mut self.0);
         (report.other_failures, report.skipped) = (other_failures, skipped);
@@ -156,15 +233,20 @@ impl Error {
     }
 }
 
+impl From<comm::Error> for Error {
+    fn from(error: comm::Error) -> Self {
+        let kind =
+            if error.kind() == comm::ErrorKind::TimedOut { ErrorKind::TimedOut } else { ErrorKind::Communication };
+        Self::new(kind, "").caused_by(error.into())
+    }
+}
+
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if let Some(task) = &self.0.task {
-            write!(f, "{task} ")?;
+        if let Some(rank) = self.rank() {
+            write!(f, "on {rank}, ")?;
         }
-        f.write_str(&self.0.message)?;
-        if let Some(user) = self.source() {
-            write!(f, "{user}")?;
-        }
+        f.write_str(&self.account())?;
         match (self.other_failures(), self.skipped()) {
             (0, 0) => Ok(()),
             (0, skipped) => write!(f, " ({} skipped)", Tasks(skipped)),

@@ -28,6 +28,7 @@
 //! | keep state | [`Kept`], [`PerWorker`] |
 //! | divide the workers, and choose the order of tasks | [`Context`], [`policy`], [`hypervisor`] |
 //! | run tasks on OpenCL and CUDA devices | [`Bodies`], [`devices`], [`DeviceStatus`] |
+//! | run one flow on many ranks | [`Runtime::scope_on`], [`Owners`], [`Pack`] |
 //! | talk between ranks, and share memory between processes | [`comm`], [`shm`] |
 //! | handle failure | [`Error`] |
 
@@ -35,6 +36,7 @@ pub mod access;
 mod coherence;
 mod context;
 mod data;
+mod distributed;
 mod error;
 mod flow;
 pub mod hypervisor;
@@ -64,6 +66,7 @@ pub use {
         matrix::{Matrix, MatrixBuf, MatrixMut, MatrixRef},
         split::{Split, Tiles},
     },
+    distributed::{codec::Pack, link::Traffic, owners::Owners},
     error::{BoxError, Error, ErrorKind},
     flow::{
         Flow,
@@ -77,13 +80,13 @@ pub use {
     runtime::{Pause, Runtime},
     schedule::running::current_worker,
     settings::Builder,
-    tasklane_collections as collections, tasklane_core as primitives,
+    tasklane_collections as collections, tasklane_comm as comm, tasklane_core as primitives,
     tasklane_core::WorkerId,
     tasklane_devices as devices,
 };
 
 #[cfg(target_os = "linux")]
-pub use {tasklane_comm as comm, tasklane_shm as shm};
+pub use tasklane_shm as shm;
 
 /// The manual's programs are tests.
 #[cfg(doctest)]

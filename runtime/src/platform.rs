@@ -1,7 +1,11 @@
 //! The one seam to the operating system: the clock, blocking and spawning, and the primitives that loom replaces.
 //! Running on another notion of time or of threads means changing this file and no other.
 
-use std::{io, sync::PoisonError, time::Duration};
+use std::{
+    io,
+    sync::{PoisonError, TryLockError},
+    time::Duration,
+};
 
 #[cfg(not(loom))]
 use std::sync;
@@ -59,6 +63,14 @@ impl<T> Mutex<T> {
 
     pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
+        match self.0.try_lock() {
+            Ok(guard) => Some(guard),
+            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+            Err(TryLockError::WouldBlock) => None,
+        }
     }
 }
 

@@ -7,6 +7,8 @@ use std::{
     sync::{Arc, Weak},
 };
 
+use tasklane_comm::Comm;
+
 use crate::{
     Builder, Error, Flow, Kept, Matrix, MatrixBuf, WorkerId, offload::fleet::Fleet, schedule::Scheduler,
     settings::Settings,
@@ -49,6 +51,11 @@ impl Runtime {
     /// Starts a runtime with the settings of the environment, or else the defaults.
     pub fn new() -> Result<Self, Error> {
         Self::builder().build()
+    }
+
+    /// Collective: [`new`](Self::new) for one rank, which takes its share of its node's cores and devices.
+    pub fn on(comm: &Comm) -> Result<Self, Error> {
+        Self::builder().build_on(comm)
     }
 
     /// Settings for a new runtime.

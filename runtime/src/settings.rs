@@ -2,10 +2,12 @@
 
 use std::{env, ffi::OsString, num::NonZero, ops::RangeInclusive, path::PathBuf, sync::Arc, thread, time::Duration};
 
+use tasklane_comm::Comm;
 use tasklane_devices::{Device, Driver};
 
 use crate::{
     Error, ErrorKind, Runtime,
+    distributed::share::Share,
     offload::{
         any::AnyDevice,
         choice::{Choice, Chosen},
@@ -23,6 +25,7 @@ const WINDOW: usize = 1024;
 const STACK_SIZE: usize = 8 << 20;
 /// A few times what a sleep and a wake-up cost.
 const SPIN_MICROS: usize = 100;
+const COPY_MEMORY: usize = 256 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Settings {
@@ -36,6 +39,9 @@ pub(crate) struct Settings {
     pub(crate) helping: bool,
     pub(crate) pin: bool,
     pub(crate) policy: Builtin,
+    pub(crate) copy_memory: usize,
+    /// The CPUs before this one are other ranks'.
+    pub(crate) first_cpu: usize,
 }
 
 impl Settings {
@@ -67,6 +73,8 @@ pub struct Builder {
     devices: Vec<Arc<dyn AnyDevice>>,
     device_memory: Option<usize>,
     models: Option<PathBuf>,
+    copy_memory: Option<usize>,
+    share: Option<Share>,
 }
 
 impl Builder {
@@ -138,6 +146,17 @@ impl Builder {
         Self { models: Some(file.into()), ..self }
     }
 
+    /// The most bytes of copies that a distributed flow keeps from each other rank (`TASKLANE_COPY_MEMORY`). By default 256 MiB.
+    /// A flow takes the least of its ranks' settings.
+    pub fn copy_memory(self, bytes: usize) -> Self {
+        Self { copy_memory: Some(bytes), ..self }
+    }
+
+    /// Collective: [`build`](Self::build) for one rank. Unless told otherwise, the ranks of a node divide its cores and devices.
+    pub fn build_on(self, comm: &Comm) -> Result<Runtime, Error> {
+        Self { share: Some(Share::agree(comm)?), ..self }.build()
+    }
+
     /// Starts the runtime.
     pub fn build(self) -> Result<Runtime, Error> {
         let environment = |variable: &str| env::var_os(variable).filter(|text| !text.is_empty());
@@ -166,7 +185,11 @@ impl Builder {
         let given = self.choice.as_ref().map(|text| parse("devices", text)).transpose()?;
         let usual = self.devices.is_empty().then(|| inherited.unwrap_or((String::new(), Choice::All)));
         let resolve = |(setting, choice): (String, Choice)| choice.resolve().map_err(|fault| refuse(&setting, fault));
-        let mut chosen = given.or(usual).map(resolve).transpose()?.unwrap_or_default();
+        let choice = given.or(usual);
+        let share = self.share.filter(|_| matches!(choice, Some((_, Choice::All))));
+        let mut chosen = choice.map(resolve).transpose()?.unwrap_or_default();
+        let (count, mut indices) = (chosen.devices.len(), 0..);
+        chosen.devices.retain(|_| share.zip(indices.next()).is_none_or(|(share, index)| share.takes(index, count)));
         chosen.devices.extend(self.devices.iter().cloned());
         Ok(chosen)
     }
@@ -189,7 +212,8 @@ impl Builder {
             }
         };
 
-        let cores = || thread::available_parallelism().map_or(1, NonZero::get).min(MAX_WORKERS);
+        let all = || thread::available_parallelism().map_or(1, NonZero::get);
+        let cores = || self.share.map_or_else(all, |share| share.cores).min(MAX_WORKERS);
         let workers = choose("workers", self.workers, "TASKLANE_WORKERS", 1..=MAX_WORKERS)?.unwrap_or_else(cores);
         let window = choose("window", self.window, "TASKLANE_WINDOW", 1..=1 << 24)?;
         let stack_size = choose("stack_size", self.stack_size, "TASKLANE_STACK_SIZE", 64 << 10..=1 << 30)?;
@@ -203,6 +227,9 @@ impl Builder {
             pin: choose("pin", self.pin, "TASKLANE_PIN", 0..=1)? == Some(1),
             policy: self.policy.or(policy.transpose()?).unwrap_or_default(),
             workers,
+            copy_memory: choose("copy_memory", self.copy_memory, "TASKLANE_COPY_MEMORY", 0..=usize::MAX)?
+                .unwrap_or(COPY_MEMORY),
+            first_cpu: self.share.map_or(0, |share| share.skipped),
             devices: 0,
             device_memory: choose("device_memory", self.device_memory, "TASKLANE_DEVICE_MEMORY", 1..=usize::MAX)?,
             window: window.unwrap_or(WINDOW.max(64 * workers)),
@@ -230,11 +257,14 @@ mod tests {
             ("TASKLANE_SPIN_US", "0"),
             ("TASKLANE_HELPING", "0"),
             ("TASKLANE_PIN", "1"),
+            ("TASKLANE_COPY_MEMORY", "9"),
             ("TASKLANE_DEVICE_MEMORY", "4096"),
             ("TASKLANE_POLICY", "Shuffle:3"),
         ];
         let expected = Settings {
             workers: 5,
+            copy_memory: 9,
+            first_cpu: 0,
             devices: 0,
             device_memory: Some(4096),
             window: 7,

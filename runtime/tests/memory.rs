@@ -7,7 +7,11 @@ use std::{
     time::Duration,
 };
 
-use tasklane::{Deletion, Event, Reduction, Runtime, Split, each};
+use tasklane::{
+    Deletion, Error, Event, Flow, Reduction, Runtime, Split,
+    comm::{Local, Rank},
+    each,
+};
 
 struct Counting;
 
@@ -86,4 +90,30 @@ fn memory_does_not_grow_with_the_tasks_submitted() {
         }
     });
     flow.wait().unwrap();
+
+    // Nor across ranks, even if one only sends and the other is much slower.
+    for slow in [None, Some(Rank(1))] {
+        Local::new(2).run(move |comm| Ok(Runtime::on(comm)?.scope_on(comm, |flow| stream(flow, slow))?)).unwrap();
+    }
+}
+
+fn stream(flow: &Flow<'_, '_>, slow: Option<Rank>) -> Result<(), Error> {
+    let (source, sink) = (flow.declare_slice_on(Rank(0), 64, |_| 0u64)?, flow.declare_on(Rank(1), || 0u64)?);
+    let (mut early, mut late, is_slow) = (0, 0, slow == Some(flow.rank()));
+    for step in 0..ROUNDS {
+        flow.task(source.update()).run(|source| source[0] += 1);
+        flow.task((sink.update(), source.read())).run(move |(sink, source)| {
+            *sink += source[0];
+            std::thread::sleep(Duration::from_millis((is_slow && step % 200 == 0).into()));
+        });
+        if step % 10 == 0 {
+            let brief = flow.declare_slice_on(Rank(0), 2000, |_| 0u64)?;
+            flow.fetch(brief, Rank(1)).and(flow.release(brief))?;
+        }
+        let peak = if step < ROUNDS / 5 { &mut early } else { &mut late };
+        *peak = BYTES.load(Relaxed).max(*peak);
+    }
+    // The whole stream is 200 MB. What is in flight varies, by less than the window and the credit allow.
+    assert!(late < early + (8 << 20), "{early} bytes grew to {late}");
+    Ok(())
 }

@@ -147,7 +147,7 @@ impl Library {
                 call!(MPI_Comm_set_errhandler(alone, ffi::RSMPI_ERRORS_RETURN))?;
                 Raw((alone, call!(MPI_Irecv(ptr::null_mut(), 0, ffi::RSMPI_UINT8_T, 0, 0, alone, _))?))
             };
-            let overruns = mpi::environment::library_version().is_ok_and(|version| version.contains("Open MPI"));
+            let overruns = super::Mpi::library().contains("Open MPI");
             let library = Arc::new(Self {
                 holder: AtomicUsize::new(0),
                 ended: AtomicBool::new(false),

@@ -55,6 +55,11 @@ impl Mpi {
         Self::default()
     }
 
+    /// The name and version of the MPI that the program is linked with. It needn't have been started.
+    pub fn library() -> alloc::string::String {
+        mpi::environment::library_version().unwrap_or_default()
+    }
+
     /// The default is [`Threading::Serialized`].
     pub fn threading(self, threading: Threading) -> Self {
         Self { threading }

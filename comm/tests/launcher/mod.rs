@@ -14,7 +14,7 @@ pub enum Network {
 }
 
 pub fn is_open_mpi() -> bool {
-    mpi::environment::library_version().unwrap().starts_with("Open MPI")
+    tasklane_comm::Mpi::library().starts_with("Open MPI")
 }
 
 /// In a rank, the size that its world must have.

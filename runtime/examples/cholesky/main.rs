@@ -16,7 +16,10 @@ use clap::Parser;
 use factor::{NotPositiveDefinite, factor};
 use faer::Col;
 use lower::Lower;
-use tasklane::{BoxError, DeviceStatus, Runtime};
+use tasklane::{
+    BoxError, DeviceStatus, Error, Flow, Runtime,
+    comm::{self, Comm, Local},
+};
 
 /// Factors a symmetric positive definite matrix, with one task for each tile kernel.
 #[derive(Parser)]
@@ -29,9 +32,12 @@ struct Options {
     /// The order of a tile.
     #[arg(long, default_value = "128")]
     tile: NonZero<usize>,
-    /// How many CPU workers to use [default: one for each core].
+    /// How many CPU workers to use on each rank [default: one for each of its cores].
     #[arg(long)]
     workers: Option<usize>,
+    /// Runs as this many ranks in one process.
+    #[arg(long)]
+    ranks: Option<usize>,
 }
 
 struct Report {
@@ -40,29 +46,36 @@ struct Report {
     /// ‖A x − L Lᵀ x‖ / ‖A x‖ for one fixed x, which needs no second copy of the matrix.
     residual: f64,
     log_determinant: f64,
+    /// By all the ranks.
+    bytes_sent: u64,
 }
 
-fn solve(runtime: &Runtime, mut matrix: Lower, tile: usize) -> Result<Report, BoxError> {
+fn solve(runtime: &Runtime, comm: &Comm, mut matrix: Lower, tile: usize) -> Result<Report, BoxError> {
     let order = matrix.order();
     // Small enough that no sum overflows, and irregular enough that no structure hides an error.
     let x = Col::from_fn(order, |i| (1.0 + (i as f64).powi(2)).sin() / order as f64);
-    let expected = matrix.symmetric_product(&x);
+    let expected = matrix.symmetric_product(&x)?;
 
+    fn program<'s>(flow: &Flow<'s, '_>, matrix: &'s mut Lower, tile: usize) -> Result<[u64; 1], Error> {
+        factor(flow, &matrix.lend(flow)?, tile);
+        flow.wait().map(|()| [flow.traffic().bytes])
+    }
     let start = Instant::now();
-    let outcome = runtime.scope(|flow| {
-        let tiles = matrix.tiles.iter_mut().map(|row| row.iter_mut().map(|tile| flow.data(&mut **tile)).collect());
-        factor(flow, &tiles.collect::<Vec<_>>(), tile);
-    });
+    let outcome = match comm.size() {
+        1 => runtime.try_scope(|flow| program(flow, &mut matrix, tile)),
+        _ => runtime.scope_on(comm, |flow| program(flow, &mut matrix, tile)),
+    };
     let seconds = start.elapsed().as_secs_f64();
-    outcome
+    let mut sent = outcome
         .map_err(|error| error.downcast_ref::<NotPositiveDefinite>().map_or(error.to_string(), ToString::to_string))?;
+    comm.all_reduce(&mut sent, |a, b| a + b)?;
 
-    let residual = (matrix.factored_product(&x) - &expected).norm_l2() / expected.norm_l2();
-    Ok(Report { order, seconds, residual, log_determinant: matrix.log_determinant() })
+    let residual = (matrix.factored_product(&x)? - &expected).norm_l2() / expected.norm_l2();
+    Ok(Report { order, seconds, residual, log_determinant: matrix.log_determinant()?, bytes_sent: sent[0] })
 }
 
-fn generate(order: usize, tile: usize) -> Result<Lower, BoxError> {
-    Lower::from_fn(order, tile, |row, column| 1.0 / (1 + row.abs_diff(column)) as f64 + f64::from(row == column))
+fn generate(comm: &Comm, order: usize, tile: usize) -> Result<Lower, BoxError> {
+    Lower::from_fn(comm, order, tile, |row, column| 1.0 / (1 + row.abs_diff(column)) as f64 + f64::from(row == column))
 }
 
 fn print_workers(runtime: &Runtime) -> Result<(), BoxError> {
@@ -83,20 +96,27 @@ fn print_workers(runtime: &Runtime) -> Result<(), BoxError> {
     Ok(())
 }
 
-fn run(options: &Options) -> Result<(), BoxError> {
+fn run(comm: &Comm, options: &Options) -> Result<(), BoxError> {
     let (builder, tile) = (Runtime::builder(), options.tile.get());
-    let runtime = options.workers.into_iter().fold(builder, |builder, workers| builder.workers(workers)).build()?;
+    let runtime =
+        options.workers.into_iter().fold(builder, |builder, workers| builder.workers(workers)).build_on(comm)?;
     for device in runtime.devices().iter().filter(|device| !device.properties.has_f64) {
         runtime.default_context().remove(device.worker)?;
     }
-    let Report { order, seconds, residual, log_determinant } = match &options.file {
-        None => solve(&runtime, generate(options.size.get(), tile)?, tile)?,
-        Some(path) => market::read(path, tile)
-            .and_then(|matrix| solve(&runtime, matrix, tile))
+    let Report { order, seconds, residual, log_determinant, bytes_sent } = match &options.file {
+        None => solve(&runtime, comm, generate(comm, options.size.get(), tile)?, tile)?,
+        Some(path) => market::read(comm, path, tile)
+            .and_then(|matrix| solve(&runtime, comm, matrix, tile))
             .map_err(|error| format!("{}: {error}", path.display()))?,
     };
+    if comm.rank().0 > 0 {
+        return Ok(());
+    }
     println!("order {order}, tiles of {tile}, workers: {}", runtime.workers());
     print_workers(&runtime)?;
+    if comm.size() > 1 {
+        println!("ranks: {}, which sent {bytes_sent} bytes; the workers are those of the first", comm.size());
+    }
     println!("time: {seconds:.4} s");
     println!("GFLOP/s: {:.1}", (order as f64).powi(3) / 3e9 / seconds);
     println!("residual: {residual:.1e}");
@@ -105,8 +125,13 @@ fn run(options: &Options) -> Result<(), BoxError> {
 }
 
 fn main() -> ExitCode {
-    run(&Options::parse()).map(|()| ExitCode::SUCCESS).unwrap_or_else(|error| {
-        eprintln!("error: {error}");
+    let options = Options::parse();
+    let outcome = match options.ranks {
+        Some(ranks) => Local::new(ranks).run(move |comm| run(comm, &options)).map(drop),
+        None => comm::run(move |comm| run(comm, &options)),
+    };
+    outcome.map(|()| ExitCode::SUCCESS).unwrap_or_else(|error| {
+        eprintln!("error: {}", std::error::Error::source(&error).unwrap_or(&error));
         ExitCode::FAILURE
     })
 }

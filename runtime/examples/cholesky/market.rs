@@ -3,7 +3,7 @@
 use std::{fs::File, io::Read, path::Path};
 
 use nalgebra_sparse::{CscMatrix, io::load_coo_from_matrix_market_str};
-use tasklane::BoxError;
+use tasklane::{BoxError, comm::Comm};
 
 use crate::{lower::Lower, memory};
 
@@ -16,11 +16,11 @@ const LARGEST_FILE: u64 = 1 << 30;
 /// How far A(i,j) may be from A(j,i), relative to √|A(i,i) A(j,j)|. Rounding in the program that made them stays within it.
 const ASYMMETRY: f64 = 1e-12;
 
-pub fn read(path: &Path, tile: usize) -> Result<Lower, BoxError> {
+pub fn read(comm: &Comm, path: &Path, tile: usize) -> Result<Lower, BoxError> {
     let (file, mut bytes) = (File::open(path)?, Vec::new());
     check_length(file.metadata()?.len())?;
     check_length(file.take(LARGEST_FILE + 1).read_to_end(&mut bytes)? as u64)?;
-    parse(&bytes, tile)
+    parse(comm, &bytes, tile)
 }
 
 fn check_length(bytes: u64) -> Result<(), BoxError> {
@@ -30,8 +30,8 @@ fn check_length(bytes: u64) -> Result<(), BoxError> {
     memory::check(bytes as f64 * COPIES, "the file")
 }
 
-pub fn parse(bytes: &[u8], tile: usize) -> Result<Lower, BoxError> {
-    let text = tidy(&encoding_rs::UTF_8.decode(bytes).0, tile)?;
+pub fn parse(comm: &Comm, bytes: &[u8], tile: usize) -> Result<Lower, BoxError> {
+    let text = tidy(comm, &encoding_rs::UTF_8.decode(bytes).0, tile)?;
     memory::check(text.lines().count() as f64 * PARSER_BYTES, "the file")?;
     let entries = load_coo_from_matrix_market_str::<f64>(&text)
         .map_err(|error| format!("not valid Matrix Market: {}", error.message().trim()))?;
@@ -42,7 +42,7 @@ pub fn parse(bytes: &[u8], tile: usize) -> Result<Lower, BoxError> {
     if let Some((row, column, value)) = matrix.triplet_iter().find(|(.., value)| !value.is_finite()) {
         Err(format!("entry ({}, {}) is {value}, which is not a finite number", row + 1, column + 1))?;
     }
-    let mut lower = Lower::from_fn(matrix.nrows(), tile, |_, _| 0.0)?;
+    let mut lower = Lower::from_fn(comm, matrix.nrows(), tile, |_, _| 0.0)?;
     for (row, column, &value) in matrix.triplet_iter() {
         let (mirror, scale) = (at(column, row), at(row, row).abs().sqrt() * at(column, column).abs().sqrt());
         if (value - mirror).abs() > ASYMMETRY * scale {
@@ -57,7 +57,7 @@ pub fn parse(bytes: &[u8], tile: usize) -> Result<Lower, BoxError> {
 
 /// Gives the parser the strict form that it wants, line for line so that its messages still point at the right one. It
 /// first refuses what the parser would be slow to refuse, misread or panic on.
-fn tidy(text: &str, tile: usize) -> Result<String, BoxError> {
+fn tidy(comm: &Comm, text: &str, tile: usize) -> Result<String, BoxError> {
     let text = text.replace("\r\n", "\n");
     let mut lines = (1..).zip(text.split(['\n', '\r']).map(str::trim));
     let (first, banner) = lines.find(|(_, line)| !line.is_empty()).ok_or("the file is empty")?;
@@ -82,7 +82,7 @@ fn tidy(text: &str, tile: usize) -> Result<String, BoxError> {
         tidy.push('\n');
         match order {
             None if line.is_empty() => tidy.push('%'),
-            None => order = Some(check_shape(line, tile).map_err(at_line)?),
+            None => order = Some(check_shape(comm, line, tile).map_err(at_line)?),
             Some(order) if format == "coordinate" && !line.is_empty() => {
                 check_place(line, order, symmetry == "symmetric").map_err(at_line)?;
             }
@@ -94,7 +94,7 @@ fn tidy(text: &str, tile: usize) -> Result<String, BoxError> {
 }
 
 /// Returns the order.
-fn check_shape(line: &str, tile: usize) -> Result<usize, BoxError> {
+fn check_shape(comm: &Comm, line: &str, tile: usize) -> Result<usize, BoxError> {
     let numbers: Result<Vec<u128>, _> = line.split_whitespace().map(str::parse).collect();
     let (rows, columns, entries) = match numbers.as_deref() {
         Ok(&[rows, columns]) => (rows, columns, 0),
@@ -108,7 +108,7 @@ fn check_shape(line: &str, tile: usize) -> Result<usize, BoxError> {
     } else if entries > LARGEST_FILE.into() {
         Err(format!("{entries} entries are too many for a file"))?;
     }
-    Lower::check_size(rows, tile)?;
+    Lower::check_size(comm, rows, tile)?;
     Ok(rows as usize)
 }
 

@@ -6,7 +6,8 @@ const CLEAN: &str = "%%MatrixMarket matrix coordinate real symmetric\n3 3 5\n1 1
 
 fn log_determinant(bytes: &[u8]) -> Result<f64, String> {
     let runtime = Runtime::builder().workers(2).build().unwrap();
-    let report = market::parse(bytes, 2).and_then(|matrix| solve(&runtime, matrix, 2));
+    let report =
+        market::parse(&Comm::single(), bytes, 2).and_then(|matrix| solve(&runtime, &Comm::single(), matrix, 2));
     report.map(|report| report.log_determinant).map_err(|error| error.to_string())
 }
 
@@ -16,16 +17,48 @@ fn any_tile_and_any_workers_give_the_known_determinant() {
     let element = |row: usize, column: usize| [2.0, -1.0, 0.0][row.abs_diff(column).min(2)];
     for (tile, workers) in [(1, 2), (7, 1), (7, 8), (20, 2), (40, 2), (usize::MAX, 2)] {
         let runtime = Runtime::builder().workers(workers).build().unwrap();
-        let report = solve(&runtime, Lower::from_fn(40, tile, element).unwrap(), tile).unwrap();
+        let report =
+            solve(&runtime, &Comm::single(), Lower::from_fn(&Comm::single(), 40, tile, element).unwrap(), tile)
+                .unwrap();
         assert!((report.log_determinant - 41_f64.ln()).abs() < 1e-12, "tile {tile}");
-        assert!(solve(&runtime, generate(40, tile).unwrap(), tile).unwrap().residual < 1e-14, "tile {tile}");
+        assert!(
+            solve(&runtime, &Comm::single(), generate(&Comm::single(), 40, tile).unwrap(), tile).unwrap().residual
+                < 1e-14,
+            "tile {tile}"
+        );
+    }
+}
+
+#[test]
+fn ranks_get_the_same_factor_and_send_each_tile_once_to_each_rank_that_reads_it() {
+    let (order, one) = (203, Comm::single());
+    for (ranks, tile) in [(2, 40), (4, 20), (6, 35), (5, 150)] {
+        let alone = solve(&Runtime::new().unwrap(), &one, generate(&one, order, tile).unwrap(), tile).unwrap();
+        let job = Local::new(ranks).run(move |comm| {
+            let report = solve(&Runtime::on(comm)?, comm, generate(comm, order, tile)?, tile)?;
+            assert!(report.residual < 1e-14 && report.log_determinant == alone.log_determinant);
+
+            // A finished tile is read along its row, and down the column of that row's diagonal tile.
+            let (count, side) = (order.div_ceil(tile), |index: usize| tile.min(order - index * tile));
+            let bytes = |(i, k): (usize, usize)| {
+                let readers = (k..=i).map(|j| (i, j)).chain((i..count).map(|below| (below, i)));
+                let ranks: std::collections::BTreeSet<_> = readers.map(|(i, j)| lower::owner(comm, i, j)).collect();
+                ((ranks.len() - 1) * side(i) * side(k) * 8) as u64
+            };
+            assert_eq!(
+                report.bytes_sent,
+                (0..count).flat_map(|i| (0..=i).map(move |k| (i, k))).map(bytes).sum::<u64>()
+            );
+            Ok(())
+        });
+        job.unwrap();
     }
 }
 
 #[test]
 fn the_residual_sees_a_wrong_factor() {
-    let (matrix, x) = (generate(10, 4).unwrap(), Col::ones(10));
-    assert!((matrix.factored_product(&x) - matrix.symmetric_product(&x)).norm_l2() > 1.0);
+    let (matrix, x) = (generate(&Comm::single(), 10, 4).unwrap(), Col::ones(10));
+    assert!((matrix.factored_product(&x).unwrap() - matrix.symmetric_product(&x).unwrap()).norm_l2() > 1.0);
 }
 
 #[test]
@@ -95,6 +128,8 @@ fn updates_on_devices_give_the_same_factor() {
     let builder =
         Runtime::builder().workers(1).devices("opencl").policy(tasklane::policy::Builtin::Shuffle { seed: 1 });
     let runtime = builder.build().unwrap();
-    assert!(solve(&runtime, generate(150, 19).unwrap(), 19).unwrap().residual < 1e-14);
+    assert!(
+        solve(&runtime, &Comm::single(), generate(&Comm::single(), 150, 19).unwrap(), 19).unwrap().residual < 1e-14
+    );
     assert!(runtime.devices().iter().all(|device| runtime.default_context().finished_by(device.worker).unwrap() > 0));
 }

@@ -2,8 +2,12 @@
 
 use tasklane_core::{AccessMode, WorkerId};
 
-use super::View;
-use crate::{Error, data::record::Record, flow::binder::Binder};
+use super::{View, reducer::Reducer};
+use crate::{
+    Error,
+    data::{handle::Key, record::Record},
+    flow::binder::Binder,
+};
 
 pub trait Bind<'s>: for<'a> View<'a> + Sized {
     /// What the task carries.
@@ -13,6 +17,10 @@ pub trait Bind<'s>: for<'a> View<'a> + Sized {
     /// Declares every access to the binder, even after one has failed. It runs none of the user's code.
     #[doc(hidden)]
     fn bind(&self, binder: &mut Binder<'_>) -> Option<Self::Grant>;
+
+    /// Visits the handles whose data it reads or writes. A key may be replaced by that of a datum of the same type.
+    #[doc(hidden)]
+    fn visit(&mut self, visit: &mut impl FnMut(&mut Key, AccessMode, Option<&dyn Reducer>));
 
     /// # Safety
     ///

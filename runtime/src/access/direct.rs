@@ -7,10 +7,14 @@ use tasklane_core::{AccessMode, WorkerId};
 use super::{
     View,
     bind::{Bind, Grant},
+    reducer::Reducer,
 };
 use crate::{
     Datum, Error, Handle, ReadOnly,
-    data::record::{Record, RecordRef},
+    data::{
+        handle::Key,
+        record::{Record, RecordRef},
+    },
     flow::binder::Binder,
 };
 
@@ -63,6 +67,11 @@ impl<'s, D: Datum + ?Sized> Bind<'s> for Read<'s, D> {
         binder.plain::<false>(self.0.key, AccessMode::Read)
     }
 
+    #[inline(always)]
+    fn visit(&mut self, visit: &mut impl FnMut(&mut Key, AccessMode, Option<&dyn Reducer>)) {
+        visit(&mut self.0.key, AccessMode::Read, None);
+    }
+
     #[inline]
     unsafe fn view<'a>(grant: &'a mut RecordRef) -> &'a D
     where
@@ -95,6 +104,11 @@ impl<'s, D: Datum + ?Sized> Bind<'s> for Exclusive<'s, D> {
     fn bind(&self, binder: &mut Binder<'_>) -> Option<Self::Grant> {
         let Self(Handle { key, .. }, mode) = *self;
         Some((if mode == AccessMode::Commute { binder.commute(key) } else { binder.plain::<true>(key, mode) }?, mode))
+    }
+
+    #[inline(always)]
+    fn visit(&mut self, visit: &mut impl FnMut(&mut Key, AccessMode, Option<&dyn Reducer>)) {
+        visit(&mut self.0.key, self.1, None);
     }
 
     #[inline]

@@ -2,8 +2,10 @@
 
 use std::ops::{Deref, DerefMut};
 
-use super::{View, bind::Bind, few::Few};
-use crate::flow::binder::Binder;
+use tasklane_core::AccessMode;
+
+use super::{View, bind::Bind, few::Few, reducer::Reducer};
+use crate::{data::handle::Key, flow::binder::Binder};
 
 /// Any number of accesses of one type. Unlike a `Vec`, which also works, a short list allocates nothing.
 ///
@@ -94,6 +96,11 @@ macro_rules! list {
                 let accesses: &[A] = &$accesses;
                 let grants: Few<_> = accesses.iter().filter_map(|access| access.bind(binder)).collect();
                 (grants.len() == accesses.len()).then_some(grants)
+            }
+
+            #[inline(always)]
+            fn visit(&mut $this, visit: &mut impl FnMut(&mut Key, AccessMode, Option<&dyn Reducer>)) {
+                $accesses.iter_mut().for_each(|access| access.visit(visit));
             }
 
             #[inline]

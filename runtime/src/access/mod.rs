@@ -20,6 +20,7 @@ mod direct;
 mod few;
 pub(crate) mod list;
 pub(crate) mod reduce;
+pub(crate) mod reducer;
 mod scratch;
 mod tuple;
 

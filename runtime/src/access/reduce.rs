@@ -20,11 +20,15 @@ use super::{
     View,
     bind::{Bind, Grant},
     device::{Need, Operand},
+    reducer::Reducer,
 };
 use crate::{
     Datum, Error, Handle, Matrix, MatrixBuf,
     coherence::directory::{OwnDirectory, Site},
-    data::record::{Record, RecordRef, Rectangle},
+    data::{
+        handle::Key,
+        record::{Record, RecordRef, Rectangle},
+    },
     error::contain,
     flow::{binder::Binder, history::Merge},
     per_worker::Stash,
@@ -46,12 +50,12 @@ use crate::{
 /// # Ok::<(), tasklane::Error>(())
 /// ```
 pub struct Reduction<'a, T> {
-    operator: Arc<dyn Operator<T> + 'a>,
-    ordered: bool,
+    pub(super) operator: Arc<dyn Operator<T> + 'a>,
+    pub(super) ordered: bool,
 }
 
 /// The user's two closures, applied to whole buffers so that the loops are compiled around them.
-trait Operator<T>: Send + Sync {
+pub(super) trait Operator<T>: Send + Sync {
     fn identity(&self, shape: (usize, usize)) -> Result<MatrixBuf<T>, Error>;
     fn merge(&self, total: &mut Matrix<T>, part: MatrixBuf<T>);
 }
@@ -249,6 +253,11 @@ impl<'s, D: Datum + ?Sized> Bind<'s> for Reduce<'_, 's, D> {
         // SAFETY: an open group keeps its operator alive, so an equal address means this operator, and so this type.
         let (record, group) = unsafe { binder.reduce(datum.key, Arc::as_ptr(&reduction.operator).addr(), room, make) }?;
         Some(Member { record, group, number: group.members.fetch_add(1, Relaxed), accumulator: None })
+    }
+
+    #[inline(always)]
+    fn visit(&mut self, visit: &mut impl FnMut(&mut Key, AccessMode, Option<&dyn Reducer>)) {
+        visit(&mut self.0.key, AccessMode::Reduce, Some(self.1));
     }
 
     unsafe fn view<'a>(grant: &'a mut Self::Grant) -> &'a mut D

@@ -8,8 +8,14 @@ use super::{
     View,
     bind::{Bind, Grant},
     device::{Need, Operand},
+    reducer::Reducer,
 };
-use crate::{Datum, Error, Handle, MatrixBuf, ReadOnly, data::record::Record, flow::binder::Binder, per_worker::Stash};
+use crate::{
+    Datum, Error, Handle, MatrixBuf, ReadOnly,
+    data::{handle::Key, record::Record},
+    flow::binder::Binder,
+    per_worker::Stash,
+};
 
 /// The access that [`Handle::scratch`] makes.
 #[must_use = "an access does nothing until it is given to a task"]
@@ -54,6 +60,9 @@ impl<'s, D: Datum<Element: Default> + ?Sized> Bind<'s> for Scratch<'s, D> {
         let (record, spares) = unsafe { binder.scratch(self.0.key) }?;
         Some(Loan { shape: record.shape(), spares, buffer: None })
     }
+
+    #[inline(always)]
+    fn visit(&mut self, _visit: &mut impl FnMut(&mut Key, AccessMode, Option<&dyn Reducer>)) {}
 
     unsafe fn view<'a>(grant: &'a mut Self::Grant) -> &'a mut D
     where

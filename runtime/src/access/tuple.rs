@@ -5,8 +5,13 @@ use tasklane_core::{AccessMode, WorkerId};
 use super::{
     View,
     bind::{Bind, Grant},
+    reducer::Reducer,
 };
-use crate::{Error, data::record::Record, flow::binder::Binder};
+use crate::{
+    Error,
+    data::{handle::Key, record::Record},
+    flow::binder::Binder,
+};
 
 macro_rules! tuple {
     ($($A:ident $index:tt),*) => {
@@ -22,6 +27,11 @@ macro_rules! tuple {
             fn bind(&self, binder: &mut Binder<'_>) -> Option<Self::Grant> {
                 let grants = ($(self.$index.bind(binder),)*);
                 Some(($(grants.$index?,)*))
+            }
+
+            #[inline(always)]
+            fn visit(&mut self, visit: &mut impl FnMut(&mut Key, AccessMode, Option<&dyn Reducer>)) {
+                $(self.$index.visit(visit);)*
             }
 
             #[inline]
@@ -90,6 +100,11 @@ impl<'s, A: Bind<'s>, const N: usize> Bind<'s> for [A; N] {
         grants.iter().all(Option::is_some).then(|| grants.map(|grant| grant.expect("checked just now")))
     }
 
+    #[inline(always)]
+    fn visit(&mut self, visit: &mut impl FnMut(&mut Key, AccessMode, Option<&dyn Reducer>)) {
+        self.iter_mut().for_each(|access| access.visit(visit));
+    }
+
     #[inline]
     unsafe fn view<'a>(grant: &'a mut Self::Grant) -> <Self as View<'a>>::Out
     where
@@ -110,6 +125,11 @@ impl<'s, A: Bind<'s>> Bind<'s> for Option<A> {
     #[inline]
     fn bind(&self, binder: &mut Binder<'_>) -> Option<Self::Grant> {
         self.as_ref().map_or(Some(None), |access| access.bind(binder).map(Some))
+    }
+
+    #[inline(always)]
+    fn visit(&mut self, visit: &mut impl FnMut(&mut Key, AccessMode, Option<&dyn Reducer>)) {
+        self.iter_mut().for_each(|access| access.visit(visit));
     }
 
     #[inline]

@@ -32,6 +32,10 @@ pub trait Datum: Send + Sync + Layout {
 
 /// Seals [`Datum`].
 pub trait Layout {
+    /// Whether one can have these rows and columns.
+    #[doc(hidden)]
+    fn __admits(shape: (usize, usize)) -> bool;
+
     /// # Safety
     ///
     /// `this` is valid.
@@ -52,6 +56,10 @@ impl<T: Send + Sync> Datum for T {
 }
 
 impl<T> Layout for T {
+    fn __admits(shape: (usize, usize)) -> bool {
+        shape == (1, 1)
+    }
+
     unsafe fn __region(this: NonNull<T>) -> Region {
         Region::column(this, 1)
     }
@@ -68,6 +76,10 @@ impl<T: Send + Sync> Datum for [T] {
 }
 
 impl<T> Layout for [T] {
+    fn __admits((_, columns): (usize, usize)) -> bool {
+        columns == 1
+    }
+
     unsafe fn __region(this: NonNull<[T]>) -> Region {
         Region::column(this.cast::<T>(), this.len())
     }
@@ -84,6 +96,10 @@ impl<T: Send + Sync> Datum for Matrix<T> {
 }
 
 impl<T> Layout for Matrix<T> {
+    fn __admits(_shape: (usize, usize)) -> bool {
+        true
+    }
+
     unsafe fn __region(this: NonNull<Self>) -> Region {
         // SAFETY: the caller's promise.
         unsafe { this.as_ref().region() }

@@ -12,7 +12,7 @@ pub enum ReadOnly {}
 
 /// A handle without its type. No two data that ever exist have the same key, which is what makes the type right.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Key {
+pub struct Key {
     pub(crate) flow: u64,
     pub(crate) index: u32,
     pub(crate) generation: u32,

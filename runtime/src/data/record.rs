@@ -255,6 +255,10 @@ impl Record {
         self.roams.store(true, Relaxed);
     }
 
+    pub(crate) fn element_size(&self) -> usize {
+        self.source().element_size
+    }
+
     pub(crate) fn bytes(&self) -> usize {
         let (rows, columns) = self.shape();
         rows.saturating_mul(columns).saturating_mul(self.source().element_size)
@@ -337,7 +341,8 @@ impl Deref for RecordRef {
 }
 
 /// Owns a record. Unlike a box, it can move without disturbing those who point at the record.
-pub(crate) struct RecordBox(RecordRef);
+#[expect(missing_debug_implementations, reason = "users never see one")]
+pub struct RecordBox(RecordRef);
 
 impl RecordBox {
     pub(crate) fn present(memory: Memory, tenure: Tenure, location: &'static Location<'static>) -> Self {

@@ -28,6 +28,12 @@ use crate::{
 pub(crate) struct NodeId(u32);
 
 impl NodeId {
+    /// For a key that is known not to be stale.
+    #[inline]
+    pub(crate) fn of(key: Key) -> Self {
+        Self(key.index)
+    }
+
     pub(crate) fn number(self) -> u32 {
         self.0
     }

@@ -199,7 +199,10 @@ impl Graph {
     }
 
     #[cold]
-    fn explain_aliasing(&self, [(first, first_mode), (second, second_mode)]: [(NodeId, AccessMode); 2]) -> Error {
+    pub(super) fn explain_aliasing(
+        &self,
+        [(first, first_mode), (second, second_mode)]: [(NodeId, AccessMode); 2],
+    ) -> Error {
         let (datum, other) = (self.data.describe(first), self.data.describe(second));
         let message = match first == second {
             true => format!("takes {datum} with both {first_mode}() and {second_mode}(); pass it once, with update()"),

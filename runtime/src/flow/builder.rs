@@ -2,6 +2,7 @@
 
 use std::{borrow::Cow, fmt, marker::PhantomData, panic::Location};
 
+use tasklane_comm::Rank;
 use tasklane_core::{AccessMode, WorkerId};
 
 use super::{
@@ -10,6 +11,7 @@ use super::{
     event::Event,
     extras::Extras,
     history::{Graph, Rights},
+    ranks::route::{EVERYWHERE, Route},
     shared::Shared,
 };
 use crate::{
@@ -30,6 +32,8 @@ pub struct TaskId {
     pub(super) flow: u64,
     pub(super) sequence: u64,
     pub(super) slot: u32,
+    /// Which rank runs it. The other fields mean something only there.
+    pub(super) rank: u32,
 }
 
 /// A task that is yet to be given its body. [`Flow::task`](crate::Flow::task) makes one.
@@ -100,6 +104,12 @@ impl<'f, 's, A: Access<'s>> TaskBuilder<'f, 's, A> {
         self
     }
 
+    /// Runs on this rank of a [distributed](crate::Runtime::scope_on) flow, and not where its data are.
+    pub fn on_rank(mut self, rank: Rank) -> Self {
+        self.extras().rank = Some(rank);
+        self
+    }
+
     /// How much work it is, for the performance models, the context's [counters](Context::counters) and the [hypervisor](crate::hypervisor).
     #[inline]
     pub fn flops(mut self, flops: u64) -> Self {
@@ -144,6 +154,47 @@ impl<'f, 's, A: Access<'s>> TaskBuilder<'f, 's, A> {
     /// What the job holds lives for `'s`, and it touches no data but its grant's.
     #[inline(always)]
     pub(super) unsafe fn submit<T, J: Job>(
+        self,
+        vet: impl FnOnce(Submission<'_>, &mut A::Grant) -> Result<(Flags, T), Error>,
+        make: impl FnOnce(A::Grant, T) -> J,
+    ) -> TaskId {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if self.submitter.atlas.is_none() {
+                self.submit_here(vet, make)
+            } else {
+                self.submit_among_ranks(vet, make)
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`submit`](Self::submit).
+    #[inline(never)]
+    unsafe fn submit_among_ranks<T, J: Job>(
+        mut self,
+        vet: impl FnOnce(Submission<'_>, &mut A::Grant) -> Result<(Flags, T), Error>,
+        make: impl FnOnce(A::Grant, T) -> J,
+    ) -> TaskId {
+        let (submitter, priority) = (self.submitter, self.priority);
+        match submitter.route(&mut self.accesses, &self.label, priority, self.extras.as_deref_mut()) {
+            Route::Elsewhere(id) => id,
+            Route::Here { rank, is_planned } => {
+                let label = is_planned.then(|| self.label.clone());
+                // SAFETY: the caller's promise.
+                let id = unsafe { self.submit_here(vet, make) };
+                label.into_iter().for_each(|label| submitter.routed(&label, priority));
+                TaskId { rank, ..id }
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`submit`](Self::submit).
+    #[inline(always)]
+    unsafe fn submit_here<T, J: Job>(
         self,
         vet: impl FnOnce(Submission<'_>, &mut A::Grant) -> Result<(Flags, T), Error>,
         make: impl FnOnce(A::Grant, T) -> J,
@@ -198,8 +249,8 @@ pub(super) struct Submission<'a> {
 
 impl Graph {
     #[inline(always)]
-    fn identify(&self, flow: &Shared, draft: &Draft) -> TaskId {
-        TaskId { flow: flow.id, sequence: self.tasks.sequence(), slot: draft.ticket.slot() }
+    pub(super) fn identify(&self, flow: &Shared, draft: &Draft) -> TaskId {
+        TaskId { flow: flow.id, sequence: self.tasks.sequence(), slot: draft.ticket.slot(), rank: EVERYWHERE }
     }
 
     /// Starts a task with the accesses in `uses`.

@@ -41,7 +41,7 @@ impl fmt::Debug for Canceller {
 }
 
 impl Shared {
-    pub(super) fn cancel(&self) {
+    pub(crate) fn cancel(&self) {
         self.state.fetch_or(CANCELLED, Relaxed);
         self.open_gates_if_cancelled();
         // Where no worker can come, its waiter and those of the flows nested in it must drop the tasks themselves.

@@ -8,11 +8,14 @@ use crate::{Error, data::tree::Tree};
 impl Submitter {
     /// Waits for everything, and reports any failure.
     pub(super) fn drain(&self, limit: Option<Duration>) -> Result<(), Error> {
+        if self.atlas.is_some() {
+            return self.drain_together(limit);
+        }
         self.settle(limit)?;
         self.shared.report()
     }
 
-    fn settle(&self, limit: Option<Duration>) -> Result<(), Error> {
+    pub(super) fn settle(&self, limit: Option<Duration>) -> Result<(), Error> {
         loop {
             let mut graph = self.graph.borrow_mut();
             graph.close_groups();
@@ -20,6 +23,7 @@ impl Submitter {
             // A body that ran on this thread may have submitted more, so only this test ends the loop.
             if graph.tasks.live() == 0 {
                 graph.shrink(self.window());
+                self.atlas.iter().for_each(|atlas| atlas.borrow_mut().forget_tickets());
                 self.grace.set(0);
                 return Ok(());
             }

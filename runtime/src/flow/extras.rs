@@ -3,6 +3,8 @@
 
 use std::sync::Arc;
 
+use tasklane_comm::Rank;
+
 use super::{Submitter, builder::TaskId, event::Event, history::Graph};
 use crate::{
     Error, ErrorKind, WorkerId,
@@ -14,12 +16,14 @@ use crate::{
 };
 
 #[derive(Default)]
-pub(super) struct Extras {
+pub(crate) struct Extras {
     pub(super) tasks: Vec<TaskId>,
     pub(super) events: Vec<Event>,
     pub(super) context: Option<Arc<Domain>>,
     pub(super) tie: Option<WorkerId>,
     pub(super) mark: Option<u32>,
+    /// A distributed flow takes it before the task is admitted.
+    pub(super) rank: Option<Rank>,
 }
 
 impl Submitter {
@@ -29,6 +33,9 @@ impl Submitter {
         if extras.tasks.iter().any(|task| task.flow != self.shared.id) {
             let fault = "comes after a task of another flow; order two flows with an Event";
             return Err(Error::new(ErrorKind::StaleHandle, fault));
+        }
+        if let Some(rank) = extras.rank.filter(|&rank| rank != Rank(0)) {
+            return Err(Error::new(ErrorKind::InvalidArgument, format!("names {rank}, but the flow has 1 rank")));
         }
         scheduler.check_own(domain).map_err(|error| error.prefixed("can't be placed:"))?;
         self.strays.update(|strays| strays || extras.context.is_some() || extras.tie.is_some());
@@ -64,6 +71,7 @@ impl Submitter {
         graph.enter_histories(&draft);
         let holds = graph.tasks.launch(draft, extras.events.len() as u32);
         extras.events.drain(..).zip(holds).for_each(|(event, hold)| event.detain(flow, domain, hold));
+        extras.rank = None;
         self.spare_extras.set(Some(extras));
     }
 }

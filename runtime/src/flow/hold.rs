@@ -21,6 +21,7 @@ use crate::{
         record::{Record, RecordRef},
         tree::NodeId,
     },
+    distributed::link::Link,
     error::Label,
     platform::after,
     task::{
@@ -47,11 +48,15 @@ impl<'s> Flow<'s, '_> {
     ///
     /// While the guard lives, a task that would write the datum is refused. If a task that should have written it
     /// failed or was skipped, that failure is the error, and the next [`wait`](Self::wait) reports it too.
+    ///
+    /// In a [distributed](crate::Runtime::scope_on) flow every rank calls it, and all get the value.
+    #[track_caller]
     pub fn read<D: Datum + ?Sized, P>(&self, datum: Handle<'s, D, P>) -> Result<Held<'_, D>, Error> {
         self.hold(datum, AccessMode::Read, None)
     }
 
     /// [`read`](Self::read) with a time limit. The caller runs no tasks meanwhile.
+    #[track_caller]
     pub fn read_timeout<D: Datum + ?Sized, P>(
         &self,
         datum: Handle<'s, D, P>,
@@ -61,13 +66,16 @@ impl<'s> Flow<'s, '_> {
     }
 
     /// Changes a datum, once the tasks submitted so far are done with it. While the guard lives, a task that would touch
-    /// the datum is refused. It fails as [`read`](Self::read) does.
+    /// the datum is refused. It fails as [`read`](Self::read) does. In a distributed flow every rank calls it, and
+    /// the owner's change is the one that counts.
+    #[track_caller]
     pub fn update<D: Datum + ?Sized>(&self, datum: Handle<'s, D>) -> Result<HeldMut<'_, D>, Error> {
         // SAFETY: the claim is for an update.
         self.hold(datum, AccessMode::Update, None).map(|held| unsafe { held.exclusive() })
     }
 
     /// [`update`](Self::update) with a time limit. The caller runs no tasks meanwhile.
+    #[track_caller]
     pub fn update_timeout<D: Datum + ?Sized>(
         &self,
         datum: Handle<'s, D>,
@@ -77,7 +85,17 @@ impl<'s> Flow<'s, '_> {
         self.hold(datum, AccessMode::Update, Some(limit)).map(|held| unsafe { held.exclusive() })
     }
 
+    #[track_caller]
     fn hold<D: Datum + ?Sized, P>(
+        &self,
+        datum: Handle<'s, D, P>,
+        mode: AccessMode,
+        limit: Option<Duration>,
+    ) -> Result<Held<'_, D>, Error> {
+        self.hold_here(Handle::<D, P>::new(self.submitter.localise(datum.key, mode, None)?), mode, limit)
+    }
+
+    pub(super) fn hold_here<D: Datum + ?Sized, P>(
         &self,
         datum: Handle<'s, D, P>,
         mode: AccessMode,
@@ -88,6 +106,7 @@ impl<'s> Flow<'s, '_> {
         let record = submitter.graph.borrow().data.record(claim.node);
         submitter
             .wait(Awaited::Joins(joins), limit)
+            .and_then(|()| submitter.shared.link.as_deref().map_or(Ok(()), Link::check))
             .and_then(|()| submitter.shared.vouch_for(&record))
             .and_then(|()| record.open_by(mode, deadline).map_err(|error| error.prefixed("the submitter")))
             .inspect_err(|_| submitter.end_claim(claim.token()))?;

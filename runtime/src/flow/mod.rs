@@ -11,6 +11,7 @@ mod extras;
 pub(crate) mod history;
 mod hold;
 mod kinds;
+mod ranks;
 mod register;
 pub(crate) mod shared;
 mod trouble;
@@ -33,12 +34,14 @@ use cancel::Canceller;
 use extras::Extras;
 use history::Graph;
 use kinds::Kinds;
+use ranks::{Plea, atlas::Atlas};
 use shared::Shared;
 
 use crate::{
     Context, Error, Runtime,
     access::Access,
     context::current,
+    distributed::link::Link,
     platform,
     schedule::{registry::Tenancy, running, tally::Shard},
 };
@@ -78,6 +81,9 @@ pub struct Flow<'s, 'env: 's> {
 pub(crate) struct Submitter {
     graph: RefCell<Graph>,
     shared: Arc<Shared>,
+    /// These two are a distributed flow's.
+    atlas: Option<Box<RefCell<Atlas>>>,
+    plea: RefCell<Option<Box<Plea>>>,
     shard: Shard,
     spare_extras: Cell<Option<Box<Extras>>>,
     /// Whether any task has named a context or a worker, or may go to a device.
@@ -98,21 +104,24 @@ struct Ending(ManuallyDrop<Submitter>);
 
 impl<'s> Flow<'s, '_> {
     pub(crate) fn scoped(runtime: &Runtime) -> Self {
-        Self::new(runtime, running::current_flow())
+        Self::new(runtime, running::current_flow(), None)
     }
 
     /// It may outlive a task that opens it, so it is nested in no other.
     pub(crate) fn owned(runtime: &Runtime) -> Self {
-        Self::new(runtime, None)
+        Self::new(runtime, None, None)
     }
 
-    fn new(runtime: &Runtime, parent: Option<(Arc<Shared>, u64)>) -> Self {
-        let shared = Shared::new(runtime.scheduler().clone(), current::home(runtime.scheduler()), parent);
+    fn new(runtime: &Runtime, parent: Option<(Arc<Shared>, u64)>, ranks: Option<(Link, Atlas)>) -> Self {
+        let (link, atlas) = ranks.unzip();
+        let shared = Shared::new(runtime.scheduler().clone(), current::home(runtime.scheduler()), parent, link);
         let submitter = Submitter {
             graph: RefCell::new(Graph::new(&shared)),
             helping: Cell::new(shared.scheduler.settings.helping),
             _tenancy: Tenancy::new(&shared.scheduler, &shared.home),
             shared,
+            atlas: atlas.map(|atlas| Box::new(RefCell::new(atlas))),
+            plea: RefCell::new(None),
             shard: Shard::of_this_thread(),
             spare_extras: Cell::new(None),
             strays: Cell::new(false),
@@ -150,6 +159,8 @@ impl<'s> Flow<'s, '_> {
     ///
     /// If any failed, this reports the one that was submitted first. That clears the poison and any cancellation, and
     /// the flow can be used again; what a failed task was writing holds whatever the task left there.
+    ///
+    /// In a [distributed](Runtime::scope_on) flow it is collective, and waits for every rank's tasks.
     pub fn wait(&self) -> Result<(), Error> {
         self.submitter.drain(None)
     }

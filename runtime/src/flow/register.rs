@@ -4,15 +4,18 @@ use std::{borrow::Cow, panic::Location, ptr::NonNull};
 
 use tasklane_core::{AccessMode, WorkerId};
 
-use super::{Flow, shared::Shared};
+use super::{Flow, history::Graph, shared::Shared};
 use crate::{
     Datum, Error, ErrorKind, Handle, Kept, Matrix, MatrixBuf, ReadOnly, Split, Tiles,
     data::{
         record::{Memory, Record, RecordBox, Tenure},
-        tree::Remains,
+        tree::{NodeId, Remains},
     },
     error::Label,
-    task::block::{Job, Plan},
+    task::{
+        block::{Job, Plan},
+        slab::Ticket,
+    },
 };
 
 impl<'s> Flow<'s, '_> {
@@ -108,7 +111,9 @@ impl<'s> Flow<'s, '_> {
     /// tasks are ordered only if they share an element.
     pub fn chunks<T, P>(&self, slice: Handle<'s, [T], P>, split: Split<'_>) -> Result<Vec<Handle<'s, [T], P>>, Error> {
         let graph = &mut *self.submitter.graph.borrow_mut();
-        let (parts, ..) = graph.data.split(graph.find(slice.key)?, split, None)?;
+        let whole = graph.find(slice.key)?;
+        let (parts, ..) = graph.data.split(whole, split, None)?;
+        self.submitter.atlas.iter().for_each(|atlas| atlas.borrow_mut().split(&graph.data, whole, &parts));
         Ok(parts.into_iter().map(|part| Handle::new(graph.data.key(part))).collect())
     }
 
@@ -134,7 +139,9 @@ impl<'s> Flow<'s, '_> {
         columns: Split<'_>,
     ) -> Result<Tiles<'s, T, P>, Error> {
         let graph = &mut *self.submitter.graph.borrow_mut();
-        let (parts, rows, columns) = graph.data.split(graph.find(matrix.key)?, rows, Some(columns))?;
+        let whole = graph.find(matrix.key)?;
+        let (parts, rows, columns) = graph.data.split(whole, rows, Some(columns))?;
+        self.submitter.atlas.iter().for_each(|atlas| atlas.borrow_mut().split(&graph.data, whole, &parts));
         Ok(Tiles { handles: parts.into_iter().map(|part| Handle::new(graph.data.key(part))).collect(), rows, columns })
     }
 
@@ -143,7 +150,7 @@ impl<'s> Flow<'s, '_> {
     /// for other flows.
     #[track_caller]
     pub fn release<D: ?Sized, P>(&self, datum: Handle<'s, D, P>) -> Result<(), Error> {
-        let mut graph = self.submitter.graph.borrow_mut();
+        let graph = self.submitter.graph.borrow();
         let id = graph.find(datum.key)?;
         let refuse = |kind, fault| Err(Error::new(kind, format!("can't release {}, {fault}", graph.data.describe(id))));
         if graph.data.root(id) != id {
@@ -152,14 +159,10 @@ impl<'s> Flow<'s, '_> {
             return refuse(ErrorKind::InUse, "which a guard is holding; drop the guard first");
         }
 
-        graph.tasks.replenish();
-        let family = graph.data.family(id);
-        family.iter().for_each(|&member| graph.close_group(member));
-        graph.follow_all(&family);
-        let job = Release(Some(graph.data.uproot(&family)));
-        let label = Label { name: Some("release".into()), location: Location::caller() };
-        // SAFETY: it follows every task that names the datum or a part, and borrows no more than the datum does.
-        unsafe { graph.tasks.spawn(Plan::chore(label), job) };
+        drop(graph);
+        self.submitter.forget(datum.key)?;
+        let mut graph = self.submitter.graph.borrow_mut();
+        graph.release(id, Location::caller());
         self.submitter.dispatch(graph);
         Ok(())
     }
@@ -196,6 +199,19 @@ impl<'s> Flow<'s, '_> {
     #[track_caller]
     fn plant<D: ?Sized, P>(&self, record: RecordBox) -> Handle<'s, D, P> {
         Handle::new(self.submitter.graph.borrow_mut().data.plant(record, Location::caller()))
+    }
+}
+
+impl Graph {
+    /// Takes out a root that no guard holds. Returns the task that drops it.
+    pub(super) fn release(&mut self, root: NodeId, location: &'static Location<'static>) -> Ticket {
+        self.tasks.replenish();
+        let family = self.data.family(root);
+        family.iter().for_each(|&member| self.close_group(member));
+        self.follow_all(&family);
+        let job = Release(Some(self.data.uproot(&family)));
+        // SAFETY: it follows every task that names the datum or a part, and borrows no more than the datum does.
+        unsafe { self.tasks.spawn(Plan::chore(Label { name: Some("release".into()), location }), job) }
     }
 }
 

@@ -12,6 +12,7 @@ use crossbeam_utils::CachePadded;
 
 use super::{event::Gates, trouble::Trouble, turns::Turns};
 use crate::{
+    distributed::link::Link,
     platform::Mutex,
     schedule::{Scheduler, Seat, bell::Bell, domain::Domain, running},
     task::retired::Returns,
@@ -41,6 +42,8 @@ pub struct Shared {
     parent: Option<(Arc<Self>, u64)>,
     pub(super) state: AtomicU8,
     pub(crate) batch: usize,
+    /// A distributed flow's.
+    pub(crate) link: Option<Box<Link>>,
     /// Wakes the submitter.
     pub(crate) bell: Arc<Bell<Seat>>,
     pub(crate) returns: CachePadded<Returns>,
@@ -50,7 +53,12 @@ pub struct Shared {
 }
 
 impl Shared {
-    pub(super) fn new(scheduler: Arc<Scheduler>, home: Arc<Domain>, parent: Option<(Arc<Self>, u64)>) -> Arc<Self> {
+    pub(super) fn new(
+        scheduler: Arc<Scheduler>,
+        home: Arc<Domain>,
+        parent: Option<(Arc<Self>, u64)>,
+        link: Option<Link>,
+    ) -> Arc<Self> {
         static IDS: AtomicU64 = AtomicU64::new(0);
         Arc::new_cyclic(|this| Self {
             id: IDS.fetch_add(1, Relaxed),
@@ -63,6 +71,7 @@ impl Shared {
             scheduler,
             home,
             parent,
+            link: link.map(Box::new),
             state: AtomicU8::new(0),
             bell: Arc::new(Bell::new()),
             returns: CachePadded::default(),

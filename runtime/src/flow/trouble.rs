@@ -71,12 +71,14 @@ impl Trouble {
 impl Shared {
     #[cold]
     pub(crate) fn fail(&self, task: &Identity, job: Option<&dyn Job>, error: Error) {
-        let failure = Failure { sequence: task.sequence, error: error.in_task(&task.label) };
+        let is_own = !error.is_inherited();
+        let failure =
+            Failure { sequence: task.sequence, error: if is_own { error.in_task(&task.label) } else { error } };
         let mut trouble = self.trouble.lock();
         self.state.fetch_or(FAILED, Relaxed);
-        trouble.failures += 1;
+        trouble.failures += u64::from(is_own);
         trouble.lose(task.sequence, job, &failure);
-        if trouble.first.as_ref().is_none_or(|first| failure.sequence < first.sequence) {
+        if is_own && trouble.first.as_ref().is_none_or(|first| failure.sequence < first.sequence) {
             let later = trouble.first.replace(failure);
             drop((trouble, later));
         }
@@ -139,16 +141,19 @@ impl Shared {
 
     /// Reports and clears everything. No task may be unfinished.
     pub(super) fn report(&self) -> Result<(), Error> {
+        let (first, failures, skipped) = self.take_failures(true);
+        first.map_or(Ok(()), |(_, error)| Err(error.with_counts(failures.saturating_sub(1), skipped)))
+    }
+
+    /// Clears everything. Returns the first failure with its sequence number, and how many tasks failed and were skipped.
+    pub(super) fn take_failures(&self, cancelling_counts: bool) -> (Option<(u64, Error)>, u64, u64) {
         if self.is_calm() {
-            return Ok(());
+            return (None, 0, 0);
         }
-        let state = self.state.swap(0, Relaxed);
+        let is_cancelled = self.state.swap(0, Relaxed) & CANCELLED != 0 && cancelling_counts;
         let Trouble { first, failures, skipped, .. } = mem::take(&mut *self.trouble.lock());
-        match first {
-            Some(first) => Err(first.error.with_counts(failures - 1, skipped)),
-            None if state & CANCELLED != 0 => Err(cancelled().with_counts(0, skipped)),
-            None => Ok(()),
-        }
+        let first = first.map(|first| (first.sequence, first.error));
+        (first.or_else(|| is_cancelled.then(|| (u64::MAX, cancelled()))), failures, skipped)
     }
 }
 

@@ -92,6 +92,9 @@ impl Wait<'_> {
             };
             format!("{count}; the earliest, {}, {state}", first.identity.label)
         });
+        if let Some(awaited) = flow.link.as_ref().and_then(|link| link.awaited(flow)) {
+            message += &format!("; this rank {awaited}");
+        }
         if flow.scheduler.is_paused() {
             message += "; the runtime is paused";
         }
@@ -126,6 +129,8 @@ impl Goal for Wait<'_> {
     fn needs(&self, task: &Ready) -> bool {
         match self.awaited {
             Awaited::Everything => true,
+            // A transfer is short, and another rank may be waiting for it.
+            _ if self.submitter.atlas.is_some() && task.is_chore() => true,
             Awaited::Room => self.submitter.kinds.is_familiar(task),
             Awaited::Joins(_) => self.leads_to_joins(task),
         }
@@ -181,6 +186,7 @@ impl Submitter {
         let (deadline, for_room) = (limit.and_then(after), matches!(wait.awaited, Awaited::Room));
         let mut hope = for_room.then(|| after(HOPE)).flatten();
         let mut waiter = Waiter::new(flow, self.helping.get() && limit.is_none(), for_room);
+        let start = flow.link.as_ref().map(|_| now());
         let outcome = loop {
             if waiter.help(wait) {
                 break Ok(());
@@ -223,8 +229,9 @@ impl Submitter {
                 }
             }
             let poll = (is_cancelled || is_pauser || is_lender).then(|| after(POLL)).flatten();
+            let watch = start.and_then(|start| self.keep_watch(start, limit.is_none(), || !wait.is_reached(0, true)));
             if flow.returns.wake_at(wanted) {
-                waiter.sleep(mood, hope.or(deadline).into_iter().chain(poll).min());
+                waiter.sleep(mood, hope.or(deadline).into_iter().chain(poll).chain(watch).min());
             }
         };
         if !for_room {

@@ -42,7 +42,7 @@ impl Drop for Affinity {
 
 /// Empty where the system doesn't say.
 #[cfg(target_os = "linux")]
-pub(super) fn allowed_cpus() -> Vec<usize> {
+pub(crate) fn allowed_cpus() -> Vec<usize> {
     // SAFETY: a set of zeros is valid, the call is given its true size, and every index is within it.
     unsafe {
         let mut set: libc::cpu_set_t = std::mem::zeroed();
@@ -63,7 +63,7 @@ fn set_allowed_cpus(cpus: impl IntoIterator<Item = usize>) {
 }
 
 #[cfg(not(target_os = "linux"))]
-pub(super) fn allowed_cpus() -> Vec<usize> {
+pub(crate) fn allowed_cpus() -> Vec<usize> {
     Vec::new()
 }
 

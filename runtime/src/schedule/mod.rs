@@ -10,7 +10,7 @@
 //! Devices are workers too, but have no seats. A task that may go to one is [`place`]d by the [`load`] that each has, and
 //! the device's thread gets it through an [`outpost`].
 
-mod affinity;
+pub(crate) mod affinity;
 mod backlog;
 pub(crate) mod bell;
 mod desk;
@@ -86,7 +86,8 @@ pub(crate) struct Scheduler {
 impl Scheduler {
     pub(crate) fn new(settings: Settings, fleet: Fleet, runtime: WeakRuntime) -> Arc<Self> {
         static IDS: AtomicU64 = AtomicU64::new(0);
-        let (id, (topology, cpus)) = (IDS.fetch_add(1, Relaxed), topology::discover(settings.workers));
+        let (id, (topology, cpus)) =
+            (IDS.fetch_add(1, Relaxed), topology::discover(settings.workers, settings.first_cpu));
         let default = Domain::new(id, &settings, "default".into(), settings.policy, None);
         fleet.stations.iter().for_each(|station| _ = default.devices.insert(station.node.worker));
         let seats = (0..settings.workers as u16).map(WorkerId::new).map(|worker| {

@@ -16,11 +16,13 @@ pub type Topology = TopologyTree<MAX_WORKERS, { LEVELS.len() * MAX_WORKERS }>;
 /// With whom a CPU shares each of the levels, where the system says.
 type Place = [Option<String>; LEVELS.len()];
 
-/// The tree of the workers, and the CPUs of the inherited mask in the order in which workers are placed on them.
-pub(super) fn discover(workers: usize) -> (Box<Topology>, Vec<usize>) {
+/// The tree of the workers, and the CPUs of the inherited mask in the order in which workers are placed on them, from the `first`.
+pub(super) fn discover(workers: usize, first: usize) -> (Box<Topology>, Vec<usize>) {
     let describe = |cpu| LEVELS.map(|file| fs::read_to_string(format!("/sys/devices/system/cpu/cpu{cpu}/{file}")).ok());
-    let (cpus, places): (_, Vec<_>) =
-        arrange(allowed_cpus().into_iter().map(|cpu| (cpu, describe(cpu)))).into_iter().unzip();
+    let mut cpus = arrange(allowed_cpus().into_iter().map(|cpu| (cpu, describe(cpu))));
+    let first = first.checked_rem(cpus.len()).unwrap_or(0);
+    cpus.rotate_left(first);
+    let (cpus, places): (_, Vec<_>) = cpus.into_iter().unzip();
     (build(workers, &places), cpus)
 }
 

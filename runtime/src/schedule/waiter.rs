@@ -19,6 +19,7 @@ use super::{
     worker::STREAK,
 };
 use crate::{
+    distributed::link::VIGIL,
     flow::shared::Shared,
     platform::{Instant, after},
     task::ready::Ready,
@@ -148,6 +149,8 @@ impl<'a> Waiter<'a> {
                 }
                 None => {
                     scheduler.flush(&mut seat);
+                    let had_tasks = backlog.has_tasks();
+                    flow.link.iter().for_each(|link| link.pump(flow));
                     if goal.is_reached(0, true) {
                         break Stop::Reached;
                     } else if !seat.is_member() {
@@ -156,7 +159,8 @@ impl<'a> Waiter<'a> {
                         break Stop::Crowded;
                     }
                     // With tasks queued that it won't run, it stays only for the first short spins.
-                    let limit = if backlog.has_tasks() { Duration::ZERO } else { scheduler.settings.spin };
+                    let spin = scheduler.settings.spin.max(if flow.link.is_some() { VIGIL } else { Duration::ZERO });
+                    let limit = if had_tasks { Duration::ZERO } else { spin };
                     if !patience.get_or_insert_with(Patience::default).pause(limit) {
                         break Stop::Idle;
                     }

@@ -10,7 +10,7 @@ use super::{
     patience::{self, Patience, Stint},
     running,
 };
-use crate::{policy::Builtin, task::ready::Ready};
+use crate::{distributed::link::URGENT, policy::Builtin, task::ready::Ready};
 
 /// How many tasks a worker runs from its newest work before it serves older work once, so that nothing starves.
 pub(super) const STREAK: u32 = 64;
@@ -55,6 +55,7 @@ impl Scheduler {
                 (seat, next) = self.run(seat, task);
             } else {
                 self.flush(&mut seat);
+                seat.retired.link().into_iter().for_each(|(link, flow)| link.pump(flow));
                 let patience = search.get_or_insert_with(|| {
                     self.rest(&mut seat);
                     self.pool.start_searching(seat.worker);
@@ -204,6 +205,9 @@ impl Scheduler {
         });
         if queued {
             self.announce(&post.domain);
+        }
+        if let Some((link, flow)) = retired.link() {
+            link.tend(flow, post.domain.queues.backlog.reaches(URGENT));
         }
         (seat, next)
     }

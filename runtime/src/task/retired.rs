@@ -5,6 +5,7 @@ use std::{mem, ptr, sync::Arc};
 
 use super::{block::Task, ready::Ready};
 use crate::{
+    distributed::link::Link,
     flow::shared::Shared,
     platform::{
         Mutex,
@@ -40,6 +41,13 @@ impl Retired {
     #[inline]
     fn is_for(&self, flow: &Shared) -> bool {
         self.flow.as_deref().is_some_and(|ours| ptr::eq(ours, flow))
+    }
+
+    /// The flow that this worker last ran a task of, if that is a distributed one.
+    #[inline(always)]
+    pub(crate) fn link(&self) -> Option<(&Link, &Shared)> {
+        let flow = self.flow.as_deref()?;
+        Some((flow.link.as_deref()?, flow))
     }
 
     /// How many tasks of `flow` are here.

@@ -120,6 +120,21 @@ impl Slab {
         self.sequence
     }
 
+    /// Makes later sequence numbers greater than this one.
+    #[inline]
+    pub(crate) fn advance(&mut self, sequence: u64) {
+        self.sequence = self.sequence.max(sequence);
+    }
+
+    /// If no task is queued, running or in the middle of finishing: two numbers that change when one is submitted or ends.
+    pub(crate) fn standstill(&self) -> Option<[u64; 2]> {
+        let returned = self.flow.returns.count();
+        let links = || self.slots.iter().map(|slot| slot.task.links());
+        let unfinished = links().filter(|links| !links.is_finished()).count();
+        (unfinished + returned == self.live && !links().any(|links| links.is_runnable()))
+            .then_some([self.sequence, unfinished as u64])
+    }
+
     /// False means that the task has finished. True means nothing.
     #[inline]
     pub(crate) fn is_live(&self, ticket: Ticket) -> bool {

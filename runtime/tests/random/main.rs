@@ -4,9 +4,13 @@
 #![cfg(not(loom))]
 
 mod devices;
+#[cfg(feature = "mpi")]
+#[path = "../../../comm/tests/launcher/mod.rs"]
+mod launcher;
 mod parallel;
 mod policies;
 mod program;
+mod ranks;
 #[path = "../../../devices/tests/rig/mod.rs"]
 mod rig;
 mod sequential;

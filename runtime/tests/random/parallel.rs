@@ -2,7 +2,11 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use tasklane::{BoxError, Matrix, Reduction, Runtime, Split, WorkerId, access, devices, each};
+use tasklane::{
+    BoxError, Error, Flow, Matrix, Reduction, Runtime, Split, WorkerId, access,
+    comm::{Comm, Rank},
+    devices, each,
+};
 
 use crate::{
     Outcome,
@@ -17,13 +21,38 @@ type Views<'a> = (access::Views<&'a Matrix<u64>>, Changed<'a>, Changed<'a>, Chan
 const EXCLUSIVE: &[Mode] = &[Mode::Write, Mode::Update, Mode::Commute];
 const REDUCING: &[Mode] = &[Mode::Reduce, Mode::ReduceInOrder];
 
+fn scope<'env>(
+    runtime: &Runtime,
+    comm: Option<&Comm>,
+    program: impl for<'s> FnOnce(&'s Flow<'s, 'env>) -> Result<(), Error>,
+) -> Result<(), Error> {
+    match comm {
+        None => runtime.try_scope(program),
+        Some(comm) => runtime.scope_on(comm, program),
+    }
+}
+
 pub fn run<D: Rig>(runtime: &Runtime, program: &Program, roots: Vec<&mut Matrix<u64>>) -> Outcome {
+    run_on::<D>(runtime, None, program, roots)
+}
+
+/// Across ranks if there is a communicator, with an owner for each root. Some tasks then name a rank, and roots change hands.
+pub fn run_on<D: Rig>(
+    runtime: &Runtime,
+    ranks: Option<(&Comm, &[Rank])>,
+    program: &Program,
+    roots: Vec<&mut Matrix<u64>>,
+) -> Outcome {
     let mut outcome = Outcome::default();
     let ran: Vec<_> = (0..program.tasks).map(|_| AtomicBool::new(false)).collect();
-    let result = runtime.try_scope(|flow| {
+    let result = scope(runtime, ranks.map(|(comm, _)| comm), |flow| {
         let add = |total: &mut u64, part: u64| *total = total.wrapping_add(part);
         let (sum, ordered_sum) = (Reduction::new(|| 0, add), Reduction::ordered(|| 0, add));
-        let mut handles: Vec<_> = roots.into_iter().map(|root| flow.data(root)).collect();
+        let register = |(index, root): (usize, _)| match ranks {
+            None => Ok(flow.data(root)),
+            Some((_, owners)) => flow.data_on(owners[index], (Matrix::rows(root), Matrix::columns(root)), Some(root)),
+        };
+        let mut handles = roots.into_iter().enumerate().map(register).collect::<Result<Vec<_>, _>>()?;
         let (mut ids, state, devices) = (Vec::new(), flow.declare(|| 0_u64), runtime.devices().len());
         for step in &program.steps {
             match step {
@@ -47,7 +76,14 @@ pub fn run<D: Rig>(runtime: &Runtime, program: &Program, roots: Vec<&mut Matrix<
                     let scratch = each(task.parts(&[Mode::Scratch]).map(|(part, _)| handles[part].scratch()));
                     let builder = flow.task((reads, writes.collect::<Vec<_>>(), sums, scratch, state.scratch()));
                     let builder = task.after.iter().fold(builder, |builder, &earlier| builder.after(ids[earlier]));
-                    let ran = &ran[task.number];
+                    let (ran, mut rng) = (&ran[task.number], fastrand::Rng::with_seed(!task.number as u64));
+                    let builder = match (ranks, rng.u8(..30), Rank(rng.usize(..flow.ranks()))) {
+                        (Some(_), 0..4, rank) => builder.on_rank(rank),
+                        (Some((_, owners)), 4, rank) => {
+                            flow.set_owner(handles[rng.usize(..owners.len())], rank).map(|()| builder)?
+                        }
+                        _ => builder,
+                    };
 
                     let builder = builder.name(task.number.to_string()).priority(task.priority);
                     let modes =

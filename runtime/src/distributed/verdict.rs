@@ -1,0 +1,292 @@
+//! How the ranks come to one outcome. Rank 0 is the *chair*.
+//!
+//! At a wait each rank finishes its own tasks and sends the chair a report. The chair checks that each pair of ranks has had
+//! the same dealings, and sends all the earliest failure. An abort also goes by way of the chair, so it can't overtake that.
+//!
+//! Ranks whose programs differ may never get to a wait. So a chair that has been stuck for a while asks the others, and each
+//! answers when it is stuck too. If two rounds of answers are the same, and all that was sent has been received, then there
+//! was a moment between them at which no rank could move and no message was on its way.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use tasklane_comm::{Comm, Rank};
+
+use super::{
+    link::{Link, Turn, diverged},
+    wire::{Entry, kind},
+};
+use crate::{
+    Error, ErrorKind,
+    flow::shared::Shared,
+    platform::{Instant, now},
+};
+
+const CHAIR: Rank = Rank(0);
+/// How long the chair is stuck before it asks, and between rounds.
+const PATIENCE: Duration = Duration::from_millis(100);
+/// How many ranks an error lists.
+const LISTED: usize = 8;
+
+/// An error, as it goes to another rank.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Fault {
+    kind: usize,
+    rank: Option<usize>,
+    task: Option<String>,
+    text: String,
+    counts: [u64; 2],
+}
+
+impl Fault {
+    pub(crate) fn of(error: &Error) -> Self {
+        Self {
+            kind: ErrorKind::ALL.iter().position(|&kind| kind == error.kind()).unwrap_or(0),
+            rank: error.rank().map(|rank| rank.0),
+            task: error.task_name().map(String::from),
+            text: error.account(),
+            counts: [error.other_failures(), error.skipped()],
+        }
+    }
+
+    pub(crate) fn into_error(self) -> Error {
+        let Self { kind, rank, task, text, counts: [others, skipped] } = self;
+        let error =
+            Error::new(ErrorKind::ALL.get(kind).copied().unwrap_or(ErrorKind::Failed), text).of_remote_task(task);
+        rank.map(Rank).into_iter().fold(error.with_counts(others, skipped), Error::on_rank)
+    }
+
+    pub(crate) fn encode(&self) -> Vec<u8> {
+        serde_json::to_vec(self).expect("it is only numbers and text")
+    }
+
+    pub(crate) fn decode(bytes: &[u8]) -> Error {
+        serde_json::from_slice(bytes).map_or_else(Error::other, Self::into_error)
+    }
+}
+
+/// All that a rank has had to do with one other.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Dealings {
+    pub(crate) peer: usize,
+    pub(crate) count: u64,
+    pub(crate) digest: u64,
+    /// The source line of the last.
+    pub(crate) last: String,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Report {
+    pub(crate) is_last: bool,
+    /// The earliest, with its place in the program.
+    pub(crate) failure: Option<(u64, Fault)>,
+    pub(crate) failures: u64,
+    pub(crate) skipped: u64,
+    /// How many data have been registered, and a digest of their shapes and owners.
+    pub(crate) data: [u64; 2],
+    /// By peer, and only those that there are.
+    pub(crate) dealings: Vec<Dealings>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+struct Answer {
+    counts: [u64; 2],
+    /// Changes when the rank submits or finishes a task.
+    mark: [u64; 2],
+    awaited: String,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+enum Note {
+    Abort(Fault),
+    Report(Report),
+    Verdict { is_last: bool, fault: Option<Fault> },
+    Question,
+    Answer(Answer),
+}
+
+impl Note {
+    fn is_counted(&self) -> bool {
+        !matches!(self, Self::Question | Self::Answer(_))
+    }
+}
+
+pub(super) struct Council {
+    /// Whether it was the last, and what it says.
+    verdict: Option<(bool, Option<Fault>)>,
+    is_asked: bool,
+    /// The rest is the chair's.
+    reports: Vec<Option<Report>>,
+    /// The answers so far, while a round is open.
+    round: Option<Vec<Option<Answer>>>,
+    last_round: Vec<Answer>,
+    last_asked: Instant,
+}
+
+impl Council {
+    pub(super) fn new(comm: &Comm) -> Self {
+        let reports = vec![None; if comm.rank() == CHAIR { comm.size() } else { 0 }];
+        Self { verdict: None, is_asked: false, reports, round: None, last_round: Vec::new(), last_asked: now() }
+    }
+}
+
+impl Link {
+    pub(crate) fn report(&self, flow: &Shared, report: Report) {
+        self.lock(flow).tell(CHAIR, Note::Report(report));
+    }
+
+    /// The verdict on the last report, if it is in. An abort stands for any but that on the flow's end.
+    pub(crate) fn verdict(&self, flow: &Shared, is_last: bool) -> Option<Result<Option<Error>, Error>> {
+        let engine = &mut *self.lock(flow).engine;
+        match engine.council.verdict.take().filter(|&(on_last, _)| on_last == is_last) {
+            Some((_, fault)) => Some(Ok(fault.map(Fault::into_error))),
+            None => engine.abort.clone().filter(|_| !is_last || engine.is_dead).map(Err),
+        }
+    }
+
+    /// What this rank is waiting for from another, as the end of a sentence.
+    pub(crate) fn awaited(&self, flow: &Shared) -> Option<String> {
+        self.lock(flow).awaited()
+    }
+
+    /// For a submitter that has been in a wait with no time limit since `start`. `mark` is none unless all its tasks are
+    /// waiting for other ranks.
+    pub(crate) fn watch(&self, flow: &Shared, start: Instant, mark: impl FnOnce() -> Option<[u64; 2]>) {
+        let mut turn = self.lock(flow);
+        let (is_chair, council) = (turn.engine.comm.rank() == CHAIR, &turn.engine.council);
+        let would_ask = is_chair && council.round.is_none() && now() - start.max(council.last_asked) >= PATIENCE;
+        if !(would_ask || council.is_asked)
+            || council.verdict.is_some()
+            || turn.engine.abort.is_some()
+            || !turn.is_at_rest()
+        {
+            return;
+        }
+        let Some(mark) = mark() else { return };
+        let awaited = turn.awaited().unwrap_or("has finished its tasks, and is in a wait or at the flow's end".into());
+        let answer = Answer { counts: turn.engine.counts, mark, awaited };
+        if would_ask {
+            turn.engine.council.round = Some(vec![None; turn.engine.comm.size()]);
+            turn.tell_all(&Note::Question);
+        }
+        turn.engine.council.is_asked = false;
+        turn.tell(CHAIR, Note::Answer(answer));
+    }
+}
+
+impl Turn<'_> {
+    fn tell(&mut self, to: Rank, note: Note) {
+        if to == self.engine.comm.rank() {
+            return self.heed(to, note);
+        } else if self.engine.is_dead {
+            return;
+        }
+        let text = serde_json::to_vec(&note).expect("it is only numbers and text");
+        self.append(to, Entry { kind: kind::NOTE, len: text.len() as u64, ..Entry::default() }).extend(text);
+        self.engine.counts[0] -= u64::from(!note.is_counted());
+    }
+
+    fn tell_all(&mut self, note: &Note) {
+        self.engine.comm.ranks().for_each(|to| self.tell(to, note.clone()));
+    }
+
+    pub(super) fn spread_abort(&mut self, fault: Fault) {
+        match self.engine.comm.rank() {
+            CHAIR => self.tell_all(&Note::Abort(fault)),
+            _ => self.tell(CHAIR, Note::Abort(fault)),
+        }
+    }
+
+    pub(super) fn hear(&mut self, from: Rank, text: &[u8]) {
+        match serde_json::from_slice::<Note>(text) {
+            Ok(note) => {
+                self.engine.counts[1] -= u64::from(!note.is_counted());
+                self.heed(from, note);
+            }
+            Err(_) => self.abort(diverged(format!("{from} was built with another release of tasklane"))),
+        }
+    }
+
+    fn heed(&mut self, from: Rank, note: Note) {
+        let council = &mut self.engine.council;
+        match note {
+            Note::Abort(fault) => self.abort(fault.into_error()),
+            Note::Verdict { is_last, fault } => council.verdict = Some((is_last, fault)),
+            Note::Question => council.is_asked = true,
+            Note::Report(report) => {
+                council.reports[from.0] = Some(report);
+                if council.reports.iter().all(Option::is_some) {
+                    self.judge();
+                }
+            }
+            Note::Answer(answer) => {
+                council.round.iter_mut().for_each(|round| round[from.0] = Some(answer.clone()));
+                if let Some(round) = council.round.take_if(|round| round.iter().all(Option::is_some)) {
+                    self.weigh(round.into_iter().flatten().collect());
+                }
+            }
+        }
+    }
+
+    fn judge(&mut self) {
+        let reports: Vec<_> = self.engine.council.reports.iter().flatten().cloned().collect();
+        if self.engine.abort.is_none()
+            && let Some(difference) = difference(&reports)
+        {
+            self.abort(diverged(difference));
+        }
+        let is_last = reports.iter().all(|report| report.is_last);
+        if self.engine.abort.is_some() && !is_last {
+            return;
+        }
+        let (failures, skipped) =
+            reports.iter().fold((0, 0), |sums, report| (sums.0 + report.failures, sums.1 + report.skipped));
+        let first = reports.into_iter().filter_map(|report| report.failure).min_by_key(|&(place, _)| place);
+        let first = first.map(|(_, fault)| Fault { counts: [failures.saturating_sub(1), skipped], ..fault });
+        let fault = first.or_else(|| self.engine.abort.as_ref().map(Fault::of));
+        self.engine.council.reports.fill(None);
+        self.tell_all(&Note::Verdict { is_last, fault });
+    }
+
+    fn weigh(&mut self, answers: Vec<Answer>) {
+        let [sent, received] = [0, 1].map(|way| answers.iter().map(|answer| answer.counts[way]).sum::<u64>());
+        let council = &mut self.engine.council;
+        if sent == received && answers == council.last_round {
+            let mut waits: Vec<_> = answers.iter().enumerate().collect();
+            waits.sort_by_key(|(_, answer)| !answer.awaited.starts_with("awaits"));
+            let waits: Vec<_> =
+                waits.iter().take(LISTED).map(|&(rank, answer)| format!("{} {}", Rank(rank), answer.awaited)).collect();
+            return self.abort(diverged(format!("none can go on, since {}", waits.join(", and "))));
+        }
+        (council.last_round, council.last_asked) = (answers, now());
+    }
+}
+
+/// Where the reports show that the ranks have not run one program.
+fn difference(reports: &[Report]) -> Option<String> {
+    let (first, nothing) = (reports.first()?, Dealings { last: "none".into(), ..Dealings::default() });
+    for (rank, report) in (0..).map(Rank).zip(reports) {
+        if report.data != first.data {
+            let (theirs, ours) = (report.data[0], first.data[0]);
+            return Some(format!(
+                "{rank} has registered {theirs} data and {CHAIR} {ours}, or with other shapes or owners"
+            ));
+        }
+        for ours in &report.dealings {
+            let all = &reports.get(ours.peer)?.dealings;
+            let theirs = all.binary_search_by_key(&rank.0, |theirs| theirs.peer).map_or(&nothing, |at| &all[at]);
+            if (ours.count, ours.digest) != (theirs.count, theirs.digest) {
+                let side = |rank, side: &Dealings| format!("{} on {rank} (the last: {})", side.count, side.last);
+                let (here, there) = (side(rank, ours), side(Rank(ours.peer), theirs));
+                return Some(format!(
+                    "the uses that two ranks make of each other's data aren't the same: {here}, and {there}"
+                ));
+            }
+        }
+        if report.is_last != first.is_last {
+            let (ends, waits) = if report.is_last { (rank, CHAIR) } else { (CHAIR, rank) };
+            return Some(format!("{waits} is in a wait while {ends} is at the flow's end"));
+        }
+    }
+    None
+}

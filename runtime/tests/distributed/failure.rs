@@ -1,0 +1,221 @@
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+
+use tasklane::{
+    BoxError, Error, ErrorKind, Event, Flow, Pack, Split,
+    comm::{Comm, Rank},
+};
+
+use crate::{
+    Outcome, builder,
+    harness::{BRIEFLY, expect},
+};
+
+#[track_caller]
+fn everywhere<T>(comm: &Comm, outcome: Result<T, Error>, kind: ErrorKind, words: &[&str]) -> Error {
+    let error = expect(outcome, kind, words);
+    let texts = comm.all_gather_uneven(error.to_string().as_bytes()).unwrap();
+    assert!(
+        texts.iter().all(|text| *text == texts[0]),
+        "{:?}",
+        Vec::from_iter(texts.iter().map(|text| str::from_utf8(text)))
+    );
+    error
+}
+
+pub fn a_failure_is_the_same_on_every_rank_and_the_flow_goes_on(comm: &Comm) -> Outcome {
+    for len in [1, 50_000] {
+        builder().build()?.scope_on(comm, |flow| {
+            let declare = |owner| flow.declare_slice_on(Rank(owner), len, |_| 1u32);
+            let [x, y, z] = [declare(2)?, declare(1)?, declare(0)?];
+            let parse = flow.task(x.update()).name("parse").try_run(|x| {
+                x[0] = 5;
+                Ok("x".parse::<u8>().map(drop)?)
+            });
+            flow.task((y.update(), x.read())).run(|_| unreachable!());
+            flow.task(()).after(parse).on_rank(Rank(0)).run(|()| unreachable!());
+            assert_eq!(flow.read(z)?[0], 1);
+            flow.task(z.update()).name("later").try_run(|_| Err("too".into()));
+            expect(flow.read(y), ErrorKind::Failed, &["\"parse\"", "invalid digit"]);
+
+            let words = ["on rank 2, task \"parse\" (", "invalid digit", "(1 task failed too, 2 skipped)"];
+            let error = everywhere(comm, flow.wait(), ErrorKind::Failed, &words);
+            assert_eq!((error.rank(), error.task_name()), (Some(Rank(2)), Some("parse")));
+            assert_eq!(error.downcast_ref::<std::num::ParseIntError>().is_some(), comm.rank() == Rank(2));
+
+            flow.task((y.update(), x.read())).run(|(y, x)| y[0] += x[0]);
+            assert_eq!(flow.read(y)?[0], 6);
+            flow.wait()?;
+            if flow.rank() == Rank(1) {
+                flow.cancel();
+            }
+            flow.task((z.update(), y.read())).run(|_| ());
+            everywhere(comm, flow.wait(), ErrorKind::Cancelled, &["on rank 1"]);
+            Ok(())
+        })?;
+    }
+    Ok(())
+}
+
+pub fn a_program_that_ends_early_ends_the_flow_everywhere(comm: &Comm) -> Outcome {
+    let runtime = builder().build()?;
+    let run = |quit: fn() -> Result<(), Error>| {
+        runtime.scope_on(comm, |flow| {
+            let (x, y) = (flow.declare_slice_on(Rank(0), 50_000, |_| 0u8)?, flow.declare_on(Rank(1), || 0u8)?);
+            for step in 0..3000 {
+                if flow.rank() == Rank(1) && step == 10 {
+                    return quit();
+                }
+                flow.task(x.update()).run(|_| ());
+                flow.task((y.update(), x.read())).run(|_| ());
+            }
+            Ok(())
+        })
+    };
+    expect(run(|| Err(Error::other("no input"))), ErrorKind::Failed, &["on rank 1, no input"]);
+    everywhere(comm, run(|| Ok(())), ErrorKind::Diverged, &["rank 0 has data for rank 1, which hasn't asked"]);
+    match catch_unwind(AssertUnwindSafe(|| run(|| resume_unwind(Box::new(()))))) {
+        Ok(outcome) => {
+            assert_eq!((expect(outcome, ErrorKind::Panicked, &[]).rank(), comm.rank()), (Some(Rank(1)), Rank(0)));
+        }
+        Err(_) => assert_eq!(comm.rank(), Rank(1)),
+    }
+    Ok(())
+}
+
+#[derive(Default)]
+struct Unreadable;
+
+impl Pack for Unreadable {
+    fn pack(&self, _bytes: &mut Vec<u8>) {}
+
+    fn unpack(_bytes: &[u8]) -> Result<Self, BoxError> {
+        Err("no such format".into())
+    }
+}
+
+pub fn mistakes_are_errors_on_every_rank(comm: &Comm) -> Outcome {
+    type Mistake = for<'s> fn(&'s Flow<'s, '_>) -> Result<(), Error>;
+    let mistakes: [(Mistake, _, _); 7] = [
+        (
+            |flow| Ok(_ = flow.task(()).on_rank(Rank(2)).run(|()| ())),
+            ErrorKind::InvalidArgument,
+            "names rank 2, but the flow has 2",
+        ),
+        (|flow| flow.declare_on(Rank(7), || 0u8).map(drop), ErrorKind::InvalidArgument, "there is no rank 7"),
+        (
+            |flow| flow.data_on::<[u8]>(Rank(1), (3, 1), None).map(drop),
+            ErrorKind::InvalidArgument,
+            "rank 1 owns a datum, and gave None",
+        ),
+        (
+            |flow| Ok(_ = flow.task((flow.declare_on(Rank(0), || 0u8)?.update(), flow.own(0).update())).run(|_| ())),
+            ErrorKind::InvalidArgument,
+            "on_rank()",
+        ),
+        (
+            |flow| {
+                let whole = flow.declare_slice_on(Rank(0), 4, |_| 0u8)?;
+                let half = flow.chunks(whole, Split::Parts(2))?[0];
+                Ok(_ = flow.task((half.update(), whole.read())).on_rank(Rank(1)).run(|_| unreachable!()))
+            },
+            ErrorKind::Aliased,
+            "which overlap",
+        ),
+        (
+            |flow| {
+                let x = flow.declare_on(Rank(0), || 0u8)?;
+                let guard = flow.read(x)?;
+                flow.task(x.update()).on_rank(Rank(1)).run(|x| *x = 1);
+                let outcome = flow.wait();
+                assert_eq!(*guard, 0);
+                outcome
+            },
+            ErrorKind::InUse,
+            "drop the guard",
+        ),
+        (
+            |flow| flow.fetch(flow.declare_packed_on(Rank(0), || Unreadable)?, Rank(1)),
+            ErrorKind::Failed,
+            "no such format",
+        ),
+    ];
+    let runtime = builder().build()?;
+    for (mistake, kind, words) in mistakes {
+        everywhere(comm, runtime.scope_on(comm, |flow| mistake(flow)), kind, &[words]);
+    }
+    Ok(())
+}
+
+pub fn tasks_in_another_order_are_located(comm: &Comm) -> Outcome {
+    let runtime = builder().build()?;
+    for len in [1, 50_000] {
+        let run = |orders: [&[usize]; 2]| {
+            runtime.scope_on(comm, |flow| {
+                let inputs =
+                    [flow.declare_slice_on(Rank(0), len, |_| 1u8)?, flow.declare_slice_on(Rank(0), len, |_| 2)?];
+                for &input in orders[flow.rank().0] {
+                    let task = flow.task(inputs[input].read()).name("use").on_rank(Rank(1));
+                    task.run(move |value| assert_eq!(usize::from(value[0]), input + 1));
+                }
+                Ok(())
+            })
+        };
+        let words =
+            ["from rank 0 to rank 1 is datum", "for task \"use\" (runtime/tests/distributed/failure.rs:", "HashMap"];
+        everywhere(comm, run([&[0, 1], &[1, 0]]), ErrorKind::Diverged, &words);
+        everywhere(comm, run([&[0], &[0, 1]]), ErrorKind::Diverged, &["rank 1 awaits from rank 0 datum 1 (from"]);
+        everywhere(comm, run([&[0, 1], &[0]]), ErrorKind::Diverged, &["rank 1"]);
+        everywhere(
+            comm,
+            run([&[0, 1, 0], &[0, 1]]),
+            ErrorKind::Diverged,
+            &["3 on rank 0 (the last: runtime/tests", "2 on rank 1"],
+        );
+    }
+    let outcome = runtime.scope_on(comm, |flow| flow.declare_on(flow.rank(), || 0u8).map(drop));
+    everywhere(comm, outcome, ErrorKind::Diverged, &["registered"]);
+    let outcome = runtime.scope_on(comm, |flow| if flow.rank() == Rank(1) { flow.wait() } else { Ok(()) });
+    everywhere(comm, outcome, ErrorKind::Diverged, &["rank 1 is in a wait while rank 0 is at the flow's end"]);
+    Ok(())
+}
+
+/// Any two ranks agree, since they have only one task in common.
+pub fn ranks_that_wait_for_each_other_are_told_so(comm: &Comm) -> Outcome {
+    let outcome = builder().build()?.scope_on(comm, |flow| {
+        let data = comm.ranks().map(|rank| flow.declare_on(rank, || 0u8)).collect::<Result<Vec<_>, _>>()?;
+        for at in (flow.rank().0..).take(3) {
+            flow.task((data[at % 3].update(), data[(at + 2) % 3].read())).run(|_| ());
+        }
+        Ok(())
+    });
+    everywhere(
+        comm,
+        outcome,
+        ErrorKind::Diverged,
+        &["none can go on", "rank 0 awaits from rank 2", "rank 2 awaits from rank 1"],
+    );
+    Ok(())
+}
+
+pub fn a_timed_wait_names_the_rank_and_can_be_repeated(comm: &Comm) -> Outcome {
+    Ok(builder().build()?.scope_on(comm, |flow| {
+        let (x, (event, trigger)) = (flow.declare_on(Rank(0), || 1u8)?, Event::new());
+        flow.task(x.update()).after_event(&event).run(|x| *x += 1);
+        let words = [["waiting for an event"; 2], ["awaits from rank 0 datum 0", "but not those of all the others"]]
+            [flow.rank().0];
+        expect(flow.read_timeout(x, BRIEFLY), ErrorKind::TimedOut, &words[..1]);
+        comm.barrier()?;
+        trigger.complete();
+        assert_eq!(*flow.read(x)?, 2);
+
+        let (event, trigger) = Event::new();
+        flow.task(x.update()).after_event(&event).run(|x| *x += 1);
+        // This outlasts several of the chair's rounds. A rank that awaits an event isn't stuck.
+        expect(flow.wait_timeout(60 * BRIEFLY), ErrorKind::TimedOut, &words[1..]);
+        comm.barrier()?;
+        std::thread::spawn(|| (std::thread::sleep(80 * BRIEFLY), trigger.complete()));
+        flow.wait()?;
+        assert_eq!(*flow.read(x)?, 3);
+        Ok(())
+    })?)
+}

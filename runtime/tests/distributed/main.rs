@@ -1,0 +1,128 @@
+//! Flows across ranks. Each case runs on threads, and with the feature `mpi` under MPI too.
+#![cfg(not(loom))]
+
+mod data;
+mod failure;
+#[path = "../harness/mod.rs"]
+#[expect(dead_code, reason = "other tests use the rest")]
+mod harness;
+#[cfg(feature = "mpi")]
+#[path = "../../../comm/tests/launcher/mod.rs"]
+mod launcher;
+mod pressure;
+
+use std::sync::mpsc;
+
+use tasklane::{
+    Builder, Runtime,
+    comm::{BoxError, Comm, Local},
+};
+
+type Outcome = Result<(), BoxError>;
+
+fn builder() -> Builder {
+    Runtime::builder().workers(1).devices("none")
+}
+
+fn on_threads(ranks: usize, case: fn(&Comm) -> Outcome) {
+    let (sender, result) = mpsc::channel();
+    std::thread::spawn(move || sender.send(Local::new(ranks).run(case)));
+    result.recv_timeout(harness::FOR_EVER).unwrap().unwrap();
+}
+
+macro_rules! cases {
+    ($($ranks:literal $module:ident::$case:ident,)*) => {
+        $(#[test] fn $case() { on_threads($ranks, $module::$case); })*
+
+        #[cfg(feature = "mpi")]
+        #[test]
+        fn every_case_holds_under_mpi() {
+            use launcher::Network::{Remote, SharedMemory};
+            launcher::on(&[(3, SharedMemory), (3, Remote)], |ranks| {
+                let job = tasklane::comm::Mpi::new().run(|world| {
+                    assert_eq!(world.size(), ranks);
+                    $(if let Some(comm) = world.split((world.rank().0 < $ranks).then_some(0), 0)? {
+                        eprintln!("{:.3?} {}", world.now(), stringify!($case));
+                        $module::$case(&comm)?;
+                    })*
+                    Ok(())
+                });
+                job.unwrap();
+            });
+        }
+    };
+}
+
+cases! {
+    3 data::tasks_run_where_their_data_are_and_only_owners_allocate,
+    3 data::a_version_goes_to_a_rank_once,
+    2 data::copies_are_evicted_alike_at_both_ends,
+    3 data::a_task_writes_data_of_several_owners,
+    2 data::packed_values_travel_and_are_reduced,
+    3 data::reductions_have_the_same_bits_on_any_number_of_ranks,
+    3 data::data_change_hands_and_borrowed_ones_come_back,
+    3 data::ranks_may_leave_out_tasks_and_outnumber_tiles,
+    3 data::two_flows_run_on_overlapping_communicators,
+    3 failure::a_failure_is_the_same_on_every_rank_and_the_flow_goes_on,
+    2 failure::a_program_that_ends_early_ends_the_flow_everywhere,
+    2 failure::mistakes_are_errors_on_every_rank,
+    2 failure::tasks_in_another_order_are_located,
+    3 failure::ranks_that_wait_for_each_other_are_told_so,
+    2 failure::a_timed_wait_names_the_rank_and_can_be_repeated,
+    3 pressure::each_rank_is_late_in_turn,
+    2 pressure::a_late_receiver_holds_back_300_000_transfers,
+    2 pressure::tags_are_reused_while_an_early_transfer_is_pending,
+    2 pressure::messages_move_during_a_long_task,
+}
+
+#[test]
+fn the_ranks_of_a_node_divide_its_cores() {
+    let cores = std::thread::available_parallelism().unwrap().get();
+    let workers =
+        |job: Local| job.run(|comm| Ok(Runtime::builder().devices("none").build_on(comm)?.workers())).unwrap();
+    assert_eq!(workers(Local::new(2)).iter().sum::<usize>(), cores.max(2));
+    assert_eq!(workers(Local::new(2).ranks_per_node(1)), [cores; 2]);
+}
+
+#[test]
+fn a_rank_that_fails_outside_the_flow_ends_it_on_the_others() {
+    let (sender, seen) = mpsc::channel();
+    let job = Local::new(3).run(move |world| {
+        let Some(comm) = world.split((world.rank().0 < 2).then_some(0), 0)? else {
+            world.barrier()?;
+            return Err("no input".into());
+        };
+        let (never, _trigger) = tasklane::Event::new();
+        let outcome = builder().build()?.scope_on(&comm, |flow| {
+            let large = flow.declare_slice_on(tasklane::comm::Rank(0), 100_000, |_| 0u8)?;
+            flow.task(large.update()).after_event(&never).run(|_| ());
+            flow.fetch(large, None)?;
+            world.barrier().or(Ok(()))
+        });
+        Ok(sender.send(outcome.unwrap_err().to_string())?)
+    });
+    assert!(job.is_err());
+    assert_eq!(seen.iter().filter(|error| error.contains("rank 2 failed: no input")).count(), 2);
+}
+
+#[cfg(feature = "mpi")]
+#[test]
+fn a_killed_rank_ends_the_job_under_mpi() {
+    if launcher::expected_ranks().is_none() {
+        let output = launcher::launch(2, launcher::Network::SharedMemory, 60);
+        let text = launcher::text(&output);
+        return assert!(!matches!(output.status.code(), Some(0 | 124)) && text.contains("dying among 2"), "{text}");
+    }
+    let job = tasklane::comm::Mpi::new().run(|comm| {
+        Ok(builder().build()?.scope_on(comm, |flow| {
+            let (x, ranks) = (flow.declare_on(tasklane::comm::Rank(1), || 0u8)?, flow.ranks());
+            flow.task(x.update()).run(move |_| {
+                eprintln!("dying among {ranks}");
+                // SAFETY: the call has no preconditions.
+                unsafe { libc::raise(libc::SIGKILL) };
+            });
+            flow.read(x).map(drop)
+        })?)
+    });
+    unreachable!("{job:?}");
+}

@@ -1,0 +1,106 @@
+use std::{
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    thread,
+    time::Duration,
+};
+
+use tasklane::{
+    Event,
+    comm::{Comm, NodeGroup, Rank},
+};
+
+use crate::{Outcome, builder, harness::eventually};
+
+pub fn each_rank_is_late_in_turn(comm: &Comm) -> Outcome {
+    let runtime = builder().window(16).build()?;
+    for late in comm.ranks() {
+        runtime.scope_on(comm, |flow| {
+            let cells = comm
+                .ranks()
+                .map(|rank| flow.declare_slice_on(rank, 1 + 2000 * rank.0, |_| 1u64))
+                .collect::<Result<Vec<_>, _>>()?;
+            let (mut expected, delay) = ([1u64; 3], Duration::from_millis(if flow.rank() == late { 250 } else { 0 }));
+            for step in 0..300 {
+                // Long enough for the others to suspect a deadlock, first in the program and then in a task.
+                thread::sleep(delay * u32::from(step == 0));
+                let (to, from) = (step % 3, (step + 1) % 3);
+                flow.task((cells[to].update(), cells[from].read())).run(move |(to, from)| {
+                    thread::sleep(delay * u32::from(step / 3 == 50));
+                    to[0] = to[0].wrapping_mul(31) ^ from[0];
+                });
+                expected[to] = expected[to].wrapping_mul(31) ^ expected[from];
+            }
+            cells
+                .iter()
+                .zip(expected)
+                .try_for_each(|(&cell, expected)| flow.read(cell).map(|cell| assert_eq!(cell[0], expected)))
+        })?;
+    }
+    Ok(())
+}
+
+pub fn a_late_receiver_holds_back_300_000_transfers(comm: &Comm) -> Outcome {
+    const COUNT: u64 = 300_000;
+    Ok(builder().build()?.scope_on(comm, |flow| {
+        let (x, sum) = (flow.declare_on(Rank(0), || 0u64)?, flow.declare_on(Rank(1), || 0u64)?);
+        if flow.rank() == Rank(1) {
+            thread::sleep(Duration::from_millis(300));
+            assert!(comm.try_probe(Rank(0), 0)?.is_none(), "the sender wasn't held back");
+        }
+        for step in 0..COUNT {
+            flow.task(x.update()).run(|x| *x += 1);
+            flow.task((sum.update(), x.read())).run(|(sum, x)| *sum += x);
+            if step == 2000 && flow.rank() == Rank(0) {
+                comm.send(Rank(1), 0, &[0u8])?;
+            } else if step == 5000 && flow.rank() == Rank(1) {
+                comm.receive(Rank(0), 0, &mut [0u8])?;
+            }
+        }
+        assert_eq!(*flow.read(sum)?, COUNT * (COUNT + 1) / 2);
+        Ok(())
+    })?)
+}
+
+pub fn tags_are_reused_while_an_early_transfer_is_pending(comm: &Comm) -> Outcome {
+    const COUNT: u64 = 100_000;
+    Ok(builder().build()?.scope_on(comm, |flow| {
+        // Each is just large enough for a tag of its own.
+        let declare = |owner| flow.declare_slice_on(Rank(owner), 1025, |_| 0u64);
+        let (early, sum, (event, trigger)) = (declare(0)?, declare(1)?, Event::new());
+        let lanes = (0..32).map(|_| declare(0)).collect::<Result<Vec<_>, _>>()?;
+        // The second version is on offer, and can't be taken until the first has been read.
+        flow.task(early.read()).on_rank(Rank(1)).after_event(&event).run(|early| assert_eq!(early[0], 0));
+        flow.task(early.update()).run(|early| early[0] = 7);
+        flow.fetch(early, Rank(1))?;
+        for (step, lane) in (0..COUNT).zip(lanes.iter().cycle()) {
+            flow.task(lane.update()).run(move |lane| lane[1024] = step);
+            flow.task((sum.update(), lane.read())).run(|(sum, lane)| sum[0] += lane[1024]);
+        }
+        assert_eq!(flow.read(sum)?[0], COUNT * (COUNT - 1) / 2);
+        trigger.complete();
+        assert_eq!(flow.read(early)?[0], 7);
+        Ok(())
+    })?)
+}
+
+/// Rank 0's one worker is in a task, and its submitter makes no call, until rank 1 has had a large datum from it.
+pub fn messages_move_during_a_long_task(comm: &Comm) -> Outcome {
+    let group = NodeGroup::new(comm, 64)?;
+    let word = group.alloc::<u64>(1)?;
+    // SAFETY: it is only used atomically, and the buffer outlives the flow.
+    let Some(has_come) = word
+        .peer(Rank(0))
+        .map(|word| unsafe { word.cast::<AtomicU64>().as_ref() })
+        .filter(|_| group.nodes().count() == 1)
+    else {
+        return Ok(());
+    };
+    Ok(builder().build()?.scope_on(comm, |flow| {
+        let (x, wait) =
+            (flow.declare_slice_on(Rank(0), 1 << 22, |_| 3u8)?, || eventually(|| has_come.load(Relaxed) == 3));
+        flow.fetch(x, Rank(1))?;
+        flow.task(x.read()).run(move |_| wait());
+        flow.read_on(Rank(1), x)?.map_or_else(wait, |x| has_come.store(x[9].into(), Relaxed));
+        Ok(())
+    })?)
+}

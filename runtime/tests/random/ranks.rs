@@ -1,0 +1,98 @@
+//! The same programs, with their data dealt out to ranks.
+
+use fastrand::Rng;
+use tasklane::{
+    Builder, MatrixBuf, Runtime,
+    comm::{BoxError, Comm, Local, Rank},
+};
+
+use crate::{
+    parallel,
+    program::{Program, Recipe},
+    rig::{Rig, mock::Mock},
+    seeds, sequential,
+};
+
+fn check(runtime: &Runtime, comm: &Comm, seed: u64) -> Result<(), BoxError> {
+    let (mut rng, failures) = (Rng::with_seed(seed), seed % 4 == 3);
+    // Some data are large enough for messages of their own, but not for a device's small memory.
+    let scale = if seed % 4 == 1 { 12 } else { 1 };
+    let shapes: Vec<_> = (0..rng.usize(1..8)).map(|_| (rng.usize(..9 * scale), rng.usize(1..5 * scale))).collect();
+    let owners: Vec<_> = shapes.iter().map(|_| Rank(rng.u32(..) as usize % comm.size())).collect();
+    let program = Program::generate(&mut rng, &shapes, Recipe { steps: 200, depth: 1, failures });
+    let fill = |&(rows, columns): &(usize, usize)| MatrixBuf::from_fn(rows, columns, |_, _| rng.u64(..)).unwrap();
+    let mut expected: Vec<_> = shapes.iter().map(fill).collect();
+    let mut actual = expected.clone();
+
+    let (meaning, _) = sequential::run(&program, &mut expected);
+    let mut outcome = parallel::run_on::<Mock>(
+        runtime,
+        Some((comm, &owners)),
+        &program,
+        actual.iter_mut().map(|root| &mut **root).collect(),
+    );
+    let mut ran: Vec<_> = outcome.ran.iter().map(|&ran| u8::from(ran)).collect();
+    comm.all_reduce(&mut ran, u8::max)?;
+    outcome.ran = ran.into_iter().map(|ran| ran > 0).collect();
+    let context = format!("seed {seed} on {comm:?} and {runtime:?}");
+    if meaning.first_failure.is_some() {
+        assert_eq!(outcome.first_failure, meaning.first_failure, "{context}");
+        assert!(
+            comm.all_gather(&[[outcome.failures, outcome.skipped]])?
+                .iter()
+                .all(|counts| *counts == [outcome.failures, outcome.skipped])
+        );
+        return Ok(());
+    }
+    assert_eq!(outcome, meaning, "{context}");
+    for ((actual, expected), owner) in actual.into_iter().zip(expected).zip(owners) {
+        assert!(owner != comm.rank() || actual.into_vec() == expected.into_vec(), "{context}");
+    }
+    Ok(())
+}
+
+fn builders() -> [Builder; 3] {
+    let builder = Runtime::builder().devices("none");
+    [
+        builder.clone().workers(1),
+        builder.clone().workers(2).window(5).copy_memory(0),
+        builder.workers(2).helping(false).copy_memory(300),
+    ]
+}
+
+fn check_many(comm: &Comm) -> Result<(), BoxError> {
+    for (case, builder) in (0..).zip(builders()) {
+        let (runtime, first) = (builder.build()?, (3 * comm.size() as u64 + case) * seeds());
+        (first..first + seeds() / 5).try_for_each(|seed| check(&runtime, comm, seed))?;
+    }
+    Ok(())
+}
+
+#[test]
+fn random_programs_give_the_sequential_result_on_1_to_5_ranks() {
+    (1..=5).for_each(|ranks| drop(Local::new(ranks).run(check_many).unwrap()));
+}
+
+#[test]
+fn data_on_devices_reach_other_ranks() {
+    let job = Local::new(2).run(|comm| {
+        let builder = Runtime::builder().workers(1).policy(tasklane::policy::Builtin::Shuffle { seed: 1 });
+        let runtime = Mock::pair().into_iter().fold(builder, Builder::device).build()?;
+        (0..seeds() / 5).try_for_each(|seed| check(&runtime, comm, seed))?;
+        Ok(runtime.devices().iter().all(|device| device.downloads.copies > 0))
+    });
+    assert_eq!(job.unwrap(), [true; 2]);
+}
+
+#[cfg(feature = "mpi")]
+#[test]
+fn random_programs_give_the_sequential_result_under_mpi() {
+    use crate::launcher::{Network::*, on};
+    on(&[(2, SharedMemory), (3, SharedMemory), (3, Remote)], |ranks| {
+        let job = tasklane::comm::Mpi::new().run(|comm| {
+            assert_eq!(comm.size(), ranks);
+            check_many(comm)
+        });
+        job.unwrap();
+    });
+}
