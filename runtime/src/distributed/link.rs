@@ -44,8 +44,8 @@ pub(crate) const VIGIL: Duration = Duration::from_millis(1);
 pub(crate) const URGENT: i32 = 1 << 30;
 /// A batch is sent when it has this many bytes, without waiting for more.
 const BATCH: usize = 32 << 10;
-/// A look for messages costs about a tenth of a microsecond, so between short tasks it is taken this seldom.
-const PERIOD_NANOS: u64 = 2_000;
+/// A look for messages costs a few tenths of a microsecond, so a worker that has tasks takes one this seldom.
+const PERIOD_NANOS: u64 = 8_000;
 /// So that a pump ends, however fast the batches come.
 const BATCHES_AT_ONCE: usize = 16;
 

@@ -21,7 +21,7 @@ use crate::{
     error::Label,
     task::{
         block::{Job, Plan},
-        links::flag::Flags,
+        links::flag::{self, Flags},
         slab::Draft,
     },
 };
@@ -216,6 +216,9 @@ impl<'f, 's, A: Access<'s>> TaskBuilder<'f, 's, A> {
         });
         match (admitted, grant) {
             (Ok((flags, vetted)), Some(grant)) => {
+                if flags & flag::DECLARED != 0 {
+                    graph.note_made();
+                }
                 let job = make(grant, vetted);
                 // SAFETY: the job lives for `'s`, which the flow's end is within, and its accesses are in `uses`, each
                 // with its rights, so the histories give every earlier task that conflicts. It has been admitted.

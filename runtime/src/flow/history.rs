@@ -88,6 +88,10 @@ impl History {
         self.flags() & flag::ROAMS != 0
     }
 
+    pub(super) fn note_made(&mut self) {
+        self.flags &= !(flag::DECLARED as u16);
+    }
+
     pub(crate) fn let_roam(&mut self) {
         self.flags |= flag::ROAMS as u16;
     }
@@ -248,6 +252,16 @@ impl Graph {
         if writes && !history.readers.is_empty() {
             // Its readers came before what it has just inherited, so they no longer stand for the writer.
             history.readers.push(history.writer);
+        }
+    }
+
+    /// Spares later tasks the care that a declared datum needs, once it has been made.
+    #[inline(never)]
+    pub(super) fn note_made(&mut self) {
+        for &(id, _) in &self.uses {
+            if self.data[id].flags() & flag::DECLARED != 0 && self.data.record(id).is_made() {
+                self.data[id].note_made();
+            }
         }
     }
 
