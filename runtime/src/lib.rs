@@ -93,4 +93,5 @@ pub use tasklane_shm as shm;
 #[doc = concat!(include_str!("../../README.md"), include_str!("../../docs/guide.md"))]
 #[doc = concat!(include_str!("../../docs/contexts.md"), include_str!("../../docs/devices.md"))]
 #[doc = concat!(include_str!("../../docs/shm.md"), include_str!("../../docs/comm.md"))]
+#[doc = include_str!("../../docs/distributed.md")]
 struct Manual;
