@@ -9,6 +9,21 @@ use crate::{
     flow::binder::Binder,
 };
 
+pub trait Visit: FnMut(&mut Key, AccessMode, Option<&dyn Reducer>) {}
+
+impl<F: FnMut(&mut Key, AccessMode, Option<&dyn Reducer>)> Visit for F {}
+
+/// Users can call a hidden method through the `Access` bound, but can't make one of these, and so can't swap keys.
+#[expect(missing_debug_implementations, reason = "users never see one")]
+pub struct Visitor<F>(pub(crate) F);
+
+impl<F: FnMut(&mut Key, AccessMode, Option<&dyn Reducer>)> Visitor<F> {
+    #[inline(always)]
+    pub(crate) fn new(visit: F) -> Self {
+        Self(visit)
+    }
+}
+
 pub trait Bind<'s>: for<'a> View<'a> + Sized {
     /// What the task carries.
     #[doc(hidden)]
@@ -20,7 +35,7 @@ pub trait Bind<'s>: for<'a> View<'a> + Sized {
 
     /// Visits the handles whose data it reads or writes. A key may be replaced by that of a datum of the same type.
     #[doc(hidden)]
-    fn visit(&mut self, visit: &mut impl FnMut(&mut Key, AccessMode, Option<&dyn Reducer>));
+    fn visit(&mut self, visitor: &mut Visitor<impl Visit>);
 
     /// # Safety
     ///

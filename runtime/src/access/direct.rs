@@ -6,15 +6,11 @@ use tasklane_core::{AccessMode, WorkerId};
 
 use super::{
     View,
-    bind::{Bind, Grant},
-    reducer::Reducer,
+    bind::{Bind, Grant, Visit, Visitor},
 };
 use crate::{
     Datum, Error, Handle, ReadOnly,
-    data::{
-        handle::Key,
-        record::{Record, RecordRef},
-    },
+    data::record::{Record, RecordRef},
     flow::binder::Binder,
 };
 
@@ -68,8 +64,8 @@ impl<'s, D: Datum + ?Sized> Bind<'s> for Read<'s, D> {
     }
 
     #[inline(always)]
-    fn visit(&mut self, visit: &mut impl FnMut(&mut Key, AccessMode, Option<&dyn Reducer>)) {
-        visit(&mut self.0.key, AccessMode::Read, None);
+    fn visit(&mut self, visitor: &mut Visitor<impl Visit>) {
+        (visitor.0)(&mut self.0.key, AccessMode::Read, None);
     }
 
     #[inline]
@@ -107,8 +103,8 @@ impl<'s, D: Datum + ?Sized> Bind<'s> for Exclusive<'s, D> {
     }
 
     #[inline(always)]
-    fn visit(&mut self, visit: &mut impl FnMut(&mut Key, AccessMode, Option<&dyn Reducer>)) {
-        visit(&mut self.0.key, self.1, None);
+    fn visit(&mut self, visitor: &mut Visitor<impl Visit>) {
+        (visitor.0)(&mut self.0.key, self.1, None);
     }
 
     #[inline]

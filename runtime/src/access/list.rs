@@ -2,10 +2,12 @@
 
 use std::ops::{Deref, DerefMut};
 
-use tasklane_core::AccessMode;
-
-use super::{View, bind::Bind, few::Few, reducer::Reducer};
-use crate::{data::handle::Key, flow::binder::Binder};
+use super::{
+    View,
+    bind::{Bind, Visit, Visitor},
+    few::Few,
+};
+use crate::flow::binder::Binder;
 
 /// Any number of accesses of one type. Unlike a `Vec`, which also works, a short list allocates nothing.
 ///
@@ -99,8 +101,8 @@ macro_rules! list {
             }
 
             #[inline(always)]
-            fn visit(&mut $this, visit: &mut impl FnMut(&mut Key, AccessMode, Option<&dyn Reducer>)) {
-                $accesses.iter_mut().for_each(|access| access.visit(visit));
+            fn visit(&mut $this, visitor: &mut Visitor<impl Visit>) {
+                $accesses.iter_mut().for_each(|access| access.visit(visitor));
             }
 
             #[inline]

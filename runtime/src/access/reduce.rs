@@ -18,17 +18,13 @@ use tasklane_core::{AccessMode, WorkerId};
 
 use super::{
     View,
-    bind::{Bind, Grant},
+    bind::{Bind, Grant, Visit, Visitor},
     device::{Need, Operand},
-    reducer::Reducer,
 };
 use crate::{
     Datum, Error, Handle, Matrix, MatrixBuf,
     coherence::directory::{OwnDirectory, Site},
-    data::{
-        handle::Key,
-        record::{Record, RecordRef, Rectangle},
-    },
+    data::record::{Record, RecordRef, Rectangle},
     error::contain,
     flow::{binder::Binder, history::Merge},
     per_worker::Stash,
@@ -256,8 +252,8 @@ impl<'s, D: Datum + ?Sized> Bind<'s> for Reduce<'_, 's, D> {
     }
 
     #[inline(always)]
-    fn visit(&mut self, visit: &mut impl FnMut(&mut Key, AccessMode, Option<&dyn Reducer>)) {
-        visit(&mut self.0.key, AccessMode::Reduce, Some(self.1));
+    fn visit(&mut self, visitor: &mut Visitor<impl Visit>) {
+        (visitor.0)(&mut self.0.key, AccessMode::Reduce, Some(self.1));
     }
 
     unsafe fn view<'a>(grant: &'a mut Self::Grant) -> &'a mut D

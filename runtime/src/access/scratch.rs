@@ -6,16 +6,10 @@ use tasklane_core::{AccessMode, WorkerId};
 
 use super::{
     View,
-    bind::{Bind, Grant},
+    bind::{Bind, Grant, Visit, Visitor},
     device::{Need, Operand},
-    reducer::Reducer,
 };
-use crate::{
-    Datum, Error, Handle, MatrixBuf, ReadOnly,
-    data::{handle::Key, record::Record},
-    flow::binder::Binder,
-    per_worker::Stash,
-};
+use crate::{Datum, Error, Handle, MatrixBuf, ReadOnly, data::record::Record, flow::binder::Binder, per_worker::Stash};
 
 /// The access that [`Handle::scratch`] makes.
 #[must_use = "an access does nothing until it is given to a task"]
@@ -62,7 +56,7 @@ impl<'s, D: Datum<Element: Default> + ?Sized> Bind<'s> for Scratch<'s, D> {
     }
 
     #[inline(always)]
-    fn visit(&mut self, _visit: &mut impl FnMut(&mut Key, AccessMode, Option<&dyn Reducer>)) {}
+    fn visit(&mut self, _visitor: &mut Visitor<impl Visit>) {}
 
     unsafe fn view<'a>(grant: &'a mut Self::Grant) -> &'a mut D
     where

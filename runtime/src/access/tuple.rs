@@ -4,14 +4,9 @@ use tasklane_core::{AccessMode, WorkerId};
 
 use super::{
     View,
-    bind::{Bind, Grant},
-    reducer::Reducer,
+    bind::{Bind, Grant, Visit, Visitor},
 };
-use crate::{
-    Error,
-    data::{handle::Key, record::Record},
-    flow::binder::Binder,
-};
+use crate::{Error, data::record::Record, flow::binder::Binder};
 
 macro_rules! tuple {
     ($($A:ident $index:tt),*) => {
@@ -30,8 +25,8 @@ macro_rules! tuple {
             }
 
             #[inline(always)]
-            fn visit(&mut self, visit: &mut impl FnMut(&mut Key, AccessMode, Option<&dyn Reducer>)) {
-                $(self.$index.visit(visit);)*
+            fn visit(&mut self, visitor: &mut Visitor<impl Visit>) {
+                $(self.$index.visit(visitor);)*
             }
 
             #[inline]
@@ -101,8 +96,8 @@ impl<'s, A: Bind<'s>, const N: usize> Bind<'s> for [A; N] {
     }
 
     #[inline(always)]
-    fn visit(&mut self, visit: &mut impl FnMut(&mut Key, AccessMode, Option<&dyn Reducer>)) {
-        self.iter_mut().for_each(|access| access.visit(visit));
+    fn visit(&mut self, visitor: &mut Visitor<impl Visit>) {
+        self.iter_mut().for_each(|access| access.visit(visitor));
     }
 
     #[inline]
@@ -128,8 +123,8 @@ impl<'s, A: Bind<'s>> Bind<'s> for Option<A> {
     }
 
     #[inline(always)]
-    fn visit(&mut self, visit: &mut impl FnMut(&mut Key, AccessMode, Option<&dyn Reducer>)) {
-        self.iter_mut().for_each(|access| access.visit(visit));
+    fn visit(&mut self, visitor: &mut Visitor<impl Visit>) {
+        self.iter_mut().for_each(|access| access.visit(visitor));
     }
 
     #[inline]

@@ -93,6 +93,8 @@ struct Answer {
     counts: [u64; 2],
     /// Changes when the rank submits or finishes a task.
     mark: [u64; 2],
+    /// Some of its tasks await an event.
+    is_gated: bool,
     awaited: String,
 }
 
@@ -100,8 +102,13 @@ struct Answer {
 enum Note {
     Abort(Fault),
     Report(Report),
-    Verdict { is_last: bool, fault: Option<Fault> },
+    Verdict {
+        is_last: bool,
+        fault: Option<Fault>,
+    },
     Question,
+    /// Nothing can move until an event, so a submitter that is waiting for room may go on: it could be the one to bring that about.
+    Grace,
     Answer(Answer),
 }
 
@@ -115,6 +122,7 @@ pub(super) struct Council {
     /// Whether it was the last, and what it says.
     verdict: Option<(bool, Option<Fault>)>,
     is_asked: bool,
+    has_grace: bool,
     /// The rest is the chair's.
     reports: Vec<Option<Report>>,
     /// The answers so far, while a round is open.
@@ -126,7 +134,15 @@ pub(super) struct Council {
 impl Council {
     pub(super) fn new(comm: &Comm) -> Self {
         let reports = vec![None; if comm.rank() == CHAIR { comm.size() } else { 0 }];
-        Self { verdict: None, is_asked: false, reports, round: None, last_round: Vec::new(), last_asked: now() }
+        Self {
+            verdict: None,
+            is_asked: false,
+            has_grace: false,
+            reports,
+            round: None,
+            last_round: Vec::new(),
+            last_asked: now(),
+        }
     }
 }
 
@@ -144,14 +160,19 @@ impl Link {
         }
     }
 
+    /// Whether the submitter has been told, since it last asked, that it may go past its bound.
+    pub(crate) fn take_grace(&self, flow: &Shared) -> bool {
+        std::mem::take(&mut self.lock(flow).engine.council.has_grace)
+    }
+
     /// What this rank is waiting for from another, as the end of a sentence.
     pub(crate) fn awaited(&self, flow: &Shared) -> Option<String> {
         self.lock(flow).awaited()
     }
 
     /// For a submitter that has been in a wait with no time limit since `start`. `mark` is none unless all its tasks are
-    /// waiting for other ranks.
-    pub(crate) fn watch(&self, flow: &Shared, start: Instant, mark: impl FnOnce() -> Option<[u64; 2]>) {
+    /// waiting for other ranks or for events, and comes with whether any does the latter.
+    pub(crate) fn watch(&self, flow: &Shared, start: Instant, mark: impl FnOnce() -> Option<([u64; 2], bool)>) {
         let mut turn = self.lock(flow);
         let (is_chair, council) = (turn.engine.comm.rank() == CHAIR, &turn.engine.council);
         let would_ask = is_chair && council.round.is_none() && now() - start.max(council.last_asked) >= PATIENCE;
@@ -162,9 +183,9 @@ impl Link {
         {
             return;
         }
-        let Some(mark) = mark() else { return };
+        let Some((mark, is_gated)) = mark() else { return };
         let awaited = turn.awaited().unwrap_or("has finished its tasks, and is in a wait or at the flow's end".into());
-        let answer = Answer { counts: turn.engine.counts, mark, awaited };
+        let answer = Answer { counts: turn.engine.counts, mark, is_gated, awaited };
         if would_ask {
             turn.engine.council.round = Some(vec![None; turn.engine.comm.size()]);
             turn.tell_all(&Note::Question);
@@ -212,6 +233,7 @@ impl Turn<'_> {
         match note {
             Note::Abort(fault) => self.abort(fault.into_error()),
             Note::Verdict { is_last, fault } => council.verdict = Some((is_last, fault)),
+            Note::Grace => council.has_grace = true,
             Note::Question => council.is_asked = true,
             Note::Report(report) => {
                 council.reports[from.0] = Some(report);
@@ -251,7 +273,8 @@ impl Turn<'_> {
     fn weigh(&mut self, answers: Vec<Answer>) {
         let [sent, received] = [0, 1].map(|way| answers.iter().map(|answer| answer.counts[way]).sum::<u64>());
         let council = &mut self.engine.council;
-        if sent == received && answers == council.last_round {
+        let is_stuck = sent == received && answers == council.last_round;
+        if is_stuck && !answers.iter().any(|answer| answer.is_gated) {
             let mut waits: Vec<_> = answers.iter().enumerate().collect();
             waits.sort_by_key(|(_, answer)| !answer.awaited.starts_with("awaits"));
             let waits: Vec<_> =
@@ -259,6 +282,9 @@ impl Turn<'_> {
             return self.abort(diverged(format!("none can go on, since {}", waits.join(", and "))));
         }
         (council.last_round, council.last_asked) = (answers, now());
+        if is_stuck {
+            self.tell_all(&Note::Grace);
+        }
     }
 }
 

@@ -10,7 +10,7 @@ use tasklane_comm::{Buffer, BufferMut};
 
 use crate::{platform::Mutex, task::ready::Hold};
 
-/// The kinds of entry. The first three are transfers.
+/// The kinds of entry. The first four are transfers.
 pub(crate) mod kind {
     /// The datum follows.
     pub(crate) const INLINE: u32 = 0;
@@ -18,12 +18,14 @@ pub(crate) mod kind {
     pub(crate) const POISON: u32 = 1;
     /// The datum is in a message of its own.
     pub(crate) const OFFER: u32 = 2;
+    /// There is no failure, which is all that was asked.
+    pub(crate) const SOUND: u32 = 3;
     /// That message has been received, so its tag is free.
-    pub(crate) const TAKEN: u32 = 3;
+    pub(crate) const TAKEN: u32 = 4;
     /// Transfers below this number may be sent.
-    pub(crate) const GRANT: u32 = 4;
+    pub(crate) const GRANT: u32 = 5;
     /// A note follows.
-    pub(crate) const NOTE: u32 = 5;
+    pub(crate) const NOTE: u32 = 6;
 }
 
 /// What both ends work out for a transfer, and must agree on.

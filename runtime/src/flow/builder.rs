@@ -11,7 +11,7 @@ use super::{
     event::Event,
     extras::Extras,
     history::{Graph, Rights},
-    ranks::route::{EVERYWHERE, Route},
+    ranks::route::{EVERYWHERE, Route, Sequels},
     shared::Shared,
 };
 use crate::{
@@ -181,10 +181,9 @@ impl<'f, 's, A: Access<'s>> TaskBuilder<'f, 's, A> {
         match submitter.route(&mut self.accesses, &self.label, priority, self.extras.as_deref_mut()) {
             Route::Elsewhere(id) => id,
             Route::Here { rank, is_planned } => {
-                let label = is_planned.then(|| self.label.clone());
+                let _sequels = is_planned.then(|| Sequels { submitter, label: self.label.clone(), priority });
                 // SAFETY: the caller's promise.
                 let id = unsafe { self.submit_here(vet, make) };
-                label.into_iter().for_each(|label| submitter.routed(&label, priority));
                 TaskId { rank, ..id }
             }
         }

@@ -92,7 +92,12 @@ impl<'s> Flow<'s, '_> {
         mode: AccessMode,
         limit: Option<Duration>,
     ) -> Result<Held<'_, D>, Error> {
-        self.hold_here(Handle::<D, P>::new(self.submitter.localise(datum.key, mode, None)?), mode, limit)
+        let here = Handle::<D, P>::new(self.submitter.localise(datum.key, None, limit.is_some())?);
+        let held = self.hold_here(here, mode, limit)?;
+        if mode.writes() {
+            self.submitter.outdate(datum.key);
+        }
+        Ok(held)
     }
 
     pub(super) fn hold_here<D: Datum + ?Sized, P>(

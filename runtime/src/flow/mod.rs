@@ -81,9 +81,11 @@ pub struct Flow<'s, 'env: 's> {
 pub(crate) struct Submitter {
     graph: RefCell<Graph>,
     shared: Arc<Shared>,
-    /// These two are a distributed flow's.
+    /// These three are a distributed flow's.
     atlas: Option<Box<RefCell<Atlas>>>,
     plea: RefCell<Option<Box<Plea>>>,
+    /// How far the program had got when a wait timed out.
+    owed: Cell<Option<(u64, u64)>>,
     shard: Shard,
     spare_extras: Cell<Option<Box<Extras>>>,
     /// Whether any task has named a context or a worker, or may go to a device.
@@ -122,6 +124,7 @@ impl<'s> Flow<'s, '_> {
             shared,
             atlas: atlas.map(|atlas| Box::new(RefCell::new(atlas))),
             plea: RefCell::new(None),
+            owed: Cell::new(None),
             shard: Shard::of_this_thread(),
             spare_extras: Cell::new(None),
             strays: Cell::new(false),

@@ -155,7 +155,7 @@ impl<'s> Flow<'s, '_> {
         let refuse = |kind, fault| Err(Error::new(kind, format!("can't release {}, {fault}", graph.data.describe(id))));
         if graph.data.root(id) != id {
             return refuse(ErrorKind::InvalidArgument, "which is a part; release the whole datum");
-        } else if graph.is_claimed(id) {
+        } else if graph.is_claimed(id) || self.submitter.holds_copy(id) {
             return refuse(ErrorKind::InUse, "which a guard is holding; drop the guard first");
         }
 

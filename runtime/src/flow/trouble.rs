@@ -131,6 +131,13 @@ impl Shared {
         }
     }
 
+    /// The failure that poisoned this very datum or part, and not one that overlaps it.
+    pub(super) fn poison_of(&self, record: &Record) -> Option<Error> {
+        let trouble = (!self.is_calm()).then(|| self.trouble.lock())?;
+        let (_, cause) = trouble.poison.get(&record.root().key())?.get(&record.brood)?.get(&record.key())?;
+        Some(cause.error.clone())
+    }
+
     /// Drops the poison of a datum that is being freed, whose key another may then have.
     pub(super) fn forget(&self, root: &Record) {
         if !self.is_calm() {

@@ -211,6 +211,9 @@ impl Submitter {
                 self.discard();
             } else if for_room && paused {
                 break Ok(());
+            } else if for_room && flow.link.as_ref().is_some_and(|link| link.take_grace(flow)) {
+                self.grace.set(self.graph.borrow().tasks.live());
+                break Ok(());
             } else if for_room && self.may_stall(hope.is_none()) {
                 // A task that wants its turn may be behind one that can't run.
                 if !self.any_runnable(|task, is_obstructed| !is_obstructed && task.flags & flag::WANTS_TURN == 0) {

@@ -180,3 +180,17 @@ pub fn two_flows_run_on_overlapping_communicators(comm: &Comm) -> Outcome {
     });
     Ok(())
 }
+
+pub fn guards_on_copies_act_as_those_on_the_owner(comm: &Comm) -> Outcome {
+    Ok(builder().copy_memory(0).build()?.scope_on(comm, |flow| {
+        let (x, y) = (flow.declare_on(Rank(0), || 1u8)?, flow.declare_on(Rank(0), || 2u8)?);
+        let guard = flow.read(x)?;
+        assert!(flow.release(x).is_err());
+        flow.task(()).try_run(|()| Err("unrelated".into()));
+        assert!(flow.wait().is_err());
+        flow.task(x.read()).on_rank(Rank(1)).run(|x| assert_eq!(*x, 1));
+        let second = flow.read(x)?;
+        assert_eq!((*flow.read(y)?, *guard, *second), (2, 1, 1));
+        Ok(())
+    })?)
+}

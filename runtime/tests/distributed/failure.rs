@@ -1,7 +1,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use tasklane::{
-    BoxError, Error, ErrorKind, Event, Flow, Pack, Split,
+    BoxError, Error, ErrorKind, Event, Flow, Pack, Reduction, Split,
     comm::{Comm, Rank},
 };
 
@@ -172,6 +172,12 @@ pub fn tasks_in_another_order_are_located(comm: &Comm) -> Outcome {
             &["3 on rank 0 (the last: runtime/tests", "2 on rank 1"],
         );
     }
+    let outcome = runtime.scope_on(comm, |flow| {
+        let (x, sum) = (flow.declare_on(Rank(0), || 0)?, Reduction::new(|| 0, |total, part| *total += part));
+        (flow.rank().0..3).for_each(|_| _ = flow.task(x.reduce(&sum)).on_rank(Rank(1)).run(|x| *x += 1));
+        Ok(())
+    });
+    everywhere(comm, outcome, ErrorKind::Diverged, &["datum 0"]);
     let outcome = runtime.scope_on(comm, |flow| flow.declare_on(flow.rank(), || 0u8).map(drop));
     everywhere(comm, outcome, ErrorKind::Diverged, &["registered"]);
     let outcome = runtime.scope_on(comm, |flow| if flow.rank() == Rank(1) { flow.wait() } else { Ok(()) });
@@ -204,6 +210,7 @@ pub fn a_timed_wait_names_the_rank_and_can_be_repeated(comm: &Comm) -> Outcome {
         let words = [["waiting for an event"; 2], ["awaits from rank 0 datum 0", "but not those of all the others"]]
             [flow.rank().0];
         expect(flow.read_timeout(x, BRIEFLY), ErrorKind::TimedOut, &words[..1]);
+        (0..flow.rank().0).for_each(|_| assert!(flow.read_timeout(x, BRIEFLY).is_err()));
         comm.barrier()?;
         trigger.complete();
         assert_eq!(*flow.read(x)?, 2);
@@ -218,4 +225,65 @@ pub fn a_timed_wait_names_the_rank_and_can_be_repeated(comm: &Comm) -> Outcome {
         assert_eq!(*flow.read(x)?, 3);
         Ok(())
     })?)
+}
+
+pub fn a_timed_out_wait_must_be_finished_before_the_flow_goes_on(comm: &Comm) -> Outcome {
+    for goes_on in [false, true] {
+        let outcome = builder().build()?.scope_on(comm, |flow| {
+            let (x, (event, trigger)) = (flow.declare_on(Rank(0), || 1u8)?, Event::new());
+            flow.task(x.update()).after_event(&event).run(|_| ());
+            expect(flow.wait_timeout(BRIEFLY), ErrorKind::TimedOut, &[]);
+            comm.barrier()?;
+            trigger.complete();
+            goes_on.then(|| flow.task(x.read()).on_rank(Rank(1)).run(|_| ()));
+            Ok(())
+        });
+        if goes_on {
+            everywhere(comm, outcome, ErrorKind::InvalidArgument, &["wait again first"]);
+        } else {
+            outcome?;
+        }
+    }
+    Ok(())
+}
+
+pub fn a_datum_that_changes_hands_survives_a_failure(comm: &Comm) -> Outcome {
+    Ok(builder().build()?.scope_on(comm, |flow| {
+        let x = flow.declare_slice_on(Rank(0), 4, |at| at + 1)?;
+        let halves = flow.chunks(x, Split::Parts(2))?;
+        flow.task(halves[0].update()).try_run(|_| Err("spoilt".into()));
+        flow.set_owner(x, Rank(1))?;
+        flow.task(halves[0].update()).run(|_| unreachable!());
+        flow.task(halves[1].update()).run(|half| half[0] += 10);
+        everywhere(comm, flow.wait(), ErrorKind::Failed, &["spoilt", "1 task skipped"]);
+        flow.cancel();
+        flow.set_owner(x, Rank(0))?;
+        everywhere(comm, flow.wait(), ErrorKind::Cancelled, &[]);
+        assert_eq!(*flow.read(x)?, [1, 2, 13, 4]);
+        Ok(())
+    })?)
+}
+
+pub fn a_refused_task_whose_body_panics_on_drop_leaves_no_plan_behind(comm: &Comm) -> Outcome {
+    struct Bomb;
+    impl Drop for Bomb {
+        fn drop(&mut self) {
+            resume_unwind(Box::new(()));
+        }
+    }
+    let mut bytes = [0u8; 16];
+    let outcome = builder().build()?.scope_on(comm, |flow| {
+        let (x, stale) = (flow.declare_on(Rank(0), || [0u8; 16])?, flow.own(0));
+        let (ones, bomb) = (Reduction::ordered(|| [1u8; 16], |total, part| *total = part), Bomb);
+        flow.release(stale)?;
+        let task = flow.task((x.reduce(&ones), stale.read()));
+        assert!(catch_unwind(AssertUnwindSafe(|| task.run(move |_| drop(bomb)))).is_err());
+        flow.release(x)?;
+        let small = flow.data_on(Rank(0), (1, 1), Some(&mut bytes[0]))?;
+        flow.task(small.read()).on_rank(Rank(1)).run(|_| ());
+        Ok(())
+    });
+    everywhere(comm, outcome, ErrorKind::StaleHandle, &[]);
+    assert_eq!(bytes, [0; 16]);
+    Ok(())
 }

@@ -40,7 +40,7 @@ pub fn each_rank_is_late_in_turn(comm: &Comm) -> Outcome {
 }
 
 pub fn a_late_receiver_holds_back_300_000_transfers(comm: &Comm) -> Outcome {
-    const COUNT: u64 = 300_000;
+    const COUNT: u64 = if cfg!(tsan) { 10_000 } else { 300_000 };
     Ok(builder().build()?.scope_on(comm, |flow| {
         let (x, sum) = (flow.declare_on(Rank(0), || 0u64)?, flow.declare_on(Rank(1), || 0u64)?);
         if flow.rank() == Rank(1) {
@@ -62,7 +62,7 @@ pub fn a_late_receiver_holds_back_300_000_transfers(comm: &Comm) -> Outcome {
 }
 
 pub fn tags_are_reused_while_an_early_transfer_is_pending(comm: &Comm) -> Outcome {
-    const COUNT: u64 = 100_000;
+    const COUNT: u64 = if cfg!(tsan) { 3_000 } else { 100_000 };
     Ok(builder().build()?.scope_on(comm, |flow| {
         // Each is just large enough for a tag of its own.
         let declare = |owner| flow.declare_slice_on(Rank(owner), 1025, |_| 0u64);
@@ -101,6 +101,20 @@ pub fn messages_move_during_a_long_task(comm: &Comm) -> Outcome {
         flow.fetch(x, Rank(1))?;
         flow.task(x.read()).run(move |_| wait());
         flow.read_on(Rank(1), x)?.map_or_else(wait, |x| has_come.store(x[9].into(), Relaxed));
+        Ok(())
+    })?)
+}
+
+/// Neither a full window nor a full cache may keep a submitter from the `read` that comes before the event.
+pub fn an_event_on_one_rank_holds_up_only_what_depends_on_it(comm: &Comm) -> Outcome {
+    Ok(builder().window(64).copy_memory(1).build()?.scope_on(comm, |flow| {
+        let declare = |owner| flow.declare_on(Rank(owner), || 1u8);
+        let ([x, other, y, z], (event, trigger)) = ([declare(0)?, declare(0)?, declare(1)?, declare(1)?], Event::new());
+        flow.task(x.update()).after_event(&event).run(|x| *x += 1);
+        (0..100).for_each(|_| _ = flow.task((z.update(), x.read())).run(|(z, x)| *z += x));
+        assert_eq!((*flow.read(y)?, *flow.read(other)?), (1, 1));
+        trigger.complete();
+        assert_eq!(*flow.read(z)?, 201);
         Ok(())
     })?)
 }

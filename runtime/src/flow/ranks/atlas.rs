@@ -51,6 +51,12 @@ pub(crate) struct Atlas {
     /// What is left to do for the task being submitted, once it has been.
     pub(super) sequels: Vec<Sequel>,
     pub(super) task_digest: u64,
+    /// How many steps have been planned.
+    pub(super) steps: u64,
+    /// Some task has waited for an event.
+    pub(super) has_events: bool,
+    /// Copies that are no longer wanted, but that a guard still holds.
+    pub(super) pinned: Vec<NodeId>,
 }
 
 /// A distributed datum or a part of one.
@@ -85,7 +91,7 @@ pub(super) struct Copy {
     pub(super) is_current: bool,
     /// It has been used again since it last came to the front of its ledger.
     pub(super) is_favoured: bool,
-    /// The last task to use it, which it can't be evicted for.
+    /// The last step to use it, which it can't be evicted for.
     pub(super) used_by: u64,
     pub(super) serial: u64,
     /// On the holder.
@@ -132,7 +138,7 @@ pub(super) struct Ledger {
     /// Oldest first, with their serial numbers. Some may be gone.
     pub(super) queue: VecDeque<(NodeId, u64)>,
     pub(super) count: usize,
-    pub(super) bytes: usize,
+    pub(super) bytes: u128,
     pub(super) serials: u64,
 }
 
@@ -156,6 +162,9 @@ impl Atlas {
             cap,
             tasks: 0,
             task_digest: 0,
+            steps: 0,
+            has_events: false,
+            pinned: Vec::new(),
             data: [0; 2],
             reducing,
             sequels,

@@ -49,6 +49,9 @@ impl Runtime {
     /// the rest is sent for it. A failure anywhere is returned everywhere. If `program` itself fails or panics on one rank, the
     /// flow is cancelled on all.
     ///
+    /// A rank may leave a task out if it doesn't run it, owns none of its data, has run no task that it comes after, and has so
+    /// far used none of its data.
+    ///
     /// ```
     /// use tasklane::{Runtime, comm::{Local, Rank}};
     ///
@@ -136,8 +139,9 @@ impl Submitter {
         let (flow, link) = (&*self.shared, self.shared.link());
         link.check()?;
         let (graph, atlas) = (&mut *self.graph.borrow_mut(), &mut *self.atlas().borrow_mut());
+        atlas.steps += 1;
         let digest = mix(0, label.location.line());
-        step(&mut Planner { graph, atlas, flow, link, label, priority, digest }).map_err(|mistake| {
+        step(&mut Planner { graph, atlas, flow, link, label, priority, digest, is_task: false }).map_err(|mistake| {
             link.abort(flow, mistake.clone().in_task(label));
             link.check().err().unwrap_or(mistake)
         })
@@ -158,6 +162,27 @@ impl Submitter {
 
     /// [`drain`](Self::drain), with the other ranks. After a time-out, the next call takes it up again.
     pub(super) fn drain_together(&self, limit: Option<Duration>) -> Result<(), Error> {
+        let progress = || {
+            let atlas = self.atlas().borrow();
+            (atlas.tasks, atlas.report().dealings.iter().map(|dealings| dealings.count).sum::<u64>())
+        };
+        // Some ranks may have reported and some not, so the wait can only be finished as it was begun.
+        if self.owed.take().is_some_and(|then| then != progress()) {
+            let fault = "the flow went on after a wait that timed out; wait again first, until that doesn't";
+            self.shared.link().abort(&self.shared, Error::new(ErrorKind::InvalidArgument, fault));
+            self.shared.link().check()?;
+        }
+        let outcome = self.meet(limit);
+        self.owed.set(
+            outcome
+                .as_ref()
+                .is_err_and(|error| error.kind() == ErrorKind::TimedOut && error.rank().is_none())
+                .then(progress),
+        );
+        outcome
+    }
+
+    fn meet(&self, limit: Option<Duration>) -> Result<(), Error> {
         let (flow, deadline) = (&*self.shared, limit.and_then(after));
         if self.plea.borrow().is_none() {
             self.wind_up(false)?;
@@ -171,7 +196,7 @@ impl Submitter {
 
     fn end_together(&self, fault: Option<Error>) -> Result<(), Error> {
         let (flow, link) = (&*self.shared, self.shared.link());
-        if fault.is_none() && self.plea.borrow().is_some() {
+        if fault.is_none() && self.owed.get().is_some() {
             self.drain_together(None).err().into_iter().for_each(|late| link.abort(flow, late));
         }
         fault.into_iter().for_each(|fault| link.abort(flow, fault));
@@ -251,7 +276,7 @@ impl Submitter {
         link.pump(flow);
         if is_untimed {
             link.watch(flow, start, || {
-                (flow.gates.are_empty() && is_blocked()).then(|| self.graph.borrow().tasks.standstill())?
+                is_blocked().then(|| self.graph.borrow().tasks.standstill())?.zip(Some(!flow.gates.are_empty()))
             });
         }
         let longest = if link.has_helpers() { 20 * VIGIL } else { VIGIL / 4 };

@@ -5,7 +5,10 @@ use std::{mem, sync::Arc};
 
 use tasklane_comm::Rank;
 
-use super::atlas::{Atlas, Copy, Partial, Sequel};
+use super::{
+    atlas::{Atlas, Copy, Partial, Sequel},
+    transfer::Contents,
+};
 use crate::{
     Error,
     access::reducer::Reducer,
@@ -13,6 +16,7 @@ use crate::{
     distributed::link::Link,
     error::Label,
     flow::{history::Graph, shared::Shared},
+    task::slab::Ticket,
 };
 
 pub(super) struct Planner<'a> {
@@ -24,6 +28,7 @@ pub(super) struct Planner<'a> {
     pub(super) label: &'a Label,
     pub(super) priority: i32,
     pub(super) digest: u64,
+    pub(super) is_task: bool,
 }
 
 impl Planner<'_> {
@@ -34,20 +39,28 @@ impl Planner<'_> {
 
     /// Sees that `holder` has the node's present value. Returns where, on that rank.
     pub(super) fn fetch(&mut self, node: NodeId, holder: Rank) -> Result<Option<NodeId>, Error> {
-        let (owner, task) = (self.atlas.place(node).owner, self.atlas.tasks);
+        let (owner, task) = (self.atlas.place(node).owner, self.atlas.steps);
         let Some(peer) = self.other(owner, holder) else { return Ok((holder == self.atlas.me).then_some(node)) };
         let index = match self.atlas.place(node).copies.iter().position(|copy| copy.peer == peer) {
             Some(index) => index,
             None => self.add_copy(node, peer),
         };
         let copy = &mut self.atlas.place(node).copies[index];
-        copy.is_favoured = mem::replace(&mut copy.used_by, task) != task;
-        let (at, was_current) = (copy.node, mem::replace(&mut copy.is_current, true));
-        if was_current {
-            self.atlas.peers[peer.0].note(self.digest, self.label.location);
-        } else {
-            self.transfer(node, (owner, holder), at.unwrap_or(node))?;
+        let (is_again, mut at) = (mem::replace(&mut copy.used_by, task) != task, copy.node);
+        // A submitter may ask many times, after time-outs, so only a task's use of a current copy leaves a trace.
+        copy.is_favoured |= is_again && self.is_task;
+        if mem::replace(&mut copy.is_current, true) {
+            if self.is_task {
+                self.atlas.peers[peer.0].note(self.digest, self.label.location);
+            }
+            return Ok(at);
         }
+        if let Some(held) = at.filter(|&at| self.graph.is_claimed(at)) {
+            self.discard(held);
+            at = Some(self.plant_blank(node));
+            self.atlas.place(node).copies[index].node = at;
+        }
+        self.transfer(node, (owner, holder), at.unwrap_or(node))?;
         Ok(at)
     }
 
@@ -58,9 +71,9 @@ impl Planner<'_> {
         self.atlas.watch(&self.graph.data, node);
         let ledger = &mut self.atlas.peers[peer.0].ledgers[usize::from(is_holder)];
         (ledger.serials, ledger.count, ledger.bytes) =
-            (ledger.serials + 1, ledger.count + 1, ledger.bytes + record.bytes());
+            (ledger.serials + 1, ledger.count + 1, ledger.bytes + record.bytes() as u128);
         ledger.queue.push_back((node, ledger.serials));
-        let (serial, used_by) = (ledger.serials, self.atlas.tasks);
+        let (serial, used_by) = (ledger.serials, self.atlas.steps);
         let at = is_holder.then(|| self.plant_blank(node));
         let copies = &mut self.atlas.place(node).copies;
         copies.push(Copy { peer, is_current: false, is_favoured: false, used_by, serial, node: at });
@@ -70,7 +83,7 @@ impl Planner<'_> {
     /// Evicts the oldest copies, but gives a second chance to those that have been used again. A task's own copies stay, even
     /// if they are over the cap together.
     fn make_room(&mut self, peer: Rank, is_holder: bool, bytes: usize) {
-        let (side, task, cap) = (usize::from(is_holder), self.atlas.tasks, self.atlas.cap);
+        let (side, task, cap) = (usize::from(is_holder), self.atlas.steps, self.atlas.cap);
         let mut queue = mem::take(&mut self.atlas.peers[peer.0].ledgers[side].queue);
         let find = |atlas: &mut Atlas, (node, serial): (NodeId, u64)| {
             let place = atlas.get(node).filter(|place| (place.owner == peer) == is_holder)?;
@@ -80,7 +93,7 @@ impl Planner<'_> {
             queue.retain(|&entry| find(self.atlas, entry).is_some());
         }
         for _ in 0..2 * queue.len() {
-            let is_full = self.atlas.peers[peer.0].ledgers[side].bytes.saturating_add(bytes) > cap;
+            let is_full = self.atlas.peers[peer.0].ledgers[side].bytes + bytes as u128 > cap as u128;
             let Some(entry) = queue.pop_front_if(|_| is_full) else { break };
             let Some(index) = find(self.atlas, entry) else { continue };
             let copy = &mut self.atlas.place(entry.0).copies[index];
@@ -95,12 +108,18 @@ impl Planner<'_> {
         self.atlas.peers[peer.0].ledgers[side].queue = queue;
     }
 
-    fn drop_copy(&mut self, node: NodeId, index: usize) -> Option<crate::task::slab::Ticket> {
+    fn drop_copy(&mut self, node: NodeId, index: usize) -> Option<Ticket> {
         let Copy { peer, node: at, .. } = self.atlas.place(node).copies.remove(index);
         let ledger = &mut self.atlas.peers[peer.0].ledgers[usize::from(at.is_some())];
-        (ledger.count, ledger.bytes) = (ledger.count - 1, ledger.bytes - self.graph.data.record(node).bytes());
-        // One that a guard holds stays until the flow ends.
-        at.filter(|&at| !self.graph.is_claimed(at)).map(|at| self.graph.release(at, self.label.location))
+        (ledger.count, ledger.bytes) = (ledger.count - 1, ledger.bytes - self.graph.data.record(node).bytes() as u128);
+        self.discard(at?)
+    }
+
+    /// Releases a copy, and those that guards held until lately. One that is held now has to wait.
+    fn discard(&mut self, copy: NodeId) -> Option<Ticket> {
+        self.atlas.pinned.push(copy);
+        let free: Vec<_> = self.atlas.pinned.extract_if(.., |&mut copy| !self.graph.is_claimed(copy)).collect();
+        free.into_iter().fold(None, |_, copy| Some(self.graph.release(copy, self.label.location)))
     }
 
     /// Hands in a root's partial results, and drops the copies of it and of its parts.
@@ -116,8 +135,11 @@ impl Planner<'_> {
         let from = self.atlas.place(root).owner;
         if from != to {
             self.recall(root)?;
-            self.transfer(root, (from, to), root)?;
-            self.graph.data.family(root).into_iter().for_each(|member| self.atlas.place(member).owner = to);
+            self.convey(root, (from, to), root, Contents::Bytes)?;
+            for member in self.graph.data.family(root) {
+                self.convey(member, (from, to), member, Contents::Poison)?;
+                self.atlas.place(member).owner = to;
+            }
         }
         Ok(())
     }
@@ -145,6 +167,9 @@ impl Planner<'_> {
     /// owner, so that what is merged, and in what order, doesn't depend on who ran what.
     pub(super) fn accumulator(&mut self, node: NodeId, rank: Rank, reducer: &dyn Reducer) -> Option<NodeId> {
         let (me, owner) = (self.atlas.me, self.atlas.place(node).owner);
+        if let Some(peer) = self.other(rank, owner) {
+            self.atlas.peers[peer.0].note(self.digest, self.label.location);
+        }
         if me != rank && me != owner {
             return None;
         } else if rank == owner && !reducer.is_ordered() {

@@ -174,7 +174,7 @@ impl<'s> Flow<'s, '_> {
     pub fn fetch<D: ?Sized, P>(&self, datum: Handle<'s, D, P>, to: impl Into<Option<Rank>>) -> Result<(), Error> {
         let to = to.into();
         to.into_iter().try_for_each(|to| self.check_rank(to))?;
-        self.submitter.localise(datum.key, AccessMode::Read, to).map(drop)
+        self.submitter.localise(datum.key, to, false).map(drop)
     }
 
     /// [`read`](Self::read) on one rank. The others get none, and don't wait.
@@ -185,7 +185,7 @@ impl<'s> Flow<'s, '_> {
         datum: Handle<'s, D, P>,
     ) -> Result<Option<Held<'_, D>>, Error> {
         self.check_rank(rank)?;
-        let key = self.submitter.localise(datum.key, AccessMode::Read, Some(rank))?;
+        let key = self.submitter.localise(datum.key, Some(rank), false)?;
         (rank == self.rank()).then(|| self.hold_here(Handle::<D, P>::new(key), AccessMode::Read, None)).transpose()
     }
 
@@ -203,7 +203,9 @@ impl<'s> Flow<'s, '_> {
             return Err(Error::new(ErrorKind::InvalidArgument, fault));
         }
         drop(graph);
-        self.submitter.step(datum.key, "set_owner", |planner, root| planner.hand_over(root, owner)).map(drop)
+        self.submitter.step(datum.key, "set_owner", |planner, root| planner.hand_over(root, owner))?;
+        self.submitter.dispatch(self.submitter.graph.borrow_mut());
+        Ok(())
     }
 }
 
@@ -219,28 +221,46 @@ impl Submitter {
         let Some(node) = self.atlas.as_ref().and_then(|atlas| Some(atlas.borrow().find(key)?.0)) else {
             return Ok(None);
         };
-        let outcome = self.plan(&Label { name: Some(name.into()), location: Location::caller() }, 0, |planner| {
-            planner.atlas.tasks += 1;
-            step(planner, node)
-        });
-        self.dispatch(self.graph.borrow_mut());
+        let outcome = self
+            .plan(&Label { name: Some(name.into()), location: Location::caller() }, 0, |planner| step(planner, node));
+        self.flush(&mut self.graph.borrow_mut());
         outcome.map(Some)
     }
 
     /// Brings a datum to one rank or to all, for their submitters. Returns what this one should hold, if it is among them.
     #[track_caller]
-    pub(crate) fn localise(&self, key: Key, mode: AccessMode, to: Option<Rank>) -> Result<Key, Error> {
+    pub(crate) fn localise(&self, key: Key, to: Option<Rank>, is_timed: bool) -> Result<Key, Error> {
         self.graph.borrow().find(key)?;
         let here = self.step(key, "fetch", |planner, node| {
             planner.settle_before(node, None)?;
             let mut holders = to.map_or(0..planner.atlas.peers.len(), |to| to.0..to.0 + 1).map(Rank);
             let here = holders.try_fold(None, |here, holder| planner.fetch(node, holder).map(|at| here.or(at)))?;
-            if mode.writes() {
-                planner.outdate(node);
-            }
             Ok(here.map(|here| planner.graph.data.key(here)))
         });
+        if !is_timed && self.atlas.is_some() {
+            self.dispatch(self.graph.borrow_mut());
+        }
         Ok(here?.flatten().unwrap_or(key))
+    }
+
+    /// Notes that the submitters are changing a datum.
+    pub(crate) fn outdate(&self, key: Key) {
+        _ = self.step(key, "update", |planner, node| {
+            planner.outdate(node);
+            Ok(())
+        });
+    }
+
+    /// Whether a guard holds this rank's copy of the root, or of a part of it.
+    pub(crate) fn holds_copy(&self, root: NodeId) -> bool {
+        let (graph, Some(atlas)) = (self.graph.borrow(), &self.atlas) else { return false };
+        let is_held = |member| {
+            let atlas = &mut *atlas.borrow_mut();
+            atlas.get(member).is_some_and(|place| {
+                place.copies.iter().filter_map(|copy| copy.node).any(|copy| graph.is_claimed(copy))
+            })
+        };
+        !graph.claims.is_empty() && graph.data.family(root).into_iter().any(is_held)
     }
 
     /// Comes before a root's release.

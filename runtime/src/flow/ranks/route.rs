@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, TaskId,
-    access::{Access, reducer::Reducer},
+    access::{Access, bind::Visitor, reducer::Reducer},
     data::{handle::Key, tree::NodeId},
     error::Label,
     flow::{Submitter, extras::Extras},
@@ -39,7 +39,7 @@ struct Survey {
 }
 
 pub(crate) enum Route {
-    /// The caller submits it, and then calls `routed`.
+    /// The caller submits it, and then drops [`Sequels`] if it was planned for.
     Here {
         rank: u32,
         is_planned: bool,
@@ -60,13 +60,13 @@ impl Submitter {
         let (mut survey, mut atlas) = (Survey::default(), self.atlas().borrow_mut());
         let Atlas { me, tasks, .. } = *atlas;
         atlas.tasks += 1;
-        accesses.visit(&mut |&mut key, mode, reducer| {
+        accesses.visit(&mut Visitor::new(|&mut key, mode, reducer| {
             let Some((_, place)) = atlas.find(key) else { return survey.changes_own |= mode.writes() };
             survey.owners[if reducer.is_some() { 2 } else { usize::from(!mode.writes()) }].get_or_insert(place.owner);
             let is_noted = place.is_watched && (mode.writes() || !atlas.reducing.is_empty());
             survey.is_concerned |= place.owner == me || is_noted;
             survey.needs_plan |= place.owner != me || is_noted || reducer.is_some();
-        });
+        }));
         drop(atlas);
 
         let runner = survey.owners[0].or(survey.owners[1]).or(survey.owners[2]);
@@ -78,7 +78,7 @@ impl Submitter {
                 Route::Here { rank: me.0 as u32, is_planned: false }
             }
             _ => self.route_with_plan(
-                &mut |visit| accesses.visit(&mut |key, mode, reducer| visit(key, mode, reducer)),
+                &mut |visit| accesses.visit(&mut Visitor::new(visit)),
                 &survey,
                 label,
                 priority,
@@ -121,13 +121,22 @@ impl Submitter {
             }
         }
     }
+}
 
-    /// Follows the submission of a task that was planned for.
-    #[inline(never)]
-    pub(crate) fn routed(&self, label: &Label, priority: i32) {
-        if !self.atlas().borrow().sequels.is_empty() {
-            _ = self.plan(label, priority, |planner| planner.resume().conclude());
-            self.flush(&mut self.graph.borrow_mut());
+/// What follows the submission of a task that was planned for. It is done on drop, since the body of a refused task is dropped
+/// on the way, and may panic.
+pub(crate) struct Sequels<'a> {
+    pub(crate) submitter: &'a Submitter,
+    pub(crate) label: Label,
+    pub(crate) priority: i32,
+}
+
+impl Drop for Sequels<'_> {
+    fn drop(&mut self) {
+        let Self { submitter, label, priority } = self;
+        if !submitter.atlas().borrow().sequels.is_empty() {
+            _ = submitter.plan(label, *priority, |planner| planner.resume().conclude());
+            submitter.flush(&mut submitter.graph.borrow_mut());
         }
     }
 }
@@ -164,7 +173,8 @@ impl Planner<'_> {
                 uses.push((node, mode));
             }
         });
-        self.atlas.task_digest = self.digest;
+        (self.atlas.task_digest, self.is_task) = (self.digest, true);
+        self.atlas.has_events |= extras.as_ref().is_some_and(|extras| !extras.events.is_empty());
         if runner == Some(self.atlas.me) {
             self.check_aliasing(&uses)?;
         }

@@ -29,17 +29,27 @@ use crate::{
         block::{Job, Plan},
         links::flag,
         ready::Hold,
-        slab::Slab,
+        slab::{Slab, Ticket},
     },
 };
 
 /// Plain data of more bytes than this are worth a message of their own, and no copy.
 const SMALL: usize = 8 << 10;
 
+/// What goes of a datum. When it changes hands the two go apart, since it must survive a failure, and part of it may be sound.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Contents {
+    /// Its bytes, or else any poison that overlaps it.
+    Value,
+    Bytes,
+    /// Only that of this very node.
+    Poison,
+}
+
 /// What a transfer carries.
 #[derive(Clone, Copy)]
 enum Cargo {
-    Datum(RecordRef, Option<Packing>),
+    Datum(RecordRef, Option<Packing>, Contents),
     /// The news that this task, on the sender, has finished.
     End(u64),
 }
@@ -47,19 +57,31 @@ enum Cargo {
 impl Planner<'_> {
     /// This rank's side of moving a value of the node. `here` is where that lies, or will lie, on this rank.
     pub(super) fn transfer(&mut self, node: NodeId, (from, to): (Rank, Rank), here: NodeId) -> Result<(), Error> {
+        self.convey(node, (from, to), here, Contents::Value)
+    }
+
+    pub(super) fn convey(
+        &mut self,
+        node: NodeId,
+        (from, to): (Rank, Rank),
+        here: NodeId,
+        contents: Contents,
+    ) -> Result<(), Error> {
         let Some(peer) = self.other(from, to) else { return Ok(()) };
         let (id, family, is_sender) = (self.atlas.place(node).id, self.atlas.family(node), peer == to);
         let (packing, datum, origin) = (family.codec.packing, family.number as u32, Some(family.location));
         let (stamp, record) = (self.stamp(peer, is_sender, id, datum), self.graph.data.record(here));
-        let passage = (packing.is_none() && record.bytes() > SMALL).then(Arc::<Mutex<Passage>>::default);
-        let (cargo, wire) = (Cargo::Datum(record, packing), passage.clone().map(Wire::new));
+        let passage = (contents != Contents::Poison && packing.is_none() && record.bytes() > SMALL)
+            .then(Arc::<Mutex<Passage>>::default);
+        let (cargo, wire) = (Cargo::Datum(record, packing, contents), passage.clone().map(Wire::new));
         let uses = [(here, if is_sender { AccessMode::Read } else { AccessMode::Write })];
 
         let (_, hold) = if is_sender {
             let is_held = passage.is_some() || stamp.number >= self.atlas.peers[peer.0].granted;
             self.launch(&uses, is_held, |_| (), Sending { to, stamp, cargo, wire })?
         } else {
-            let eviction = self.atlas.peers[peer.0].eviction;
+            // An evicted copy's readers may be waiting for an event, which may be waiting for this.
+            let eviction = if self.atlas.has_events { Ticket::NONE } else { self.atlas.peers[peer.0].eviction };
             self.launch(
                 &uses,
                 true,
@@ -195,18 +217,22 @@ impl Job for Sending {
             Cargo::End(task) if flow.has_lost(task) || flow.is_cancelled() => {
                 poison(&Error::new(ErrorKind::Skipped, "a task failed"));
             }
-            Cargo::End(_) => link.send(flow, to, stamp, kind::INLINE, 0, |_| ()),
-            Cargo::Datum(record, packing) => match flow.vouch_for(&record) {
-                Err(cause) => poison(&cause),
+            Cargo::End(_) => link.send(flow, to, stamp, kind::SOUND, 0, |_| ()),
+            Cargo::Datum(record, _, Contents::Poison) => match flow.poison_of(&record) {
+                Some(cause) => poison(&cause),
+                None => link.send(flow, to, stamp, kind::SOUND, 0, |_| ()),
+            },
+            Cargo::Datum(record, packing, contents) => match flow.vouch_for(&record) {
+                Err(cause) if contents == Contents::Value => poison(&cause),
                 // SAFETY: the caller's promise.
-                Ok(()) => contain(|| unsafe { self.send(flow, &record, packing) }).inspect_err(poison)?,
+                _ => contain(|| unsafe { self.send(flow, &record, packing) }).inspect_err(poison)?,
             },
         }
         Ok(())
     }
 
     fn touches(&self, visit: &mut dyn FnMut(&Record, AccessMode)) {
-        if let Cargo::Datum(record, _) = self.cargo {
+        if let Cargo::Datum(record, ..) = self.cargo {
             visit(&record, AccessMode::Read);
         }
     }
@@ -226,12 +252,12 @@ impl Job for Receiving {
         let is_offer = entry.kind == kind::OFFER;
         let (record, packing) = match self.cargo {
             _ if entry.kind == kind::POISON => return Err(Fault::decode(&contents).inherited()),
-            Cargo::Datum(record, packing)
+            _ if entry.kind == kind::SOUND => return Ok(()),
+            Cargo::Datum(record, packing, _)
                 if is_offer == self.wire.is_some() && (packing.is_some() || entry.len == record.bytes() as u64) =>
             {
                 (record, packing)
             }
-            Cargo::End(_) if !is_offer => return Ok(()),
             _ => {
                 is_offer.then(|| link.discard(flow, from, entry));
                 link.abort(flow, diverged(format!("{from} sent {} bytes for a datum of another size", entry.len)));
@@ -255,7 +281,7 @@ impl Job for Receiving {
     }
 
     fn touches(&self, visit: &mut dyn FnMut(&Record, AccessMode)) {
-        if let Cargo::Datum(record, _) = self.cargo {
+        if let Cargo::Datum(record, ..) = self.cargo {
             visit(&record, AccessMode::Write);
         }
     }
