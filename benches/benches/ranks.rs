@@ -1,9 +1,15 @@
-//! The token lock and the progress thread, on in-process ranks.
+//! The token lock, the progress thread and distributed flows, on in-process ranks.
 
-use std::time::{Duration, Instant};
+use std::{
+    hint::black_box,
+    time::{Duration, Instant},
+};
 
 use criterion::{Criterion, criterion_group, criterion_main};
-use tasklane::comm::{Comm, Local, Rank, TokenLock};
+use tasklane::{
+    Runtime,
+    comm::{Comm, Local, Rank, TokenLock},
+};
 
 fn token(criterion: &mut Criterion) {
     let (lock, mut group) = (TokenLock::new(&Comm::single(), Rank(0)).unwrap(), criterion.benchmark_group("token"));
@@ -36,5 +42,24 @@ fn progress(criterion: &mut Criterion) {
     });
 }
 
-criterion_group!(benches, token, progress);
+fn flows(criterion: &mut Criterion) {
+    // Rank 0 would run the tasks, and leaves them out, so that this is the other rank's cost alone.
+    criterion.bench_function("flows/skip another rank's task of two accesses", |bencher| {
+        bencher.iter_custom(|tasks| {
+            let times = Local::new(2).run(move |comm| {
+                Ok(Runtime::on(comm)?.scope_on(comm, |flow| {
+                    let (x, y) = (flow.declare_on(Rank(0), || 0u64)?, flow.declare_on(Rank(0), || 0u64)?);
+                    let start = Instant::now();
+                    for _ in 0..tasks * flow.rank().0 as u64 {
+                        flow.task((black_box(x).update(), black_box(y).read())).run(|(x, y)| *x += y);
+                    }
+                    Ok(start.elapsed())
+                })?)
+            });
+            times.unwrap()[1]
+        });
+    });
+}
+
+criterion_group!(benches, token, progress, flows);
 criterion_main!(benches);

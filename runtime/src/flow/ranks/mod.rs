@@ -114,6 +114,7 @@ impl Flow<'_, '_> {
 }
 
 impl Shared {
+    #[inline]
     pub(crate) fn link(&self) -> &Link {
         self.link.as_deref().expect("only a distributed flow asks")
     }

@@ -70,7 +70,10 @@ impl Submitter {
         drop(atlas);
 
         let runner = survey.owners[0].or(survey.owners[1]).or(survey.owners[2]);
-        let is_usual = extras.is_none() && !survey.changes_own && !tasks.is_multiple_of(TENDING);
+        let is_usual = extras.is_none() && !survey.changes_own;
+        if tasks.is_multiple_of(TENDING) {
+            self.shared.link().tend(&self.shared, false);
+        }
         match runner {
             Some(runner) if is_usual && !survey.is_concerned => Route::Elsewhere(self.elsewhere(runner.0 as u32)),
             Some(_) if is_usual && !survey.needs_plan && !self.shared.link().is_aborted() => {
@@ -87,6 +90,7 @@ impl Submitter {
         }
     }
 
+    #[inline]
     fn elsewhere(&self, rank: u32) -> TaskId {
         TaskId { flow: self.shared.id, sequence: 0, slot: u32::MAX, rank }
     }
@@ -101,11 +105,7 @@ impl Submitter {
         extras: Option<&mut Extras>,
     ) -> Route {
         let planned = self.plan(label, priority, |planner| {
-            let tasks = planner.atlas.tasks - 1;
-            planner.graph.tasks.advance(tasks * STRIDE);
-            if tasks.is_multiple_of(TENDING) {
-                planner.link.tend(planner.flow, false);
-            }
+            planner.graph.tasks.advance((planner.atlas.tasks - 1) * STRIDE);
             let runner = planner.task(accesses, survey, extras)?;
             let is_here = runner.is_none_or(|runner| runner == planner.atlas.me);
             if !is_here {
