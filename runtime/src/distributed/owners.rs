@@ -9,8 +9,8 @@ use tasklane_comm::Rank;
 /// use tasklane::{Owners, comm::Rank};
 ///
 /// assert_eq!([0, 3, 4, 9].map(|chunk| Owners::block(10, 3).of(chunk, 0).0), [0, 0, 1, 2]);
-/// assert_eq!(Owners::cyclic(6), Owners::block_cyclic(2, 3));
-/// assert_eq!(Owners::cyclic(6).of(3, 4), Rank(4));
+/// assert_eq!(Owners::cyclic(6), Owners::block_cyclic(3, 2));
+/// assert_eq!(Owners::cyclic(6).of(4, 1), Rank(3));
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Owners(Rule);
@@ -33,11 +33,11 @@ impl Owners {
         Self(Rule::Cyclic { rows: rows.max(1), columns: columns.max(1) })
     }
 
-    /// [`block_cyclic`](Self::block_cyclic) with the squarest grid of this many ranks. It is no taller than wide, which
-    /// balances a factorisation of a lower triangle.
+    /// [`block_cyclic`](Self::block_cyclic) with the squarest grid of this many ranks. It is no wider than tall, so
+    /// that a column of tiles is spread as far as it can be.
     pub fn cyclic(ranks: usize) -> Self {
-        let rows = (1..=ranks.isqrt()).rfind(|&rows| ranks.is_multiple_of(rows)).unwrap_or(1);
-        Self::block_cyclic(rows, ranks / rows)
+        let columns = (1..=ranks.isqrt()).rfind(|&columns| ranks.is_multiple_of(columns)).unwrap_or(1);
+        Self::block_cyclic(ranks / columns, columns)
     }
 
     /// The owner of a tile. Chunks are a single column.
