@@ -69,6 +69,12 @@ pub struct Idle {
     pub pauses: u32,
     /// For the back end's own use, such as when the wait began.
     pub since: Option<Duration>,
+    /// When it times out.
+    pub deadline: Option<Duration>,
+    /// Whether it looks at memory that other ranks write, so that it may end although no transfer does.
+    pub is_watching: bool,
+    #[cfg(feature = "sim")]
+    pub(crate) news: Option<u64>,
 }
 
 /// A rank, apart from any communicator.

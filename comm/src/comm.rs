@@ -4,7 +4,7 @@ use alloc::{sync::Arc, vec::Vec};
 use core::{fmt, time::Duration};
 
 use crate::{
-    Error, Nodes, Rank,
+    Error, ErrorKind, Nodes, Rank,
     backend::{Transport, World},
     collective::{Call, Turns},
     error::error,
@@ -69,6 +69,27 @@ impl Comm {
         self.host().process.now()
     }
 
+    /// Says that this rank has done so much work. A simulation takes the time for it, and elsewhere nothing happens.
+    pub fn charge(&self, flops: u64) {
+        self.host().stage.iter().for_each(|stage| stage.charge(flops));
+    }
+
+    /// Lets time pass on this rank's clock. Its transfers go on meanwhile.
+    pub fn sleep(&self, time: Duration) -> Result<(), Error> {
+        let outcome = self.host().wait(Some(time), &"time to pass", || None);
+        outcome.or_else(|error| if error.kind() == ErrorKind::TimedOut { Ok(()) } else { Err(error) })
+    }
+
+    /// Whether this rank's clock is virtual.
+    pub fn is_simulated(&self) -> bool {
+        self.host().stage.is_some()
+    }
+
+    /// Whether this rank is in a simulation's dry run, where flows have no data to read.
+    pub fn is_dry_run(&self) -> bool {
+        self.host().stage.as_ref().is_some_and(|stage| stage.is_dry())
+    }
+
     /// A handle to the same communicator, through which each wait fails after `limit` and says what it was waiting for.
     /// Whatever is made from the handle inherits the limit.
     ///
@@ -87,7 +108,9 @@ impl Comm {
 
     /// Moves all of this rank's transfers on, and serves its windows, without blocking. It reports the failure of one that
     /// was detached.
+    #[track_caller]
     pub fn poll(&self) -> Result<(), Error> {
+        self.host().note();
         self.host().poll()?;
         self.host().take_report()
     }
@@ -99,6 +122,7 @@ impl Comm {
     }
 
     /// Collective: a communicator of the same ranks, whose messages never meet this one's.
+    #[track_caller]
     pub fn duplicate(&self) -> Result<Self, Error> {
         let transport = self.construct(Call::Duplicate, || self.transport().duplicate())?;
         Ok(self.child(transport, self.rank(), self.shared.nodes.clone()))
@@ -106,6 +130,7 @@ impl Comm {
 
     /// Collective: a communicator of the ranks that give the same `colour`, ordered by `key` and then as they are here.
     /// A rank with no colour gets none.
+    #[track_caller]
     pub fn split(&self, colour: impl Into<Option<u32>>, key: i64) -> Result<Option<Self>, Error> {
         let colour = colour.into().map_or(-1, i64::from);
         let (transport, members) = self.collective(Call::Split, Rank(0), |round| {
@@ -121,6 +146,7 @@ impl Comm {
     }
 
     /// A split in which every rank has a colour.
+    #[track_caller]
     pub(crate) fn regroup(&self, colour: usize, key: usize) -> Result<Self, Error> {
         self.split(colour as u32, key as i64)?.ok_or_else(|| error!(System, "the back end left a rank out of a split"))
     }
@@ -131,6 +157,7 @@ impl Comm {
 
     /// Collective: frees the communicator, for its clones too. A drop doesn't, as it would have to wait for the other
     /// ranks: MPI then keeps it until the job ends.
+    #[track_caller]
     pub fn close(self) -> Result<(), Error> {
         self.together(Call::Close, || self.transport().close())?;
         self.turns().close();

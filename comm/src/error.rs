@@ -32,6 +32,10 @@ pub enum ErrorKind {
     RankFailed,
     /// There is no room: in memory, or in a lock's queue.
     Exhausted,
+    /// In a simulation, no rank can go on.
+    Deadlock,
+    /// A platform or a trace can't be read.
+    InvalidFile,
     /// MPI or the operating system refused.
     System,
 }

@@ -3,6 +3,7 @@
 use alloc::{boxed::Box, collections::VecDeque, sync::Arc};
 use core::{
     fmt,
+    panic::Location,
     sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
     time::Duration,
 };
@@ -26,8 +27,32 @@ type Chore = Box<dyn FnMut() -> Result<bool, Error> + Send>;
 /// So many unfinished chores end a sweep, which keeps a long list of them from slowing every wait.
 const SWEEP: usize = 8;
 
+/// What a process on a virtual clock has to be told, besides what its transports see.
+#[cfg_attr(not(feature = "std"), expect(dead_code, reason = "shared memory and the progress thread need `std`"))]
+pub(crate) trait Stage: Send + Sync {
+    /// The user is making a call here.
+    fn note(&self, place: &'static Location<'static>);
+
+    fn charge(&self, flops: u64);
+
+    fn is_dry(&self) -> bool;
+
+    /// Memory that other ranks may be watching has changed.
+    fn announce(&self);
+
+    /// The user is looking at something that only another thread can change.
+    fn glance(&self);
+
+    /// Within `work`, polls take no time.
+    fn quietly(&self, work: &mut dyn FnMut());
+
+    /// Stands in for the progress thread: calls `turn` whenever a poll could find something, until the rank ends.
+    fn attend(&self, turn: Box<dyn FnMut() + Send>) -> Result<(), Error>;
+}
+
 pub(crate) struct Host {
     pub process: Arc<dyn Process>,
+    pub stage: Option<Arc<dyn Stage>>,
     /// A thread is in, or about to make, a collective call that blocks in the back end.
     pub blocking: AtomicBool,
     /// Someone has polled since the progress thread last looked.
@@ -42,8 +67,18 @@ pub(crate) struct Host {
 
 impl Host {
     pub(crate) fn new(process: Arc<dyn Process>) -> Arc<Self> {
+        Self::with(process, None)
+    }
+
+    #[cfg(feature = "sim")]
+    pub(crate) fn on_stage(process: Arc<impl Process + Stage + 'static>) -> Arc<Self> {
+        Self::with(process.clone(), Some(process))
+    }
+
+    fn with(process: Arc<dyn Process>, stage: Option<Arc<dyn Stage>>) -> Arc<Self> {
         Arc::new(Self {
             process,
+            stage,
             blocking: AtomicBool::new(false),
             is_attended: AtomicBool::new(false),
             chores: Mutex::default(),
@@ -52,6 +87,15 @@ impl Host {
             #[cfg(feature = "std")]
             progress: crate::progress::Thread::default(),
         })
+    }
+
+    /// Lets the report of a deadlock say where the user's call is.
+    #[inline]
+    #[track_caller]
+    pub(crate) fn note(&self) {
+        if let Some(stage) = self.stage.as_ref().filter(|_| cfg!(feature = "sim")) {
+            stage.note(Location::caller());
+        }
     }
 
     pub(crate) fn defer(&self, chore: impl FnMut() -> Result<bool, Error> + Send + 'static) {
@@ -68,7 +112,14 @@ impl Host {
     }
 
     /// Tries chores in turn, until all have had a try or `patience` of them were unfinished.
-    pub(crate) fn do_chores(&self, mut patience: usize) {
+    pub(crate) fn do_chores(&self, patience: usize) {
+        match &self.stage {
+            Some(stage) => stage.quietly(&mut || self.try_chores(patience)),
+            None => self.try_chores(patience),
+        }
+    }
+
+    fn try_chores(&self, mut patience: usize) {
         for _ in 0..self.chore_count.load(Relaxed) {
             let Some(mut chore) = self.chores.lock().pop_front() else { return };
             match chore() {
@@ -108,20 +159,46 @@ impl Host {
         &self,
         limit: Option<Duration>,
         awaited: &dyn fmt::Display,
+        attempt: impl FnMut() -> Option<Result<T, Error>>,
+    ) -> Result<T, Error> {
+        self.repeat(Idle::default(), limit, awaited, attempt)
+    }
+
+    /// [`wait`](Self::wait) for what other ranks write to memory.
+    #[inline]
+    pub(crate) fn watch<T>(
+        &self,
+        limit: Option<Duration>,
+        awaited: &dyn fmt::Display,
+        attempt: impl FnMut() -> Option<Result<T, Error>>,
+    ) -> Result<T, Error> {
+        self.repeat(Idle { is_watching: true, ..Idle::default() }, limit, awaited, attempt)
+    }
+
+    #[inline]
+    fn repeat<T>(
+        &self,
+        mut idle: Idle,
+        limit: Option<Duration>,
+        awaited: &dyn fmt::Display,
         mut attempt: impl FnMut() -> Option<Result<T, Error>>,
     ) -> Result<T, Error> {
-        let (mut idle, mut start) = (Idle::default(), None);
         loop {
             if let Some(result) = attempt() {
                 return result;
             }
             if let Some(limit) = limit {
                 let now = self.process.now();
-                if now.saturating_sub(*start.get_or_insert(now)) >= limit {
+                if now >= *idle.deadline.get_or_insert(now.saturating_add(limit)) {
                     return Err(error!(TimedOut, "waited {limit:?} for {awaited}"));
                 }
             }
-            self.sweep();
+            // A simulated wait looks only when there is news, so it can't leave chores for the next look.
+            if self.stage.is_some() {
+                self.do_chores(usize::MAX);
+            } else {
+                self.sweep();
+            }
             self.process.pause(&mut idle, awaited)?;
             idle.pauses = idle.pauses.saturating_add(1);
         }

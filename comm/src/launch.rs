@@ -3,7 +3,9 @@
 use alloc::string::String;
 use std::{
     env,
+    ffi::OsString,
     panic::{self, AssertUnwindSafe},
+    str::FromStr,
 };
 
 use crate::{BoxError, Comm, Error, ErrorKind, Local, error::error};
@@ -12,28 +14,53 @@ use crate::{BoxError, Comm, Error, ErrorKind, Local, error::error};
 ///
 /// | If | The ranks are |
 /// |---|---|
+/// | `TASKLANE_PLATFORM` names a platform's file | simulated: `TASKLANE_RANKS` of them or one for each host, with the seed `TASKLANE_SEED` |
 /// | `TASKLANE_RANKS` is set | that many threads, as with [`Local`] |
 /// | the feature `mpi` is on | MPI's, as with `Mpi` |
-/// | neither | just one |
+/// | none of these | just one |
 pub fn run(main: impl Fn(&Comm) -> Result<(), BoxError> + Send + Sync + 'static) -> Result<(), Error> {
-    let ranks = match env::var_os("TASKLANE_RANKS").filter(|text| !text.is_empty()) {
-        Some(text) => text
-            .to_string_lossy()
-            .trim()
-            .parse()
-            .map_err(|_| error!(InvalidArgument, "TASKLANE_RANKS is {text:?}, which isn't a number of ranks"))?,
-        #[cfg(feature = "mpi")]
-        None => return crate::Mpi::new().run(main),
-        #[cfg(not(feature = "mpi"))]
-        None => 1,
-    };
+    let (platform, ranks) = (variable("TASKLANE_PLATFORM"), number("TASKLANE_RANKS", "a number of ranks")?);
+    #[cfg(feature = "mpi")]
+    if platform.is_none() && ranks.is_none() {
+        return crate::Mpi::new().run(main);
+    }
     if let Some(launched) = launched_ranks() {
         return Err(error!(
             InvalidArgument,
-            "a launcher started {launched} processes that wouldn't meet; build with the feature `mpi`, and unset TASKLANE_RANKS"
+            "a launcher started {launched} processes that wouldn't meet; build with the feature `mpi`, and unset \
+             TASKLANE_RANKS and TASKLANE_PLATFORM"
         ));
     }
-    Local::new(ranks).run(main).map(drop)
+    match platform {
+        None => Local::new(ranks.unwrap_or(1)).run(main).map(drop),
+        #[cfg(not(feature = "sim"))]
+        Some(_) => {
+            Err(error!(InvalidArgument, "TASKLANE_PLATFORM is set, but this was built without the feature `sim`"))
+        }
+        #[cfg(feature = "sim")]
+        Some(file) => {
+            let (platform, seed) = (crate::sim::Platform::read(file)?, number("TASKLANE_SEED", "a whole number")?);
+            let simulation = crate::sim::Simulation::new(&platform).seed(seed.unwrap_or(0));
+            let report = simulation.run(ranks.unwrap_or(platform.hosts().len()), main)?;
+            report.leftovers.iter().for_each(|leftover| std::eprintln!("warning: {leftover}"));
+            std::eprintln!("simulated time: {:.12}", report.seconds);
+            Ok(())
+        }
+    }
+}
+
+fn variable(name: &str) -> Option<OsString> {
+    env::var_os(name).filter(|text| !text.is_empty())
+}
+
+fn number<T: FromStr>(name: &str, what: &str) -> Result<Option<T>, Error> {
+    let parse = |text: OsString| {
+        text.to_string_lossy()
+            .trim()
+            .parse()
+            .map_err(|_| error!(InvalidArgument, "{name} is {text:?}, which isn't {what}"))
+    };
+    variable(name).map(parse).transpose()
 }
 
 /// How many processes Open MPI's or MPICH's launcher started, if it was more than one.
@@ -44,9 +71,9 @@ pub(crate) fn launched_ranks() -> Option<usize> {
         .filter(|&ranks| ranks > 1)
 }
 
-/// Calls an entry function, and turns whatever escapes it into an error that names the rank.
-pub(crate) fn enter<T>(comm: &Comm, main: impl FnOnce(&Comm) -> Result<T, BoxError>) -> Result<T, Error> {
-    let rank = comm.rank();
+/// Calls an entry function, and turns whatever escapes it into an error that names the rank, after `prefix`.
+pub(crate) fn enter<T>(comm: &Comm, main: impl FnOnce(&Comm) -> Result<T, BoxError>, prefix: &str) -> Result<T, Error> {
+    let rank = alloc::format!("{prefix}{}", comm.rank());
     match panic::catch_unwind(AssertUnwindSafe(|| main(comm))) {
         Ok(Ok(value)) => Ok(value),
         Ok(Err(cause)) => Err(Error::caused_by(ErrorKind::RankFailed, alloc::format!("{rank} failed: {cause}"), cause)),

@@ -1,4 +1,5 @@
-//! Messages, remote memory and a fair lock between ranks, which are MPI's processes or one process's threads.
+//! Messages, remote memory and a fair lock between ranks, which are MPI's processes, one process's threads,
+//! or those of a simulated cluster.
 //!
 //! ```
 //! use tasklane_comm::{Local, Rank};
@@ -23,6 +24,8 @@
 //! | take turns | [`TokenLock`] |
 //! | answer while computing | [`Progress`] |
 //! | use the machine's layout | [`Nodes`], [`NodeGroup`], [`Grid`] |
+//! | keep a static for each rank | [`rank_local!`] |
+//! | test on a virtual clock, and predict | `sim`, with the feature `sim` |
 //! | run on another network, also without `std` | [`backend`] |
 #![no_std]
 
@@ -39,6 +42,8 @@ mod host;
 mod launch;
 #[cfg(feature = "std")]
 mod local;
+#[cfg(feature = "std")]
+mod locals;
 mod message;
 #[cfg(feature = "mpi")]
 mod mpi;
@@ -48,6 +53,8 @@ mod number;
 mod progress;
 mod rank;
 mod request;
+#[cfg(feature = "sim")]
+pub mod sim;
 mod token;
 mod window;
 
@@ -67,6 +74,7 @@ pub use {
 pub use {
     launch::run,
     local::Local,
+    locals::{Locals, RankLocal, args},
     node::group::{NodeBuffer, NodeGroup, Peers},
     progress::{Progress, ProgressGuard, ProgressStatistics},
 };

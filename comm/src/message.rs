@@ -32,6 +32,7 @@ impl Outgoing<'_> {
 impl Comm {
     /// Sends `data`. A long message waits for its receiver, and a short one may.
     #[inline]
+    #[track_caller]
     pub fn send<T: Pod>(&self, to: Rank, tag: u32, data: &[T]) -> Result<(), Error> {
         self.check_address(Some(to), Some(tag))?;
         self.post_send(Channel::Messages, to, tag, data)?.finish(&Awaited::Send { to, tag })
@@ -39,6 +40,7 @@ impl Comm {
 
     /// Receives a message into the start of `buffer`.
     #[inline]
+    #[track_caller]
     pub fn receive<T: Pod>(
         &self,
         from: impl Into<Option<Rank>>,
@@ -50,6 +52,7 @@ impl Comm {
     }
 
     /// Receives a message of any length.
+    #[track_caller]
     pub fn receive_vec<T: Pod>(
         &self,
         from: impl Into<Option<Rank>>,
@@ -60,6 +63,7 @@ impl Comm {
     }
 
     /// Sends and receives at once, so that a ring of ranks can't deadlock.
+    #[track_caller]
     pub fn send_receive<T: Pod>(
         &self,
         to: Rank,
@@ -78,6 +82,7 @@ impl Comm {
     }
 
     /// Starts to send a `Vec`, or an `Arc` of a slice.
+    #[track_caller]
     pub fn start_send<B: Buffer>(&self, to: Rank, tag: u32, data: B) -> Result<Request<B>, Error> {
         self.check_address(Some(to), Some(tag))?;
         self.send_owned(Channel::Messages, to, tag, data)
@@ -85,11 +90,13 @@ impl Comm {
 
     /// Sends `data` and returns at once. It is delivered even if this rank's function returns first. A later failure comes
     /// from [`poll`](Self::poll).
+    #[track_caller]
     pub fn send_detached(&self, to: Rank, tag: u32, data: impl Buffer) -> Result<(), Error> {
         self.start_send(to, tag, data)?.detach()
     }
 
     /// Starts to receive into the elements that `buffer` has.
+    #[track_caller]
     pub fn start_receive<B: BufferMut>(
         &self,
         from: impl Into<Option<Rank>>,
@@ -105,12 +112,14 @@ impl Comm {
     }
 
     /// Waits for a message, and describes it without receiving it.
+    #[track_caller]
     pub fn probe(&self, from: impl Into<Option<Rank>>, tag: impl Into<Option<u32>>) -> Result<Envelope, Error> {
         let pattern = self.pattern(from.into(), tag.into())?;
         self.host().wait(self.time_limit(), &pattern, || self.transport().probe(pattern).transpose())
     }
 
     /// Describes a message if one has come, without receiving it.
+    #[track_caller]
     pub fn try_probe(
         &self,
         from: impl Into<Option<Rank>>,
@@ -125,7 +134,9 @@ impl Comm {
     }
 
     #[inline]
+    #[track_caller]
     fn check_address(&self, rank: Option<Rank>, tag: Option<u32>) -> Result<(), Error> {
+        self.host().note();
         self.turns().check_open()?;
         rank.into_iter().try_for_each(|rank| self.check_rank(rank))?;
         match tag {
@@ -135,6 +146,7 @@ impl Comm {
     }
 
     #[inline]
+    #[track_caller]
     fn pattern(&self, from: Option<Rank>, tag: Option<u32>) -> Result<Pattern, Error> {
         self.check_address(from, tag).map(|()| Pattern { channel: Channel::Messages, from, tag })
     }

@@ -4,6 +4,7 @@
 //! 2. Each guard keeps the host alive, so by rule 1 the thread is never the one to drop it, and the host can join it.
 
 use alloc::{
+    boxed::Box,
     sync::{Arc, Weak},
     vec::Vec,
 };
@@ -16,7 +17,7 @@ use std::{
     time::Instant,
 };
 
-use crate::{Comm, Error, error::error, host::Host};
+use crate::{Comm, Error, Locals, error::error, host::Host};
 
 /// A wake-up takes 10 to 30 µs from the core that it lands on, so this costs it a few parts in a hundred at most.
 const LONGEST_PAUSE: Duration = Duration::from_millis(1);
@@ -44,6 +45,8 @@ struct State {
     /// How many calls are keeping it out.
     bars: usize,
     handle: Option<JoinHandle<()>>,
+    /// A simulator has started what stands in for it.
+    is_staged: bool,
     /// It is waiting for a user, with no time limit.
     parked: bool,
     ended: bool,
@@ -85,6 +88,15 @@ impl Control {
             pause = if took > FRUITFUL { SHORTEST_PAUSE } else { pause.saturating_mul(2) };
             pause = pause.min(state.longest_pause.unwrap_or(LONGEST_PAUSE)).max(Duration::from_nanos(1));
             state = self.wake.wait_timeout(state, pause).unwrap_or_else(PoisonError::into_inner).0;
+        }
+    }
+
+    /// What a simulator's stand-in does each time that it wakes.
+    fn take_turn(&self, host: &Weak<Host>) {
+        let mut state = self.lock();
+        if let Some(host) = (state.users > 0 && !state.ended).then(|| host.upgrade()).flatten() {
+            host.do_chores(usize::MAX);
+            state.statistics.polls += 1;
         }
     }
 }
@@ -196,6 +208,7 @@ impl Progress {
 
     /// What the thread has done.
     pub fn statistics(&self) -> ProgressStatistics {
+        self.0.stage.iter().for_each(|stage| stage.glance());
         let state = self.control().lock();
         ProgressStatistics { running: state.users > 0 && !state.ended, ..state.statistics }
     }
@@ -210,9 +223,15 @@ impl Progress {
         if state.ended {
             return Err(error!(Closed, "the job has ended, and its progress thread with it"));
         }
-        if state.handle.is_none() {
-            let (control, host) = (self.control().clone(), Arc::downgrade(&self.0));
-            let handle = thread::Builder::new().name("tasklane-progress".into()).spawn(move || control.run(&host));
+        if state.handle.is_none() && !state.is_staged {
+            let (control, host, locals) = (self.control().clone(), Arc::downgrade(&self.0), Locals::current());
+            if let Some(stage) = &self.0.stage {
+                stage.attend(Box::new(move || control.take_turn(&host)))?;
+                state.is_staged = true;
+                return Ok(state);
+            }
+            let builder = thread::Builder::new().name("tasklane-progress".into());
+            let handle = builder.spawn(move || locals.enter(|| control.run(&host)));
             let handle = handle.map_err(|error| error!(System, "can't start the progress thread: {error}"))?;
             // It would otherwise share the core of a pinned thread that happened to start it. If not, it still works.
             _ = process_cores().and_then(|cores| confine(&handle, &cores));

@@ -37,6 +37,24 @@ impl Envelope {
         Self { from, tag, bytes }
     }
 
+    /// Copies its message into a receive's buffer, if it fits.
+    ///
+    /// # Safety
+    /// The first range may be read and has the envelope's length, and the second may be written.
+    #[cfg(feature = "std")]
+    pub(crate) unsafe fn deliver(self, data: *const [u8], into: *mut [u8]) -> Result<Self, crate::Error> {
+        let (Self { from, tag, bytes }, room) = (self, into.len());
+        if bytes > room {
+            return Err(crate::error::error!(
+                Truncated,
+                "the message from {from} with tag {tag} has {bytes} bytes, and its buffer {room}"
+            ));
+        }
+        // SAFETY: by the contract, and it fits.
+        unsafe { core::ptr::copy_nonoverlapping(data.cast::<u8>(), into.cast(), bytes) };
+        Ok(self)
+    }
+
     /// The length in elements of type `T`.
     pub fn count<T>(&self) -> usize {
         self.bytes.checked_div(size_of::<T>()).unwrap_or(0)

@@ -189,7 +189,9 @@ impl<B: Buffer> Request<B> {
     }
 
     /// Whether it is over. This doesn't block.
+    #[track_caller]
     pub fn poll(&mut self) -> Result<bool, Error> {
+        self.host.note();
         match self.test() {
             Some(result) => result.map(|_| true),
             None => self.host.poll().map(|()| false),
@@ -197,20 +199,25 @@ impl<B: Buffer> Request<B> {
     }
 
     /// Waits until it is over, or for `limit`. After a time-out it is still under way.
+    #[track_caller]
     pub fn wait_timeout(&mut self, limit: Duration) -> Result<(), Error> {
         self.wait_for(Some(limit), &{ self.awaited }).map(drop)
     }
 
     /// Waits until it is over, within the communicator's time limit, and returns the buffer.
+    #[track_caller]
     pub fn wait(self) -> Result<B, Error> {
         let awaited = self.awaited;
         self.finish(&awaited).map(|(buffer, _)| buffer)
     }
 
+    #[track_caller]
     fn wait_for(&mut self, limit: Option<Duration>, awaited: &dyn fmt::Display) -> Result<Envelope, Error> {
+        self.host.note();
         self.host.clone().wait(limit, awaited, || self.test())
     }
 
+    #[track_caller]
     pub(crate) fn finish(mut self, awaited: &dyn fmt::Display) -> Result<(B, Envelope), Error> {
         let envelope = self.wait_for(self.limit, awaited)?;
         Ok((self.buffer.take().expect("only this consumes the buffer"), envelope))
@@ -272,16 +279,19 @@ pub struct Receive<B: BufferMut>(pub(crate) Request<B>);
 
 impl<B: BufferMut> Receive<B> {
     /// Whether the message is here. This doesn't block.
+    #[track_caller]
     pub fn poll(&mut self) -> Result<bool, Error> {
         self.0.poll()
     }
 
     /// Waits for the message, or for `limit`. After a time-out the receive is still posted.
+    #[track_caller]
     pub fn wait_timeout(&mut self, limit: Duration) -> Result<(), Error> {
         self.0.wait_timeout(limit)
     }
 
     /// Waits within the communicator's time limit, and returns the buffer with the message at its start.
+    #[track_caller]
     pub fn wait(self) -> Result<(B, Envelope), Error> {
         let awaited = self.0.awaited;
         let (buffer, envelope) = self.0.finish(&awaited)?;

@@ -60,6 +60,7 @@ pub struct Window<T> {
 
 impl<T: Pod + Send + Sync> Window<T> {
     /// Collective: a window to which this rank gives `len` zeroes, aligned to 64 bytes. Ranks may give different lengths.
+    #[track_caller]
     pub fn new(comm: &Comm, len: usize) -> Result<Self, Error> {
         const { assert!(size_of::<T>() > 0 && align_of::<T>() <= HEADER, "elements need a size, and an alignment up to 64") };
         // On a communicator of its own, no other thread's call can come between the steps.
@@ -103,6 +104,7 @@ impl<T: Pod + Send + Sync> Window<T> {
     }
 
     /// Writes `data` at `to`, and returns when it is there.
+    #[track_caller]
     pub fn put(&self, to: Rank, at: usize, data: &[T]) -> Result<(), Error> {
         if self.comm.time_limit().is_some() {
             self.start_put(to, at, data.to_vec())?.wait()?;
@@ -114,6 +116,7 @@ impl<T: Pod + Send + Sync> Window<T> {
     }
 
     /// Fills `buffer` from `from`.
+    #[track_caller]
     pub fn get(&self, from: Rank, at: usize, buffer: &mut [T]) -> Result<(), Error> {
         if self.comm.time_limit().is_some() {
             return self.start_get(from, at, buffer.to_vec())?.wait().map(|copy| buffer.copy_from_slice(&copy));
@@ -123,6 +126,7 @@ impl<T: Pod + Send + Sync> Window<T> {
     }
 
     /// Starts to write. The request gives the buffer back; only [`flush`](Self::flush) says that the data have arrived.
+    #[track_caller]
     pub fn start_put<B: Buffer<Item = T>>(&self, to: Rank, at: usize, data: B) -> Result<Request<B>, Error> {
         let place = self.place(to, at, data.items().len())?;
         // SAFETY: the place is checked, and rule 1.
@@ -130,6 +134,7 @@ impl<T: Pod + Send + Sync> Window<T> {
     }
 
     /// Starts to fill `buffer`.
+    #[track_caller]
     pub fn start_get<B: BufferMut<Item = T>>(&self, from: Rank, at: usize, mut buffer: B) -> Result<Request<B>, Error> {
         let into = buffer.items_mut();
         let place = self.place(from, at, into.len())?;
@@ -139,6 +144,7 @@ impl<T: Pod + Send + Sync> Window<T> {
 
     /// Waits until all that this rank has started has taken effect at `to`, or at every rank for
     /// [`ANY_RANK`](crate::ANY_RANK).
+    #[track_caller]
     pub fn flush(&self, to: impl Into<Option<Rank>>) -> Result<(), Error> {
         let to = to.into();
         self.place(to.unwrap_or_default(), 0, 0)?;
@@ -159,6 +165,7 @@ impl<T: Pod + Send + Sync> Window<T> {
     }
 
     /// Collective: lends each rank its own array. It sees all that any rank did before, and the others see its changes after.
+    #[track_caller]
     pub fn access<R>(&mut self, visit: impl FnOnce(&mut [T]) -> R) -> Result<R, Error> {
         self.flush(None)?;
         self.lent = true;
@@ -176,10 +183,12 @@ impl<T: Pod + Send + Sync> Window<T> {
     }
 
     /// Collective: finishes all transfers, and frees the window. After a drop, MPI keeps it until the job ends.
+    #[track_caller]
     pub fn close(self) -> Result<(), Error> {
         self.close_shared()
     }
 
+    #[track_caller]
     pub(crate) fn close_shared(&self) -> Result<(), Error> {
         self.flush(None)?;
         self.comm.together(Call::Close, || self.memory.close())?;
@@ -187,7 +196,9 @@ impl<T: Pod + Send + Sync> Window<T> {
     }
 
     /// The first byte of a run of elements, if it lies within that rank's array.
+    #[track_caller]
     fn place(&self, rank: Rank, at: usize, len: usize) -> Result<usize, Error> {
+        self.comm.host().note();
         self.comm.check_rank(rank)?;
         self.comm.turns().check_open().map_err(|_| error!(Closed, "the window has been closed"))?;
         if self.lent {
@@ -249,12 +260,14 @@ impl<T: Pod + Send + Sync> Window<T> {
 /// Each element is updated atomically. One call takes up to 2³¹ − 1 of them.
 impl<T: Number> Window<T> {
     /// Combines `operands` into the elements at `to`, and returns when that is done.
+    #[track_caller]
     pub fn accumulate(&self, to: Rank, at: usize, op: Op, operands: &[T]) -> Result<(), Error> {
         self.start_accumulate(to, at, op, operands.to_vec())?.wait()?;
         self.flush(to)
     }
 
     /// Starts to accumulate. The request gives the buffer back; only [`flush`](Self::flush) says that it is done.
+    #[track_caller]
     pub fn start_accumulate<B: Buffer<Item = T>>(
         &self,
         to: Rank,
@@ -271,15 +284,18 @@ impl<T: Number> Window<T> {
 
     /// Combines `operand` into one element, and returns the value before. To read atomically, give an operand that
     /// changes nothing.
+    #[track_caller]
     pub fn fetch_and_op(&self, to: Rank, at: usize, op: Op, operand: T) -> Result<T, Error> {
         Ok(self.start_fetch(to, at, op, &[operand])?.wait()?[0])
     }
 
+    #[track_caller]
     pub(crate) fn start_fetch(&self, to: Rank, at: usize, op: Op, operands: &[T]) -> Result<Request<Vec<T>>, Error> {
         // SAFETY: the place is checked.
         unsafe { self.fetch_at(to, self.update_place(to, at, op, operands.len())?, T::TYPE, op, operands) }
     }
 
+    #[track_caller]
     fn update_place(&self, to: Rank, at: usize, op: Op, len: usize) -> Result<usize, Error> {
         if !T::TYPE.allows(op) {
             return Err(error!(InvalidArgument, "{op:?} is for integers, and the window holds {:?}", T::TYPE));

@@ -58,11 +58,13 @@ pub enum ErrorKind {
     /// The communicator failed. On the rank where it did, the [source](Error::downcast_ref) is a
     /// [`comm::Error`](crate::comm::Error).
     Communication,
+    /// A datum was read in a simulation's dry run, which has computed none.
+    DryRun,
 }
 
 impl ErrorKind {
     /// A kind goes to another rank as its index here.
-    pub(crate) const ALL: [Self; 18] = [
+    pub(crate) const ALL: [Self; 19] = [
         Self::Failed,
         Self::Panicked,
         Self::Aliased,
@@ -81,6 +83,7 @@ impl ErrorKind {
         Self::Device,
         Self::Diverged,
         Self::Communication,
+        Self::DryRun,
     ];
 }
 
@@ -156,6 +159,11 @@ impl Error {
     /// The user's own error, or the first of its sources that is an `E`. It is found through nested flows too.
     pub fn downcast_ref<E: StdError + 'static>(&self) -> Option<&E> {
         iter::successors(self.source(), |&error| error.source()).find_map(|error| error.downcast_ref())
+    }
+
+    pub(crate) fn refuse_if_dry(is_dry: bool) -> Result<(), Self> {
+        let fault = "a datum can't be read in a dry run, which runs no task; ask Comm::is_dry_run(), and do without";
+        if is_dry { Err(Self::new(ErrorKind::DryRun, fault)) } else { Ok(()) }
     }
 
     #[cold]

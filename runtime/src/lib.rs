@@ -86,7 +86,7 @@ pub use {
 };
 
 #[cfg(target_os = "linux")]
-pub use tasklane_shm as shm;
+pub use {tasklane_comm::rank_local, tasklane_shm as shm};
 
 /// The manual's programs are tests.
 #[cfg(doctest)]

@@ -3,15 +3,15 @@
 use std::{
     fmt,
     marker::PhantomData,
-    panic::{self, AssertUnwindSafe},
+    panic::{self, AssertUnwindSafe, Location},
     sync::{Arc, Weak},
 };
 
 use tasklane_comm::Comm;
 
 use crate::{
-    Builder, Error, Flow, Kept, Matrix, MatrixBuf, WorkerId, offload::fleet::Fleet, schedule::Scheduler,
-    settings::Settings,
+    Builder, Error, Flow, Kept, Matrix, MatrixBuf, WorkerId, offload::fleet::Fleet, platform::simulation,
+    schedule::Scheduler, settings::Settings,
 };
 
 /// A set of workers. Clones are cheap and share them; they stop when the last clone and the last flow are gone.
@@ -89,12 +89,14 @@ impl Runtime {
     ///
     /// Any number of threads may do this at once, and so may a task, over its own arguments. If `program` panics, the
     /// tasks that haven't started are cancelled, and the panic goes on once the others are over.
+    #[track_caller]
     pub fn scope<'env, R>(&self, program: impl for<'s> FnOnce(&'s Flow<'s, 'env>) -> R) -> Result<R, Error> {
         let flow = Flow::scoped(self);
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| program(&flow)));
         if outcome.is_err() {
             flow.cancel();
         }
+        simulation::note(Some(Location::caller()));
         let ended = flow.end();
         let value = outcome.unwrap_or_else(|payload| panic::resume_unwind(payload));
         ended.map(|()| value)
@@ -102,6 +104,7 @@ impl Runtime {
 
     /// [`scope`](Self::scope) for a program that can fail. The tasks submitted before its error still run, and a failure
     /// of theirs is reported in preference, since it came first in the program's order.
+    #[track_caller]
     pub fn try_scope<'env, R>(
         &self,
         program: impl for<'s> FnOnce(&'s Flow<'s, 'env>) -> Result<R, Error>,

@@ -1,18 +1,19 @@
 //! A runtime's settings: from the builder, else from the environment, else the default.
 
-use std::{env, ffi::OsString, num::NonZero, ops::RangeInclusive, path::PathBuf, sync::Arc, thread, time::Duration};
+use std::{env, ffi::OsString, ops::RangeInclusive, path::PathBuf, sync::Arc, time::Duration};
 
 use tasklane_comm::Comm;
 use tasklane_devices::{Device, Driver};
 
 use crate::{
     Error, ErrorKind, Runtime,
-    distributed::share::Share,
+    distributed::share::{self, Share},
     offload::{
         any::AnyDevice,
         choice::{Choice, Chosen},
         fleet::{Fleet, MAX_DEVICES},
     },
+    platform::simulation::{self, Simulated},
     policy::Builtin,
 };
 
@@ -42,12 +43,17 @@ pub(crate) struct Settings {
     pub(crate) copy_memory: usize,
     /// The CPUs before this one are other ranks'.
     pub(crate) first_cpu: usize,
+    pub(crate) simulated: Option<Simulated>,
 }
 
 impl Settings {
     /// Its workers of every kind.
     pub(crate) fn seats(&self) -> usize {
         self.workers + self.devices
+    }
+
+    pub(crate) fn is_dry(&self) -> bool {
+        self.simulated.is_some_and(|simulated| simulated.is_dry)
     }
 }
 
@@ -157,11 +163,23 @@ impl Builder {
         Self { share: Some(Share::agree(comm)?), ..self }.build()
     }
 
-    /// Starts the runtime.
+    /// Starts the runtime. In a simulation its workers are the host's cores, and it has no devices, pinning or saved models.
     pub fn build(self) -> Result<Runtime, Error> {
         let environment = |variable: &str| env::var_os(variable).filter(|text| !text.is_empty());
-        let (mut settings, chosen) =
-            (self.resolve(environment)?, self.choose_devices(environment("TASKLANE_DEVICES"))?);
+        let mut settings = self.resolve(environment)?;
+        if settings.simulated.is_some() {
+            if !self.devices.is_empty() {
+                return Err(Error::new(
+                    ErrorKind::InvalidSetting,
+                    "a simulated host has no devices; give this runtime none",
+                ));
+            }
+            return Runtime::start(
+                Settings { pin: false, ..settings },
+                Fleet::new(Chosen::default(), settings.workers, None, None)?,
+            );
+        }
+        let chosen = self.choose_devices(environment("TASKLANE_DEVICES"))?;
         settings.devices = chosen.devices.len();
         if settings.devices > MAX_DEVICES || settings.seats() > MAX_WORKERS {
             let Settings { workers, devices, .. } = settings;
@@ -212,8 +230,7 @@ impl Builder {
             }
         };
 
-        let all = || thread::available_parallelism().map_or(1, NonZero::get);
-        let cores = || self.share.map_or_else(all, |share| share.cores).min(MAX_WORKERS);
+        let cores = || self.share.map_or_else(share::all_cores, |share| share.cores).min(MAX_WORKERS);
         let workers = choose("workers", self.workers, "TASKLANE_WORKERS", 1..=MAX_WORKERS)?.unwrap_or_else(cores);
         let window = choose("window", self.window, "TASKLANE_WINDOW", 1..=1 << 24)?;
         let stack_size = choose("stack_size", self.stack_size, "TASKLANE_STACK_SIZE", 64 << 10..=1 << 30)?;
@@ -230,6 +247,7 @@ impl Builder {
             copy_memory: choose("copy_memory", self.copy_memory, "TASKLANE_COPY_MEMORY", 0..=usize::MAX)?
                 .unwrap_or(COPY_MEMORY),
             first_cpu: self.share.map_or(0, |share| share.skipped),
+            simulated: simulation::current(),
             devices: 0,
             device_memory: choose("device_memory", self.device_memory, "TASKLANE_DEVICE_MEMORY", 1..=usize::MAX)?,
             window: window.unwrap_or(WINDOW.max(64 * workers)),
@@ -265,6 +283,7 @@ mod tests {
             workers: 5,
             copy_memory: 9,
             first_cpu: 0,
+            simulated: None,
             devices: 0,
             device_memory: Some(4096),
             window: 7,

@@ -20,11 +20,13 @@ use crate::{Comm, Error, Rank, error::error};
 /// These are all collective. Every rank gives the same `root`, and the same length unless the call is *uneven*.
 impl Comm {
     /// Returns once every rank has called it.
+    #[track_caller]
     pub fn barrier(&self) -> Result<(), Error> {
         self.collective(Call::Barrier, Rank(0), Round::barrier)
     }
 
     /// Copies the root's `data` to every rank.
+    #[track_caller]
     pub fn broadcast<T: Pod>(&self, root: Rank, data: &mut [T]) -> Result<(), Error> {
         self.collective(Call::Broadcast, root, |round| round.broadcast(root, data))
     }
@@ -32,26 +34,31 @@ impl Comm {
     /// Combines the ranks' `data`, element by element, and returns the result to the root.
     ///
     /// `op` must be associative, and need not commute: lower ranks are on its left.
+    #[track_caller]
     pub fn reduce<T: Pod>(&self, root: Rank, data: &[T], op: impl FnMut(T, T) -> T) -> Result<Option<Vec<T>>, Error> {
         self.collective(Call::Reduce, root, |round| round.reduce(root, data, op))
     }
 
     /// As [`reduce`](Self::reduce), in place on every rank. All get the same bits, in every run of that many ranks.
+    #[track_caller]
     pub fn all_reduce<T: Pod>(&self, data: &mut [T], op: impl FnMut(T, T) -> T) -> Result<(), Error> {
         self.collective(Call::AllReduce, Rank(0), |round| round.all_reduce(data, op))
     }
 
     /// Returns the ranks' `data` to the root, end to end.
+    #[track_caller]
     pub fn gather<T: Pod>(&self, root: Rank, data: &[T]) -> Result<Option<Vec<T>>, Error> {
         self.collective(Call::Gather, root, |round| round.gather(root, data))
     }
 
     /// Returns each rank's `data` to the root.
+    #[track_caller]
     pub fn gather_uneven<T: Pod>(&self, root: Rank, data: &[T]) -> Result<Option<Vec<Vec<T>>>, Error> {
         self.collective(Call::GatherUneven, root, |round| round.gather_uneven(root, data))
     }
 
     /// Divides the root's `data` into equal parts, and returns this rank's. Other ranks' `data` is ignored.
+    #[track_caller]
     pub fn scatter<T: Pod>(&self, root: Rank, data: &[T]) -> Result<Vec<T>, Error> {
         self.collective(Call::Scatter, root, |round| {
             round.scatter(root, &if self.rank() == root { self.equal_parts(data)? } else { Vec::new() })
@@ -59,6 +66,7 @@ impl Comm {
     }
 
     /// Returns this rank's one of the root's `parts`. Other ranks' `parts` are ignored.
+    #[track_caller]
     pub fn scatter_uneven<T: Pod>(&self, root: Rank, parts: &[impl AsRef<[T]>]) -> Result<Vec<T>, Error> {
         self.collective(Call::Scatter, root, |round| {
             if self.rank() == root {
@@ -69,21 +77,25 @@ impl Comm {
     }
 
     /// Returns the ranks' `data` to every rank, end to end.
+    #[track_caller]
     pub fn all_gather<T: Pod>(&self, data: &[T]) -> Result<Vec<T>, Error> {
         self.collective(Call::AllGather, Rank(0), |round| round.all_gather(data))
     }
 
     /// Returns each rank's `data` to every rank.
+    #[track_caller]
     pub fn all_gather_uneven<T: Pod>(&self, data: &[T]) -> Result<Vec<Vec<T>>, Error> {
         self.all_to_all_uneven(&alloc::vec![data; self.size()])
     }
 
     /// Divides `data` into equal parts, sends one to each rank, and returns those for this rank, end to end.
+    #[track_caller]
     pub fn all_to_all<T: Pod>(&self, data: &[T]) -> Result<Vec<T>, Error> {
         self.collective(Call::AllToAll, Rank(0), |round| round.all_to_all(&self.equal_parts(data)?))
     }
 
     /// Sends one of `parts` to each rank, and returns each rank's part for this one.
+    #[track_caller]
     pub fn all_to_all_uneven<T: Pod>(&self, parts: &[impl AsRef<[T]>]) -> Result<Vec<Vec<T>>, Error> {
         self.collective(Call::AllToAllUneven, Rank(0), |round| {
             self.check_one_each(parts.len()).and_then(|()| round.all_to_all_uneven(parts))
@@ -113,16 +125,19 @@ impl Comm {
     }
 
     /// Makes a collective call of the back end, which blocks.
+    #[track_caller]
     pub(crate) fn together<T>(&self, call: Call, blocking: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
         self.collective(call, Rank(0), |round| round.together(blocking))?
     }
 
     /// As `together`, for a call that makes something: either every rank gets it, or none.
+    #[track_caller]
     pub(crate) fn construct<T>(&self, call: Call, blocking: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
         self.agree(self.together(call, || Ok(blocking()))?)
     }
 
     /// Collective: fails on every rank if `result` is a failure on any.
+    #[track_caller]
     pub(crate) fn agree<T>(&self, result: Result<T, Error>) -> Result<T, Error> {
         let verdict = self.collective(Call::Agree, Rank(0), |round| {
             let mut first = [if result.is_ok() { u32::MAX } else { self.rank().0 as u32 }];
@@ -142,6 +157,7 @@ impl Comm {
     }
 
     /// Collective: a barrier that also checks that every rank gives the same `values`.
+    #[track_caller]
     pub(crate) fn all_equal(&self, call: Call, values: [u64; 2]) -> Result<bool, Error> {
         let mut ranges = values.map(|value| [value; 2]);
         let widen = |a: [u64; 2], b: [u64; 2]| [a[0].min(b[0]), a[1].max(b[1])];

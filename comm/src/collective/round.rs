@@ -78,12 +78,14 @@ impl Turns {
 }
 
 impl Comm {
+    #[track_caller]
     pub(crate) fn collective<'a, T>(
         &'a self,
         call: Call,
         root: Rank,
         algorithm: impl FnOnce(&Round<'a>) -> Result<T, Error>,
     ) -> Result<T, Error> {
+        self.host().note();
         let turns = self.turns();
         turns.check_open()?;
         self.check_rank(root)?;

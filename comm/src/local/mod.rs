@@ -1,7 +1,7 @@
 //! Ranks that are threads of this process.
 
 mod transport;
-mod window;
+pub(crate) mod window;
 
 use alloc::{format, sync::Arc, vec::Vec};
 use core::{
@@ -20,7 +20,7 @@ use std::{
 
 use self::transport::{End, Group};
 use crate::{
-    BoxError, Comm, Error, Rank,
+    BoxError, Comm, Error, Locals, Rank,
     backend::{Idle, Process},
     error::error,
     host::{Host, real_time},
@@ -75,7 +75,10 @@ impl Local {
             let (its_job, comm, main, sender, rank) =
                 (job.clone(), comm.clone(), main.clone(), sender.clone(), comm.rank());
             let spawned = thread::Builder::new().name(format!("{rank}")).stack_size(STACK).spawn(move || {
-                let result = launch::enter(&comm, &*main).map_err(|error| drop(its_job.failure.set(error)));
+                let locals = Locals::of_new_rank(None);
+                let result = locals.enter(|| launch::enter(&comm, &*main, ""));
+                let result = result.map_err(|error| drop(its_job.failure.set(error)));
+                locals.clear();
                 drop(main);
                 its_job.returned[rank.0].store(true, Release);
                 _ = sender.send((rank, result.ok()));

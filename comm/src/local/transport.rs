@@ -88,18 +88,8 @@ impl Transfer {
     /// # Safety
     /// Both ranges are those of transfers that aren't over.
     unsafe fn deliver(&self, envelope: Envelope, data: *const [u8], into: *mut [u8]) {
-        let Envelope { from, tag, bytes } = envelope;
-        _ = self.outcome.set(if bytes > into.len() {
-            Err(error!(
-                Truncated,
-                "the message from {from} with tag {tag} has {bytes} bytes, and its buffer {}",
-                into.len()
-            ))
-        } else {
-            // SAFETY: by the contract, and it fits.
-            unsafe { ptr::copy_nonoverlapping(data.cast::<u8>(), into.cast(), bytes) };
-            Ok(envelope)
-        });
+        // SAFETY: by the contract.
+        _ = self.outcome.set(unsafe { envelope.deliver(data, into) });
     }
 }
 
@@ -272,7 +262,7 @@ unsafe impl Transport for End {
 
     fn window(&self, bytes: usize) -> Result<Arc<dyn Memory>, Error> {
         let size = self.group.members.len();
-        self.child(Rank(0), size, || Parts::new(self.group.job.clone(), size))?.join(self.me, bytes)
+        self.child(Rank(0), size, || Parts::new(size))?.join(self.me, bytes, Some(self.group.job.clone()))
     }
 
     fn close(&self) -> Result<(), Error> {

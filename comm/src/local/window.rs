@@ -5,35 +5,42 @@ use std::sync::Mutex;
 
 use tasklane_shm::{Kind, Segment};
 
-use super::{Job, transport::lock};
+use super::transport::lock;
 use crate::{
     Envelope, Error, Rank,
-    backend::{Memory, Operation, Operations, Started, Update},
+    backend::{Memory, Operation, Operations, Process, Started, Update},
     error::error,
 };
 
-pub(super) struct Parts {
-    job: Arc<Job>,
-    parts: Vec<Mutex<Option<Segment>>>,
-}
+pub(crate) struct Parts(Vec<Mutex<Option<Segment>>>);
 
 impl Parts {
-    pub(super) fn new(job: Arc<Job>, ranks: usize) -> Self {
-        Self { job, parts: (0..ranks).map(|_| Mutex::default()).collect() }
+    pub(crate) fn new(ranks: usize) -> Self {
+        Self((0..ranks).map(|_| Mutex::default()).collect())
     }
 
-    pub(super) fn join(self: Arc<Self>, me: Rank, bytes: usize) -> Result<Arc<dyn Memory>, Error> {
-        *lock(&self.parts[me.0]) = Some(Segment::builder(bytes).kind(Kind::Private).create()?);
-        Ok(Arc::new(End(self, me)))
+    /// Accesses fail once a poll of `job` does.
+    pub(crate) fn join(
+        self: Arc<Self>,
+        me: Rank,
+        bytes: usize,
+        job: Option<Arc<dyn Process>>,
+    ) -> Result<Arc<dyn Memory>, Error> {
+        *lock(&self.0[me.0]) = Some(Segment::builder(bytes).kind(Kind::Private).create()?);
+        Ok(Arc::new(End { parts: self, me, job }))
     }
 }
 
-struct End(Arc<Parts>, Rank);
+struct End {
+    parts: Arc<Parts>,
+    me: Rank,
+    job: Option<Arc<dyn Process>>,
+}
 
 impl End {
     fn with(&self, rank: Rank, visit: impl FnOnce(&mut [u8])) -> Started {
-        self.0.job.check()?;
-        visit(lock(&self.0.parts[rank.0]).as_mut().ok_or_else(|| error!(Closed, "the window has been closed"))?);
+        self.flush(None)?;
+        visit(lock(&self.parts.0[rank.0]).as_mut().ok_or_else(|| error!(Closed, "the window has been closed"))?);
         Ok(None)
     }
 }
@@ -71,15 +78,15 @@ unsafe impl Memory for End {
     }
 
     fn flush(&self, _to: Option<Rank>) -> Result<(), Error> {
-        self.0.job.check()
+        self.job.iter().try_for_each(|job| job.poll())
     }
 
     unsafe fn lend(&self, visit: &mut dyn FnMut(&mut [u8])) -> Result<(), Error> {
-        self.with(self.1, visit).map(drop)
+        self.with(self.me, visit).map(drop)
     }
 
     fn close(&self) -> Result<(), Error> {
-        *lock(&self.0.parts[self.1.0]) = None;
+        *lock(&self.parts.0[self.me.0]) = None;
         Ok(())
     }
 }

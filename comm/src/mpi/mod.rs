@@ -99,7 +99,7 @@ impl Mpi {
                 ));
             }
             let closing = comm.duplicate()?;
-            let value = launch::enter(&comm, main)?;
+            let value = launch::enter(&comm, main, "")?;
             // Until all are here, the others may need this rank's windows and detached sends.
             closing.barrier()?;
             library.end(&host).and(host.take_report()).map(|()| value)

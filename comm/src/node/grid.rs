@@ -29,6 +29,7 @@ pub struct Grid {
 
 impl Grid {
     /// Collective: a grid of all the ranks. A 0 in `shape` is chosen for you, to make the grid as square as it can be.
+    #[track_caller]
     pub fn new(comm: &Comm, shape: &[usize], periodic: &[bool]) -> Result<Self, Error> {
         let digest = |values: &mut dyn Iterator<Item = u64>| {
             values.fold(1, |sum: u64, value| sum.wrapping_mul(1_000_003) ^ value)
@@ -103,6 +104,7 @@ impl Grid {
     }
 
     /// Collective: frees the grid's communicator.
+    #[track_caller]
     pub fn close(self) -> Result<(), Error> {
         self.comm.close()
     }

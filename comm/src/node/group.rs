@@ -56,11 +56,13 @@ struct Shared {
 
 impl NodeGroup {
     /// Collective: gives this rank a segment of `bytes`.
+    #[track_caller]
     pub fn new(comm: &Comm, bytes: usize) -> Result<Self, Error> {
         Self::with_segment(comm, &Segment::builder(bytes))
     }
 
     /// Collective: gives this rank a segment with settings of your own, such as huge pages.
+    #[track_caller]
     pub fn with_segment(comm: &Comm, segment: &SegmentBuilder) -> Result<Self, Error> {
         let heap = segment.create().map_err(Error::from).and_then(|segment| match segment.address() {
             Some(_) => Ok(Heap::new(segment)),
@@ -72,10 +74,12 @@ impl NodeGroup {
     }
 
     /// Collective over `comm`: a group of its ranks, on the segments of this one. Buffers of the two never overlap.
+    #[track_caller]
     pub fn subgroup(&self, comm: &Comm) -> Result<Self, Error> {
         Self::join(comm, self.0.heap.clone(), &self.0.segments)
     }
 
+    #[track_caller]
     fn join(comm: &Comm, heap: Arc<Heap>, mapped: &[Option<Arc<Segment>>]) -> Result<Self, Error> {
         let nodes = comm.nodes();
         let local = comm.regroup(nodes.index(), 0)?;
@@ -100,6 +104,7 @@ impl NodeGroup {
     }
 
     /// Collective: waits for the ranks of this node, and sees all that they wrote before.
+    #[track_caller]
     pub fn barrier(&self) -> Result<(), Error> {
         fence(SeqCst);
         self.0.local.barrier()?;
@@ -108,6 +113,7 @@ impl NodeGroup {
     }
 
     /// Collective: a buffer to which this rank gives `len` zeroes, aligned to 64 bytes. Ranks may give different lengths.
+    #[track_caller]
     pub fn alloc<T: Pod>(&self, len: usize) -> Result<NodeBuffer<T>, Error> {
         let Shared { local, heap, segments, buffers, .. } = &*self.0;
         let block = local.agree(heap.alloc_slice::<T>(len).map_err(Error::from))?;
@@ -126,6 +132,7 @@ impl NodeGroup {
     }
 
     /// Collective: checks that each rank sees what the others write. It needs 64 free bytes in each segment.
+    #[track_caller]
     pub fn self_test(&self) -> Result<(), Error> {
         let (nodes, mut buffer) = (self.nodes(), self.alloc::<u64>(8)?);
         for round in 1..=2u64 {
@@ -141,6 +148,7 @@ impl NodeGroup {
     }
 
     /// Collective: frees the group's communicator. Its buffers can't be read after that.
+    #[track_caller]
     pub fn close(self) -> Result<(), Error> {
         self.0.local.clone().close()
     }
@@ -184,6 +192,7 @@ impl<T: Pod> NodeBuffer<T> {
     }
 
     /// Collective: lets every rank of the node read every part, between two barriers.
+    #[track_caller]
     pub fn read<R>(&mut self, visit: impl FnOnce(Peers<'_, T>) -> R) -> Result<R, Error> {
         self.check_returned()?;
         self.lent = true;
@@ -196,14 +205,21 @@ impl<T: Pod> NodeBuffer<T> {
 
     /// Where the part of `rank` lies in this process, or none if it is on another node. With this you order the accesses
     /// yourself, as with [`NodeGroup::barrier`], and see that its owner keeps it.
+    ///
+    /// In a simulation, a loop that waits for a word to change must call this, or poll, each time round.
     pub fn peer(&self, rank: Rank) -> Option<NonNull<[T]>> {
+        self.group.local.host().stage.iter().for_each(|stage| stage.glance());
+        self.part(rank)
+    }
+
+    fn part(&self, rank: Rank) -> Option<NonNull<[T]>> {
         Some(self.parts[self.group.nodes.local_rank_of(rank)?])
     }
 
     /// The element of `rank` that has the same index as `local` has in this rank's part. There is none if the rank is on
     /// another node, or either part has no such element.
     pub fn translate(&self, local: *const T, rank: Rank) -> Option<NonNull<T>> {
-        let (ours, theirs) = (self.local(), self.peer(rank)?);
+        let (ours, theirs) = (self.local(), self.part(rank)?);
         let bytes =
             local.addr().checked_sub(ours.as_ptr().addr()).filter(|bytes| bytes.is_multiple_of(size_of::<T>()))?;
         let index = bytes.checked_div(size_of::<T>()).filter(|&index| index < ours.len().min(theirs.len()))?;
@@ -218,6 +234,7 @@ impl<T: Pod> NodeBuffer<T> {
         Ok(())
     }
 
+    #[track_caller]
     fn meet(&self, phase: u64) -> Result<(), Error> {
         fence(SeqCst);
         if !self.group.local.all_equal(Call::Access, [self.id, phase])? {
@@ -256,6 +273,6 @@ impl<'a, T: Pod> Peers<'a, T> {
             return Some(self.0.local());
         }
         // SAFETY: rule 3, and the lifetime ends before the second barrier.
-        Some(unsafe { self.0.peer(rank)?.as_ref() })
+        Some(unsafe { self.0.part(rank)?.as_ref() })
     }
 }

@@ -63,15 +63,18 @@ impl Books {
 
 impl TokenLock {
     /// Collective: a lock with its counters on `leader`. If all ranks share a node, those are in shared memory.
+    #[track_caller]
     pub fn new(comm: &Comm, leader: Rank) -> Result<Self, Error> {
         Self::make(comm, leader, true)
     }
 
     /// Collective: as [`new`](Self::new), but the counters are always in a [`Window`](crate::Window).
+    #[track_caller]
     pub fn over_rma(comm: &Comm, leader: Rank) -> Result<Self, Error> {
         Self::make(comm, leader, false)
     }
 
+    #[track_caller]
     fn make(comm: &Comm, leader: Rank, may_share: bool) -> Result<Self, Error> {
         if !comm.all_equal(Call::Settings, [leader.0 as u64, may_share.into()])? {
             return Err(error!(Mismatch, "the ranks disagree about the lock's leader, or about `over_rma`"));
@@ -93,16 +96,19 @@ impl TokenLock {
     ///
     /// A rank can have 4,096 tickets in the queue, abandoned ones included; above 256 ranks, 2²⁰ over their number, and at
     /// least 16. One more is an error here, and a wait in [`lock`](Self::lock).
+    #[track_caller]
     pub fn ticket(&self) -> Result<Ticket, Error> {
         self.draw(self.0.comm.time_limit(), false)
     }
 
     /// Takes a ticket, and waits for its turn.
+    #[track_caller]
     pub fn lock(&self) -> Result<Token, Error> {
         self.draw(self.0.comm.time_limit(), true)?.wait()
     }
 
     /// As [`lock`](Self::lock), but gives up its place after `limit`, even if the leader hasn't answered.
+    #[track_caller]
     pub fn lock_timeout(&self, limit: Duration) -> Result<Token, Error> {
         let start = self.0.comm.now();
         let ticket = self.draw(Some(limit), true)?;
@@ -110,6 +116,7 @@ impl TokenLock {
     }
 
     /// Collective: frees the lock. It is an error while this rank has a ticket or a token, which the others could be waiting for.
+    #[track_caller]
     pub fn close(self) -> Result<(), Error> {
         let live = self.0.books.lock().live;
         if live > 0 {
@@ -122,8 +129,10 @@ impl TokenLock {
         self.0.store.window().map_or(Ok(()), |window| window.close_shared())
     }
 
+    #[track_caller]
     fn draw(&self, limit: Option<Duration>, wait_for_room: bool) -> Result<Ticket, Error> {
         let (shared, host) = (&self.0, self.0.comm.host());
+        host.note();
         shared.reserve(limit, wait_for_room)?;
         // The leader's own accesses are over at once, so without this it could draw for ever ahead of the others.
         let polled = if self.uses_shared_memory() { Ok(()) } else { host.poll() };
@@ -149,7 +158,7 @@ impl TokenLock {
 impl Shared {
     fn reserve(&self, limit: Option<Duration>, wait_for_room: bool) -> Result<(), Error> {
         let mut cursor = Cursor::new(0);
-        self.comm.host().wait(limit, &"this rank's oldest ticket to pass, as it has as many as it may", || {
+        self.comm.host().watch(limit, &"this rank's oldest ticket to pass, as it has as many as it may", || {
             let (oldest, newest) = {
                 let mut books = self.books.lock();
                 books.learn(cursor.done);
@@ -175,6 +184,11 @@ impl Shared {
     fn leave(&self, number: u64, had_turn: bool) -> Result<(), Error> {
         if self.closed.load(Relaxed) {
             return Ok(());
+        }
+        if let Some(stage) = &self.comm.host().stage
+            && self.store.window().is_none()
+        {
+            stage.announce();
         }
         if !had_turn {
             return protocol::abandon(&self.store, number);
@@ -217,29 +231,36 @@ impl Ticket {
     }
 
     /// Whether its turn has come, after which [`wait`](Self::wait) returns at once. This doesn't block.
+    #[track_caller]
     pub fn poll(&mut self) -> Result<bool, Error> {
+        self.shared.comm.host().note();
         look(&self.shared, &mut self.cursor, self.number, true)
     }
 
     /// Waits for its turn, within the communicator's time limit.
+    #[track_caller]
     pub fn wait(self) -> Result<Token, Error> {
         self.wait_with(|| ())
     }
 
     /// Waits for its turn, or gives up its place after `limit`.
+    #[track_caller]
     pub fn wait_timeout(self, limit: Duration) -> Result<Token, Error> {
         self.wait_for(Some(limit), || ())
     }
 
     /// As [`wait`](Self::wait), and calls `between` after each poll that says no.
+    #[track_caller]
     pub fn wait_with(self, between: impl FnMut()) -> Result<Token, Error> {
         let limit = self.shared.comm.time_limit();
         self.wait_for(limit, between)
     }
 
+    #[track_caller]
     fn wait_for(mut self, limit: Option<Duration>, mut between: impl FnMut()) -> Result<Token, Error> {
         let (shared, number, cursor) = (&self.shared, self.number, &mut self.cursor);
-        let waited = shared.comm.host().wait(limit, &format_args!("the turn of ticket {number}"), || {
+        shared.comm.host().note();
+        let waited = shared.comm.host().watch(limit, &format_args!("the turn of ticket {number}"), || {
             match look(shared, cursor, number, false) {
                 Ok(false) => {
                     between();

@@ -92,7 +92,7 @@ impl<Q> Cursor<Q> {
                     (self.done, self.abandoned, looked) = (self.done.max(serving), abandoned, true);
                 }
                 [mark, _] if mark > self.done => (self.done, stepped) = (self.done + 1, true),
-                _ => self.abandoned = 0,
+                _ => (self.abandoned, looked) = (0, true),
             }
         }
         // This only spares others the same steps.

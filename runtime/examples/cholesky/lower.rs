@@ -9,7 +9,7 @@ use tasklane::{
 use crate::memory;
 
 /// What a tile takes besides its elements: its header here, and its record in the flow.
-const TILE_OVERHEAD: f64 = 1024.0;
+pub const TILE_OVERHEAD: f64 = 1024.0;
 
 pub struct Lower {
     comm: Comm,

@@ -7,17 +7,19 @@ mod factor;
 mod lower;
 mod market;
 mod memory;
+#[cfg(feature = "sim")]
+mod simulate;
 #[cfg(test)]
 mod tests;
 
-use std::{num::NonZero, path::PathBuf, process::ExitCode, time::Instant};
+use std::{num::NonZero, path::PathBuf, process::ExitCode};
 
 use clap::Parser;
 use factor::{NotPositiveDefinite, factor};
 use faer::Col;
 use lower::Lower;
 use tasklane::{
-    BoxError, DeviceStatus, Error, Flow, Runtime,
+    BoxError, Builder, DeviceStatus, Error, Flow, Runtime,
     comm::{self, Comm, Local},
 };
 
@@ -38,6 +40,15 @@ struct Options {
     /// Runs as this many ranks in one process.
     #[arg(long)]
     ranks: Option<usize>,
+    /// Predicts the time on this platform, in `SimGrid`'s XML, without computing. By default each host has one rank.
+    #[arg(long, value_name = "PLATFORM.xml", conflicts_with = "file")]
+    simulate: Option<PathBuf>,
+}
+
+impl Options {
+    fn builder(&self) -> Builder {
+        self.workers.into_iter().fold(Runtime::builder(), Builder::workers)
+    }
 }
 
 struct Report {
@@ -60,12 +71,12 @@ fn solve(runtime: &Runtime, comm: &Comm, mut matrix: Lower, tile: usize) -> Resu
         factor(flow, &matrix.lend(flow)?, tile);
         flow.wait().map(|()| [flow.traffic().bytes])
     }
-    let start = Instant::now();
+    let start = comm.now();
     let outcome = match comm.size() {
         1 => runtime.try_scope(|flow| program(flow, &mut matrix, tile)),
         _ => runtime.scope_on(comm, |flow| program(flow, &mut matrix, tile)),
     };
-    let seconds = start.elapsed().as_secs_f64();
+    let seconds = (comm.now() - start).as_secs_f64();
     let mut sent = outcome
         .map_err(|error| error.downcast_ref::<NotPositiveDefinite>().map_or(error.to_string(), ToString::to_string))?;
     comm.all_reduce(&mut sent, |a, b| a + b)?;
@@ -97,9 +108,7 @@ fn print_workers(runtime: &Runtime) -> Result<(), BoxError> {
 }
 
 fn run(comm: &Comm, options: &Options) -> Result<(), BoxError> {
-    let (builder, tile) = (Runtime::builder(), options.tile.get());
-    let runtime =
-        options.workers.into_iter().fold(builder, |builder, workers| builder.workers(workers)).build_on(comm)?;
+    let (runtime, tile) = (options.builder().build_on(comm)?, options.tile.get());
     for device in runtime.devices().iter().filter(|device| !device.properties.has_f64) {
         runtime.default_context().remove(device.worker)?;
     }
@@ -126,12 +135,18 @@ fn run(comm: &Comm, options: &Options) -> Result<(), BoxError> {
 
 fn main() -> ExitCode {
     let options = Options::parse();
-    let outcome = match options.ranks {
-        Some(ranks) => Local::new(ranks).run(move |comm| run(comm, &options)).map(drop),
-        None => comm::run(move |comm| run(comm, &options)),
+    let outcome: Result<(), BoxError> = match (&options.simulate, options.ranks) {
+        #[cfg(feature = "sim")]
+        (Some(platform), ranks) => {
+            simulate::run(platform, ranks, options.builder(), options.size.get(), options.tile.get())
+        }
+        #[cfg(not(feature = "sim"))]
+        (Some(_), _) => Err("--simulate needs a build with `--features sim`".into()),
+        (None, Some(ranks)) => Local::new(ranks).run(move |comm| run(comm, &options)).map(drop).map_err(Into::into),
+        (None, None) => comm::run(move |comm| run(comm, &options)).map_err(Into::into),
     };
     outcome.map(|()| ExitCode::SUCCESS).unwrap_or_else(|error| {
-        eprintln!("error: {}", std::error::Error::source(&error).unwrap_or(&error));
+        eprintln!("error: {}", error.source().unwrap_or(&*error));
         ExitCode::FAILURE
     })
 }

@@ -133,3 +133,18 @@ fn updates_on_devices_give_the_same_factor() {
     );
     assert!(runtime.devices().iter().all(|device| runtime.default_context().finished_by(device.worker).unwrap() > 0));
 }
+
+#[cfg(feature = "sim")]
+#[test]
+fn a_prediction_charges_every_kernel_and_sends_what_a_real_run_does() {
+    use tasklane::comm::sim::{Cluster, Link, Platform};
+    let cluster = Cluster::new("node-", 4, 1e9, Link::duplex(1e9, std::time::Duration::from_micros(5)));
+    let platform = Platform::builder().cluster(cluster).build().unwrap();
+    let predict = |ranks| crate::simulate::predict(&platform, ranks, Runtime::builder(), 480, 60).unwrap();
+    let (one, four) = (predict(1), predict(4));
+    assert!((one.seconds / (480f64.powi(3) / 3e9) - 1.0).abs() < 1e-6, "{one:?}");
+    assert!((2.0..4.0).contains(&(one.seconds / four.seconds)), "{four:?}");
+
+    let real = Local::new(4).run(|comm| Ok(solve(&Runtime::on(comm)?, comm, generate(comm, 480, 60)?, 60)?.bytes_sent));
+    assert_eq!(four.ranks.iter().map(|rank| rank.value).sum::<u64>(), real.unwrap()[0]);
+}

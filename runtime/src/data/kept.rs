@@ -25,6 +25,7 @@ use super::{
 use crate::{
     Error, ErrorKind,
     coherence::directory::{OwnDirectory, Site},
+    platform::simulation,
 };
 
 /// What a writer adds to the count. A reader adds one, and there could never be this many.
@@ -116,6 +117,7 @@ impl<D: Datum + ?Sized + 'static> Kept<D> {
     }
 
     fn hold(&self, amount: u64) -> Result<Held<'_, D>, Error> {
+        Error::refuse_if_dry(simulation::current().is_some_and(|simulated| simulated.is_dry))?;
         self.store.lend(amount)?;
         let (whole, mode) =
             (self.store.buffer.region(), if amount == EXCLUSIVE { AccessMode::Update } else { AccessMode::Read });

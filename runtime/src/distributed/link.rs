@@ -22,7 +22,7 @@ use std::{
 };
 
 use rustc_hash::FxHashMap;
-use tasklane_comm::{self as comm, ANY_RANK, Buffer, Comm, MAX_TAG, Rank, Receive, Request};
+use tasklane_comm::{self as comm, ANY_RANK, Comm, MAX_TAG, Rank, Receive, Request};
 
 use super::{
     verdict::{Council, Fault},
@@ -32,7 +32,7 @@ use crate::{
     Error, ErrorKind,
     error::{Label, Line},
     flow::shared::Shared,
-    platform::{Instant, Mutex, MutexGuard, now},
+    platform::{Instant, Mutex, MutexGuard, now, simulation},
     task::ready::Hold,
 };
 
@@ -273,7 +273,7 @@ impl Link {
             && let Some(engine) = self.engine.try_lock().filter(|engine| !engine.is_dead)
         {
             let mut turn = Turn { link: self, flow, engine };
-            work(&mut turn).unwrap_or_else(|error| turn.die(error));
+            simulation::quietly(|| work(&mut turn)).unwrap_or_else(|error| turn.die(error));
         }
     }
 
@@ -378,6 +378,7 @@ impl Turn<'_> {
         self.engine.abort = Some(reason.clone());
         self.link.is_aborted.store(true, Relaxed);
         self.flow.cancel();
+        self.flow.bell.ring();
         for (rank, index) in self.engine.comm.ranks().zip(0..self.engine.peers.len()) {
             let peer = &mut self.engine.peers[index];
             peer.ungranted.drain(..).for_each(|(_, hold)| let_go(hold));
@@ -404,9 +405,9 @@ impl Turn<'_> {
                     engine.taking.push((from, tag, engine.comm.start_receive(from, tag, wire)?));
                 }
                 Start::Offer(to, stamp, wire) => {
-                    let (peer, len) = (&mut engine.peers[to.0], wire.items().len() as u64);
+                    let (peer, len) = (&mut engine.peers[to.0], wire.len());
                     let tag = peer.free_tags.pop().unwrap_or(peer.offers.len() as u32 + 1);
-                    peer.offers.insert(tag, engine.comm.start_send(to, tag, wire)?);
+                    peer.offers.insert(tag, simulation::weighing(len, || engine.comm.start_send(to, tag, wire))?);
                     let traffic = &mut engine.traffic;
                     (traffic.transfers, traffic.bytes, traffic.messages) =
                         (traffic.transfers + 1, traffic.bytes + len, traffic.messages + 1);

@@ -4,7 +4,7 @@ use std::num::NonZero;
 
 use tasklane_comm::Comm;
 
-use crate::{Error, schedule::affinity::allowed_cpus};
+use crate::{Error, platform::simulation, schedule::affinity::allowed_cpus};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Share {
@@ -15,14 +15,24 @@ pub(crate) struct Share {
     place: (usize, usize),
 }
 
+/// What the process's mask and quota allow, or what a simulated host has.
+pub(crate) fn all_cores() -> usize {
+    simulation::current()
+        .map_or_else(|| std::thread::available_parallelism().map_or(1, NonZero::get), |host| host.cores)
+}
+
 impl Share {
     /// Collective.
     pub(crate) fn agree(comm: &Comm) -> Result<Self, Error> {
         let nodes = comm.nodes();
+        if comm.is_simulated() {
+            // A simulated host has no masks, and asking for them would take time.
+            return Ok(Self::of(&vec![vec![0]; nodes.local_ranks().len()], nodes.local_rank(), all_cores()));
+        }
         let Some(node) = comm.split(nodes.index() as u32, 0)? else { unreachable!("every rank has a colour") };
         let masks = node.all_gather_uneven(&allowed_cpus())?;
         node.close()?;
-        Ok(Self::of(&masks, nodes.local_rank(), std::thread::available_parallelism().map_or(1, NonZero::get)))
+        Ok(Self::of(&masks, nodes.local_rank(), all_cores()))
     }
 
     /// The ranks whose masks meet this one's divide it, or what the quota leaves of it. So a launcher's binding is respected.

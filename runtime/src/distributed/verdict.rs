@@ -229,6 +229,9 @@ impl Turn<'_> {
     }
 
     fn heed(&mut self, from: Rank, note: Note) {
+        if !matches!(note, Note::Report(_) | Note::Answer(_)) {
+            self.flow.bell.ring();
+        }
         let council = &mut self.engine.council;
         match note {
             Note::Abort(fault) => self.abort(fault.into_error()),

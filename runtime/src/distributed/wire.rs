@@ -75,6 +75,8 @@ pub(crate) struct Passage {
 /// The bytes of a large transfer. The communicator drops a buffer only when it has done with it, which lets the second task go.
 pub(crate) struct Wire {
     bytes: *mut [u8],
+    /// In a dry run, how many it stands for.
+    phantom: usize,
     passage: Arc<Mutex<Passage>>,
 }
 
@@ -83,7 +85,16 @@ unsafe impl Send for Wire {}
 
 impl Wire {
     pub(crate) fn new(passage: Arc<Mutex<Passage>>) -> Self {
-        Self { bytes: ptr::from_mut::<[u8]>(&mut []), passage }
+        Self { bytes: ptr::from_mut::<[u8]>(&mut []), phantom: 0, passage }
+    }
+
+    pub(crate) fn standing_for(mut self, bytes: usize) -> Self {
+        self.phantom = bytes;
+        self
+    }
+
+    pub(crate) fn len(&self) -> u64 {
+        self.bytes.len().max(self.phantom) as u64
     }
 
     /// # Safety

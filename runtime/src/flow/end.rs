@@ -1,13 +1,15 @@
 //! Waiting for all of a flow's tasks, and ending it.
 
-use std::{mem, time::Duration};
+use std::{mem, panic::Location, time::Duration};
 
 use super::{Submitter, wait::Awaited};
-use crate::{Error, data::tree::Tree};
+use crate::{Error, data::tree::Tree, platform::simulation};
 
 impl Submitter {
     /// Waits for everything, and reports any failure.
+    #[track_caller]
     pub(super) fn drain(&self, limit: Option<Duration>) -> Result<(), Error> {
+        simulation::note(Some(Location::caller()));
         if self.atlas.is_some() {
             return self.drain_together(limit);
         }

@@ -190,7 +190,9 @@ impl Job for Closing {
         }
         match self.merge.take() {
             // SAFETY: this task follows every member, as a writer.
-            Some(merge) if flow.vouch_for(&self.record).is_ok() => unsafe { merge.merge_into(&self.record) },
+            Some(merge) if flow.vouch_for(&self.record).is_ok() && !flow.is_dry() => unsafe {
+                merge.merge_into(&self.record)
+            },
             _ => Ok(()),
         }
     }

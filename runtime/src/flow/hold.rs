@@ -23,7 +23,7 @@ use crate::{
     },
     distributed::link::Link,
     error::Label,
-    platform::after,
+    platform::{after, simulation},
     task::{
         block::{Job, Plan},
         slab::Ticket,
@@ -92,6 +92,7 @@ impl<'s> Flow<'s, '_> {
         mode: AccessMode,
         limit: Option<Duration>,
     ) -> Result<Held<'_, D>, Error> {
+        Error::refuse_if_dry(self.submitter.shared.is_dry())?;
         let here = Handle::<D, P>::new(self.submitter.localise(datum.key, None, limit.is_some())?);
         let held = self.hold_here(here, mode, limit)?;
         if mode.writes() {
@@ -100,12 +101,14 @@ impl<'s> Flow<'s, '_> {
         Ok(held)
     }
 
+    #[track_caller]
     pub(super) fn hold_here<D: Datum + ?Sized, P>(
         &self,
         datum: Handle<'s, D, P>,
         mode: AccessMode,
         limit: Option<Duration>,
     ) -> Result<Held<'_, D>, Error> {
+        simulation::note(Some(Location::caller()));
         let (submitter, deadline) = (&*self.submitter, limit.and_then(after));
         let (claim, joins) = submitter.claim(datum.key, mode, limit.is_some())?;
         let record = submitter.graph.borrow().data.record(claim.node);

@@ -164,12 +164,14 @@ impl<'s> Flow<'s, '_> {
     /// the flow can be used again; what a failed task was writing holds whatever the task left there.
     ///
     /// In a [distributed](Runtime::scope_on) flow it is collective, and waits for every rank's tasks.
+    #[track_caller]
     pub fn wait(&self) -> Result<(), Error> {
         self.submitter.drain(None)
     }
 
     /// [`wait`](Self::wait) with a time limit, after which the error says what is unfinished, and the flow goes on as it
     /// was. The caller runs no tasks meanwhile.
+    #[track_caller]
     pub fn wait_timeout(&self, limit: Duration) -> Result<(), Error> {
         self.submitter.drain(Some(limit))
     }

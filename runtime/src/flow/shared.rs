@@ -13,7 +13,7 @@ use crossbeam_utils::CachePadded;
 use super::{event::Gates, trouble::Trouble, turns::Turns};
 use crate::{
     distributed::link::Link,
-    platform::Mutex,
+    platform::{Locals, Mutex},
     schedule::{Scheduler, Seat, bell::Bell, domain::Domain, running},
     task::retired::Returns,
 };
@@ -21,6 +21,8 @@ use crate::{
 /// Bits of `Shared::state`. Each is raised before the task that caused it finishes, so its successors see it.
 pub(super) const FAILED: u8 = 1;
 pub(super) const CANCELLED: u8 = 2;
+/// Set from the start: its tasks are simulated, or are of another rank than the workers.
+pub(super) const SPECIAL: u8 = 4;
 
 /// The most finished tasks that a worker keeps before it gives them back.
 const BATCH: usize = 32;
@@ -41,6 +43,8 @@ pub struct Shared {
     /// The flow of the task that opened this one as a scope, and the id of that task's context.
     parent: Option<(Arc<Self>, u64)>,
     pub(super) state: AtomicU8,
+    /// Those of the rank that opened it.
+    pub(crate) locals: Locals,
     pub(crate) batch: usize,
     /// A distributed flow's.
     pub(crate) link: Option<Box<Link>>,
@@ -60,6 +64,8 @@ impl Shared {
         link: Option<Link>,
     ) -> Arc<Self> {
         static IDS: AtomicU64 = AtomicU64::new(0);
+        let locals = Locals::current();
+        let is_special = scheduler.settings.simulated.is_some() || locals != scheduler.locals;
         Arc::new_cyclic(|this| Self {
             id: IDS.fetch_add(1, Relaxed),
             this: this.clone(),
@@ -72,7 +78,8 @@ impl Shared {
             home,
             parent,
             link: link.map(Box::new),
-            state: AtomicU8::new(0),
+            state: AtomicU8::new(if is_special { SPECIAL } else { 0 }),
+            locals,
             bell: Arc::new(Bell::new()),
             returns: CachePadded::default(),
             turns: CachePadded::default(),
@@ -84,7 +91,17 @@ impl Shared {
     /// Whether nothing has failed or been cancelled since the last wait.
     #[inline]
     pub(crate) fn is_calm(&self) -> bool {
+        self.state.load(Relaxed) & !SPECIAL == 0
+    }
+
+    /// Whether its tasks may take the quick path.
+    #[inline]
+    pub(crate) fn is_plain(&self) -> bool {
         self.state.load(Relaxed) == 0
+    }
+
+    pub(crate) fn is_dry(&self) -> bool {
+        self.scheduler.settings.is_dry()
     }
 
     pub(crate) fn is_cancelled(&self) -> bool {

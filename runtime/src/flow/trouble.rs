@@ -9,7 +9,7 @@ use std::{mem, sync::atomic::Ordering::Relaxed};
 use rustc_hash::FxHashMap;
 use tasklane_core::AccessMode;
 
-use super::shared::{CANCELLED, FAILED, Shared};
+use super::shared::{CANCELLED, FAILED, SPECIAL, Shared};
 use crate::{
     Error, ErrorKind,
     data::record::{Record, Rectangle},
@@ -157,7 +157,7 @@ impl Shared {
         if self.is_calm() {
             return (None, 0, 0);
         }
-        let is_cancelled = self.state.swap(0, Relaxed) & CANCELLED != 0 && cancelling_counts;
+        let is_cancelled = self.state.fetch_and(SPECIAL, Relaxed) & CANCELLED != 0 && cancelling_counts;
         let Trouble { first, failures, skipped, .. } = mem::take(&mut *self.trouble.lock());
         let first = first.map(|first| (first.sequence, first.error));
         (first.or_else(|| is_cancelled.then(|| (u64::MAX, cancelled()))), failures, skipped)

@@ -10,7 +10,7 @@ use super::{Submitter, history::Graph, shared::Shared};
 use crate::{
     Error, ErrorKind,
     error::Tasks,
-    platform::{after, now},
+    platform::{after, now, simulation},
     schedule::{
         obstacle::{Obstacle, POLL},
         running,
@@ -163,6 +163,7 @@ impl Submitter {
         if let Some(grace) = self.grace.get().checked_sub(1) {
             self.grace.set(grace);
         } else if !self.shared.scheduler.is_paused() || self.shared.is_cancelled() {
+            simulation::note(None);
             // Its only errors are deadlocks, which going past the bound avoids.
             drop(self.wait(Awaited::Room, None));
         }

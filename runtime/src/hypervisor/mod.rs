@@ -148,7 +148,7 @@ impl fmt::Debug for Builder {
 #[must_use = "the hypervisor stops when this is dropped"]
 pub struct Hypervisor {
     watch: Arc<Watch>,
-    thread: Option<JoinHandle<()>>,
+    thread: Option<JoinHandle>,
     observations: Vec<Observation>,
 }
 
@@ -186,7 +186,7 @@ impl Hypervisor {
         self.observations.clear();
         let thread = self.thread.take();
         let Some(outcome) = self.watch.stop() else { return Ok(()) };
-        thread.into_iter().for_each(|thread| drop(thread.join()));
+        thread.into_iter().for_each(JoinHandle::join);
         outcome
     }
 }

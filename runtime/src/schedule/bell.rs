@@ -38,11 +38,17 @@ impl<S> Bell<S> {
     /// Sleeps until a ring or the deadline.
     pub(crate) fn sleep(&self, deadline: Option<Instant>) {
         let mut state = self.state.lock();
-        while !state.rung && deadline.is_none_or(|deadline| now() < deadline) {
+        let mut has_dozed = false;
+        while !state.rung && !has_dozed && deadline.is_none_or(|deadline| now() < deadline) {
             state.sleeping = true;
-            state = self.sound.wait(state, deadline);
+            (state, has_dozed) = self.sound.wait(&self.state, state, deadline);
         }
         (state.rung, state.sleeping) = (false, false);
+    }
+
+    /// The deadline for a sleeper that wants to look around by `until`, although no ring should be missing.
+    pub(crate) fn doze(&self, until: Option<Instant>) -> Option<Instant> {
+        self.sound.doze(until)
     }
 
     pub(super) fn take_seat(&self) -> Option<S> {

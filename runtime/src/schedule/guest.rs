@@ -241,6 +241,10 @@ impl Scheduler {
     #[inline]
     pub(super) fn shelve(&self, mut seat: Seat, progress: u32) {
         if !seat.lent {
+            // Submitting takes no simulated time, so it needs no core.
+            if self.settings.simulated.is_some() {
+                return self.release(seat);
+            }
             self.lending.open(&mut seat);
         }
         let worker = seat.worker;

@@ -57,7 +57,12 @@ use tasklane_core::WorkerId;
 use threads::Threads;
 use topology::Topology;
 
-use crate::{offload::fleet::Fleet, platform::Mutex, runtime::WeakRuntime, settings::Settings};
+use crate::{
+    offload::fleet::Fleet,
+    platform::{Locals, Mutex},
+    runtime::WeakRuntime,
+    settings::Settings,
+};
 
 /// The right to run tasks as one worker.
 pub(crate) type Seat = Box<Desk>;
@@ -67,6 +72,8 @@ pub(crate) struct Scheduler {
     /// Tells this scheduler from any other, past or present.
     id: u64,
     this: Weak<Self>,
+    /// Those of the rank that built it, which its threads have.
+    pub(crate) locals: Locals,
     pub(crate) runtime: WeakRuntime,
     pub(crate) default: Arc<Domain>,
     pub(crate) fleet: Fleet,
@@ -86,8 +93,7 @@ pub(crate) struct Scheduler {
 impl Scheduler {
     pub(crate) fn new(settings: Settings, fleet: Fleet, runtime: WeakRuntime) -> Arc<Self> {
         static IDS: AtomicU64 = AtomicU64::new(0);
-        let (id, (topology, cpus)) =
-            (IDS.fetch_add(1, Relaxed), topology::discover(settings.workers, settings.first_cpu));
+        let (id, (topology, cpus)) = (IDS.fetch_add(1, Relaxed), topology::discover(&settings));
         let default = Domain::new(id, &settings, "default".into(), settings.policy, None);
         fleet.stations.iter().for_each(|station| _ = default.devices.insert(station.node.worker));
         let seats = (0..settings.workers as u16).map(WorkerId::new).map(|worker| {
@@ -99,6 +105,7 @@ impl Scheduler {
             settings,
             id,
             this: this.clone(),
+            locals: Locals::current(),
             runtime,
             registry: Registry::new(&default),
             default,

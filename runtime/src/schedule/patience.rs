@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tasklane_core::Backoff;
 
-use crate::platform::{Instant, now};
+use crate::platform::{Instant, now, simulation};
 
 /// Tasks that take less than this, cache misses and all, cost more to hand over one by one than to run.
 const BRISK: Duration = Duration::from_nanos(700);
@@ -22,7 +22,9 @@ pub(super) struct Patience {
 impl Patience {
     /// Pauses briefly, or returns false if it is time to sleep.
     pub(super) fn pause(&mut self, limit: Duration) -> bool {
-        if !self.backoff.is_spinning() {
+        if simulation::is_on() {
+            return false;
+        } else if !self.backoff.is_spinning() {
             let now = now();
             if now - *self.since.get_or_insert(now) >= limit {
                 return false;

@@ -6,14 +6,13 @@ use std::{
         Arc,
         atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
     },
-    thread,
     time::Duration,
 };
 
 use super::{Scheduler, Seat, bell::Bell, pool::Unstaffed};
 use crate::{
     Error, ErrorKind,
-    platform::{self, JoinHandle, Mutex},
+    platform::{self, JoinHandle, Mutex, simulation},
 };
 
 /// How long a spare thread stays idle before it ends.
@@ -25,7 +24,7 @@ const MANY_WAITING: usize = 64;
 
 #[derive(Default)]
 pub(super) struct Threads {
-    handles: Mutex<Vec<JoinHandle<()>>>,
+    handles: Mutex<Vec<JoinHandle>>,
     /// How many tasks are asleep in a wait, each on a thread of its own.
     waiting: AtomicUsize,
     /// The system refused the last spare, so waiters can't count on one.
@@ -46,7 +45,10 @@ impl Scheduler {
         }
         let workers = self.workers().try_for_each(|worker| self.spawn_worker(self.pool.enlist(worker), None));
         let devices = workers.and_then(|()| (0..self.settings.devices).try_for_each(|index| self.spawn_device(index)));
-        devices.and_then(|()| self.spawn("tasklane-watch", Self::watch)).map_err(|error| {
+        simulation::employ(self.settings.workers);
+        let watcher =
+            || if self.settings.simulated.is_some() { Ok(()) } else { self.spawn("tasklane-watch", Self::watch) };
+        devices.and_then(|()| watcher()).map_err(|error| {
             let message = format!("can't start a thread: {error}; ask for fewer workers, or for smaller stacks");
             Error::new(ErrorKind::OutOfResources, message)
         })
@@ -58,10 +60,7 @@ impl Scheduler {
         self.lending.close();
         self.fleet.close();
         let handles = mem::take(&mut *self.threads.handles.lock());
-        for handle in handles.into_iter().filter(|handle| handle.thread().id() != thread::current().id()) {
-            // A panic there has been printed, and a destructor is no place to raise it again.
-            drop(handle.join());
-        }
+        handles.into_iter().for_each(JoinHandle::join);
     }
 
     /// Whether a task that waits should rather not need another thread to stand in for it.
@@ -102,7 +101,8 @@ impl Scheduler {
         let scheduler = self.this.upgrade().expect("the caller has a reference");
         let mut handles = self.threads.handles.lock();
         handles.retain(|handle| !handle.is_finished());
-        handles.push(platform::spawn(name, self.settings.stack_size, move || main(scheduler))?);
+        // A spare may be started by a thread of another rank, or of none.
+        handles.push(self.locals.enter(|| platform::spawn(name, self.settings.stack_size, move || main(scheduler)))?);
         Ok(())
     }
 }

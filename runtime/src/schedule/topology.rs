@@ -6,7 +6,7 @@ use tasklane_collections::{GroupId, TopologyTree};
 use tasklane_core::WorkerId;
 
 use super::affinity::allowed_cpus;
-use crate::settings::MAX_WORKERS;
+use crate::settings::{MAX_WORKERS, Settings};
 
 /// Files in a CPU's folder that list the CPUs with which it shares a socket, a last-level cache and a core.
 const LEVELS: [&str; 3] = ["topology/package_cpus_list", "cache/index3/shared_cpu_list", "topology/core_cpus_list"];
@@ -16,8 +16,13 @@ pub type Topology = TopologyTree<MAX_WORKERS, { LEVELS.len() * MAX_WORKERS }>;
 /// With whom a CPU shares each of the levels, where the system says.
 type Place = [Option<String>; LEVELS.len()];
 
-/// The tree of the workers, and the CPUs of the inherited mask in the order in which workers are placed on them, from the `first`.
-pub(super) fn discover(workers: usize, first: usize) -> (Box<Topology>, Vec<usize>) {
+/// The tree of the workers, and the CPUs of the inherited mask in the order in which workers are placed on them.
+pub(super) fn discover(
+    &Settings { workers, first_cpu: first, simulated, .. }: &Settings,
+) -> (Box<Topology>, Vec<usize>) {
+    if simulated.is_some() {
+        return (build(workers, &[]), Vec::new());
+    }
     let describe = |cpu| LEVELS.map(|file| fs::read_to_string(format!("/sys/devices/system/cpu/cpu{cpu}/{file}")).ok());
     let mut cpus = arrange(allowed_cpus().into_iter().map(|cpu| (cpu, describe(cpu))));
     let first = first.checked_rem(cpus.len()).unwrap_or(0);

@@ -12,6 +12,7 @@ use crate::{
     Error, ErrorKind,
     error::{catch, contain},
     flow::turns::commuted,
+    platform::simulation,
     schedule::domain::Domain,
 };
 
@@ -69,7 +70,7 @@ impl Ready {
         let job = unsafe { self.job().as_mut() };
         let flags = self.flags();
         let mut failed = match worker {
-            Some(worker) if flags == 0 && self.flow().is_calm() && self.domain().is_plain() => self.run(job, worker),
+            Some(worker) if flags == 0 && self.flow().is_plain() && self.domain().is_plain() => self.run(job, worker),
             _ => self.run_with_care(job, flags, worker),
         };
         // SAFETY: `job` is not used again.
@@ -109,8 +110,11 @@ impl Ready {
         } else if let Some(error) = self.refusal(flags).filter(|_| !is_chore && !is_launched) {
             flow.fail(self.identity(), Some(job), error);
             true
-        } else {
+        } else if flow.is_plain() {
             self.run(job, worker.unwrap_or(WorkerId::new(0)))
+        } else {
+            let run = || (is_chore || !flow.is_dry()) && self.run(job, worker.unwrap_or(WorkerId::new(0)));
+            simulation::taking(self.flops(), || flow.locals.enter(run))
         };
 
         observed.iter().for_each(|(audience, worker, task)| audience.tell(|observer| observer.finished(*worker, task)));

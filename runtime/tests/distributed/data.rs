@@ -194,3 +194,19 @@ pub fn guards_on_copies_act_as_those_on_the_owner(comm: &Comm) -> Outcome {
         Ok(())
     })?)
 }
+
+pub fn each_rank_has_its_own_statics_in_its_tasks_too(comm: &Comm) -> Outcome {
+    tasklane::rank_local!(static SUM: std::sync::Mutex<[usize; 1]> = std::sync::Mutex::new([100]));
+    builder().helping(false).build()?.scope_on(comm, |flow| {
+        comm.ranks().for_each(|rank| {
+            _ = flow.task(()).on_rank(rank).run(move |()| SUM.with(|sum| sum.lock().unwrap()[0] += rank.0));
+        });
+        Ok(())
+    })?;
+    SUM.with(|sum| {
+        let sum = &mut *sum.lock().unwrap();
+        assert_eq!(*sum, [100 + comm.rank().0]);
+        comm.all_reduce(sum, |a, b| a + b).map(|()| assert_eq!(*sum, [303]))
+    })?;
+    Ok(())
+}

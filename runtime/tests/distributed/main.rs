@@ -1,4 +1,4 @@
-//! Flows across ranks. Each case runs on threads, and with the feature `mpi` under MPI too.
+//! Flows across ranks. Each case runs on threads, and with their features under MPI and in the simulator too.
 #![cfg(not(loom))]
 
 mod data;
@@ -30,7 +30,20 @@ fn on_threads(ranks: usize, case: fn(&Comm) -> Outcome) {
     result.recv_timeout(harness::FOR_EVER).unwrap().unwrap();
 }
 
+#[cfg(feature = "sim")]
+fn simulated(ranks: usize, case: fn(&Comm) -> Outcome) {
+    use tasklane::comm::sim::{Platform, Simulation};
+    Simulation::new(&Platform::builder().host("only", 1e9, 4).build().unwrap()).seed(1).run(ranks, case).unwrap();
+}
+
 macro_rules! cases {
+    ($($ranks:literal $module:ident::$case:ident,)* ; $($count:literal $real:ident::$only:ident,)*) => {
+        #[cfg(feature = "sim")]
+        mod simulated {
+            $(#[test] fn $case() { super::simulated($ranks, super::$module::$case); })*
+        }
+        cases! { $($ranks $module::$case,)* $($count $real::$only,)* }
+    };
     ($($ranks:literal $module:ident::$case:ident,)*) => {
         $(#[test] fn $case() { on_threads($ranks, $module::$case); })*
 
@@ -63,18 +76,21 @@ cases! {
     3 data::data_change_hands_and_borrowed_ones_come_back,
     3 data::ranks_may_leave_out_tasks_and_outnumber_tiles,
     3 data::two_flows_run_on_overlapping_communicators,
+    3 data::each_rank_has_its_own_statics_in_its_tasks_too,
     3 failure::a_failure_is_the_same_on_every_rank_and_the_flow_goes_on,
     2 failure::a_program_that_ends_early_ends_the_flow_everywhere,
     2 failure::mistakes_are_errors_on_every_rank,
     2 failure::tasks_in_another_order_are_located,
     3 failure::ranks_that_wait_for_each_other_are_told_so,
-    2 failure::a_timed_wait_names_the_rank_and_can_be_repeated,
     2 failure::a_datum_that_changes_hands_survives_a_failure,
     2 failure::a_timed_out_wait_must_be_finished_before_the_flow_goes_on,
     2 failure::a_refused_task_whose_body_panics_on_drop_leaves_no_plan_behind,
     2 data::guards_on_copies_act_as_those_on_the_owner,
     2 pressure::an_event_on_one_rank_holds_up_only_what_depends_on_it,
     3 pressure::each_rank_is_late_in_turn,
+    ;
+    // These need real time, or are too long to simulate.
+    2 failure::a_timed_wait_names_the_rank_and_can_be_repeated,
     2 pressure::a_late_receiver_holds_back_300_000_transfers,
     2 pressure::tags_are_reused_while_an_early_transfer_is_pending,
     2 pressure::messages_move_during_a_long_task,
@@ -87,6 +103,21 @@ fn the_ranks_of_a_node_divide_its_cores() {
         |job: Local| job.run(|comm| Ok(Runtime::builder().devices("none").build_on(comm)?.workers())).unwrap();
     assert_eq!(workers(Local::new(2)).iter().sum::<usize>(), cores.max(2));
     assert_eq!(workers(Local::new(2).ranks_per_node(1)), [cores; 2]);
+}
+
+#[test]
+fn ranks_that_share_a_runtime_keep_their_own_statics() {
+    tasklane::rank_local!(static RANK: std::sync::OnceLock<usize> = Default::default());
+    let runtime = builder().helping(false).build().unwrap();
+    let job = Local::new(3).run(move |comm| {
+        RANK.with(|rank| rank.set(comm.rank().0)).unwrap();
+        let mut seen = None;
+        runtime.scope(|flow| {
+            flow.task(flow.data(&mut seen).write()).run(|seen| *seen = RANK.with(|rank| rank.get().copied()))
+        })?;
+        Ok(seen)
+    });
+    assert_eq!(job.unwrap(), [0, 1, 2].map(Some));
 }
 
 #[test]

@@ -73,6 +73,18 @@ fn random_programs_give_the_sequential_result_on_1_to_5_ranks() {
     (1..=5).for_each(|ranks| drop(Local::new(ranks).run(check_many).unwrap()));
 }
 
+#[cfg(feature = "sim")]
+#[test]
+fn random_programs_give_the_sequential_result_in_the_simulator() {
+    use tasklane::comm::sim::{Cluster, Link, Platform, Simulation};
+    let cluster = Cluster::new("node-", 3, 1e9, Link::duplex(1e8, std::time::Duration::from_micros(20)));
+    let simulation = Simulation::new(&Platform::builder().cluster(cluster).build().unwrap());
+    for ranks in 1..=5 {
+        let report = simulation.clone().seed(ranks as u64 - 1).run(ranks, check_many).unwrap();
+        assert!(report.repeats && report.leftovers.is_empty(), "{report:?}");
+    }
+}
+
 #[test]
 fn data_on_devices_reach_other_ranks() {
     let job = Local::new(2).run(|comm| {

@@ -31,7 +31,7 @@ use crate::{
         verdict::{Fault, Report},
     },
     error::Label,
-    platform::{Instant, after, now},
+    platform::{Instant, after, now, simulation},
     schedule::running::{self, Absence},
 };
 
@@ -72,6 +72,11 @@ impl Runtime {
         comm: &Comm,
         program: impl for<'s> FnOnce(&'s Flow<'s, 'env>) -> Result<R, Error>,
     ) -> Result<R, Error> {
+        if comm.is_simulated() != self.scheduler().settings.simulated.is_some() {
+            let cure = "build the runtime within the rank's function, and tasklane with the feature `sim`";
+            let fault = format!("one of the runtime and the communicator is simulated, and the other isn't; {cure}");
+            return Err(Error::new(ErrorKind::InvalidArgument, fault));
+        }
         let absence = Absence::begin();
         let (own, mut cap) = (comm.duplicate()?, [self.scheduler().settings.copy_memory]);
         own.all_reduce(&mut cap, usize::min)?;
@@ -90,6 +95,7 @@ impl Runtime {
             Ok(result) => result.as_ref().err().cloned(),
             Err(_) => Some(Error::new(ErrorKind::Panicked, "the flow's program panicked")),
         };
+        simulation::note(Some(Location::caller()));
         let verdict = flow.submitter.end_together(fault);
         let value = outcome.unwrap_or_else(|payload| panic::resume_unwind(payload));
         verdict.and(value)
@@ -249,7 +255,7 @@ impl Submitter {
                     ErrorKind::TimedOut,
                     "timed out with this rank's tasks finished, but not those of all the others",
                 ));
-            } else if now() - start < VIGIL {
+            } else if now() - start < VIGIL && !simulation::is_on() {
                 thread::yield_now();
             } else {
                 flow.bell.sleep(deadline.into_iter().chain(self.keep_watch(start, deadline.is_none(), || true)).min());
@@ -281,6 +287,6 @@ impl Submitter {
             });
         }
         let longest = if link.has_helpers() { 20 * VIGIL } else { VIGIL / 4 };
-        after(((now() - start) / 8).clamp(VIGIL / 20, longest))
+        flow.bell.doze(after(((now() - start) / 8).clamp(VIGIL / 20, longest)))
     }
 }

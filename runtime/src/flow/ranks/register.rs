@@ -185,8 +185,13 @@ impl<'s> Flow<'s, '_> {
         datum: Handle<'s, D, P>,
     ) -> Result<Option<Held<'_, D>>, Error> {
         self.check_rank(rank)?;
+        Error::refuse_if_dry(self.submitter.shared.is_dry())?;
         let key = self.submitter.localise(datum.key, Some(rank), false)?;
-        (rank == self.rank()).then(|| self.hold_here(Handle::<D, P>::new(key), AccessMode::Read, None)).transpose()
+        if rank == self.rank() {
+            self.hold_here(Handle::<D, P>::new(key), AccessMode::Read, None).map(Some)
+        } else {
+            Ok(None)
+        }
     }
 
     /// Gives a datum and its parts another owner, from this point of the program on. It doesn't wait. One that was

@@ -181,6 +181,14 @@ impl Sending {
     /// It is this task's turn to read the record.
     unsafe fn send(&mut self, flow: &Shared, record: &Record, packing: Option<Packing>) -> Result<(), Error> {
         let (link, to, stamp) = (flow.link(), self.to, self.stamp);
+        if flow.is_dry() {
+            let len = record.bytes();
+            match self.wire.take() {
+                Some(wire) => link.offer(flow, to, stamp, wire.standing_for(len)),
+                None => link.send(flow, to, stamp, kind::INLINE, len, |stream| stream.resize(stream.len() + len, 0)),
+            }
+            return Ok(());
+        }
         record.open(AccessMode::Read)?;
         // SAFETY: the caller's promise. The codec is the record's, and the second task keeps the turn for the wire.
         unsafe {
@@ -264,6 +272,10 @@ impl Job for Receiving {
                 return Ok(());
             }
         };
+        if flow.is_dry() {
+            self.wire.take().into_iter().for_each(|wire| link.take(flow, from, entry.tag, wire));
+            return Ok(());
+        }
         record.open(AccessMode::Write).inspect_err(|_| _ = is_offer.then(|| link.discard(flow, from, entry)))?;
         // SAFETY: it is this task's turn to write. The codec is the record's, and the second task keeps the turn for the wire.
         unsafe {
@@ -313,6 +325,9 @@ struct Absorbing {
 impl Job for Absorbing {
     unsafe fn run(&mut self, flow: &Shared, _worker: WorkerId) -> Result<(), Error> {
         flow.vouch_for(&self.total).and(flow.vouch_for(&self.part)).map_err(Error::inherited)?;
+        if flow.is_dry() {
+            return Ok(());
+        }
         self.total.open(AccessMode::Update).and(self.part.open(AccessMode::Update))?;
         // SAFETY: both are open, are this task's to change, and hold the reducer's elements.
         unsafe { self.reducer.absorb(&self.total, &self.part) }

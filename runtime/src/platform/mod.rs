@@ -1,35 +1,39 @@
 //! The one seam to the operating system: the clock, blocking and spawning, and the primitives that loom replaces.
-//! Running on another notion of time or of threads means changing this file and no other.
+//! Running on another notion of time or of threads means changing this module and no other.
 
-use std::{
-    io,
-    sync::{PoisonError, TryLockError},
-    time::Duration,
-};
+pub(crate) mod simulation;
+mod thread;
 
 #[cfg(not(loom))]
 use std::sync;
+use std::sync::{PoisonError, TryLockError};
 
 #[cfg(loom)]
 pub(crate) use loom::cell::UnsafeCell;
 #[cfg(loom)]
 use loom::sync;
+#[cfg(target_os = "linux")]
+pub(crate) use tasklane_comm::Locals;
 pub(crate) use {
-    std::{thread::JoinHandle, time::Instant},
+    self::thread::{Condvar, JoinHandle, after, now, spawn},
+    std::time::Instant,
     sync::{MutexGuard, atomic},
 };
 
-pub(crate) fn now() -> Instant {
-    Instant::now()
-}
+/// Elsewhere a process is one rank.
+#[cfg(not(target_os = "linux"))]
+#[derive(PartialEq)]
+pub(crate) struct Locals;
 
-/// The moment `limit` from now, or none if that is beyond the clock's range.
-pub(crate) fn after(limit: Duration) -> Option<Instant> {
-    now().checked_add(limit)
-}
+#[cfg(not(target_os = "linux"))]
+impl Locals {
+    pub(crate) fn current() -> Self {
+        Self
+    }
 
-pub(crate) fn spawn(name: &str, stack_size: usize, main: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
-    std::thread::Builder::new().name(name.into()).stack_size(stack_size).spawn(main)
+    pub(crate) fn enter<R>(&self, work: impl FnOnce() -> R) -> R {
+        work()
+    }
 }
 
 /// Asks for a cache line that will soon be written.
@@ -70,23 +74,6 @@ impl<T> Mutex<T> {
             Ok(guard) => Some(guard),
             Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
             Err(TryLockError::WouldBlock) => None,
-        }
-    }
-}
-
-#[derive(Debug, Default)]
-pub(crate) struct Condvar(sync::Condvar);
-
-impl Condvar {
-    pub(crate) fn notify(&self) {
-        self.0.notify_one();
-    }
-
-    /// Blocks until notified or until the deadline, or less.
-    pub(crate) fn wait<'a, T>(&self, guard: MutexGuard<'a, T>, deadline: Option<Instant>) -> MutexGuard<'a, T> {
-        match deadline.map(|deadline| deadline.saturating_duration_since(now())) {
-            None => self.0.wait(guard).unwrap_or_else(PoisonError::into_inner),
-            Some(left) => self.0.wait_timeout(guard, left).unwrap_or_else(PoisonError::into_inner).0,
         }
     }
 }

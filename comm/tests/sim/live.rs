@@ -1,0 +1,322 @@
+use std::{
+    collections::HashSet,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+        mpsc,
+    },
+    time::Duration,
+};
+
+use tasklane_comm::{
+    ANY_RANK, Comm, ErrorKind, Op, Rank, TokenLock, Window, rank_local,
+    sim::{Job, Network, Platform, Simulation, Trace},
+};
+
+use crate::{
+    assert_near, cluster,
+    suite::{Outcome, assert_fails},
+};
+
+const GIGA: u64 = 1_000_000_000;
+
+fn other(comm: &Comm) -> Rank {
+    Rank(1 - comm.rank().0)
+}
+
+#[test]
+fn a_program_takes_the_time_of_its_trace() {
+    let (ranks, mut trace) = (6, String::new());
+    for me in 0..ranks {
+        let (left, right) = ((me + ranks - 1) % ranks, (me + 1) % ranks);
+        for bytes in [10, 70_000, 3_000_000] {
+            trace += &format!("{me} compute {me}e7\n{me} sendRecv {bytes} {right} {bytes} {left}\n");
+            trace += &format!("{me} bcast {bytes} 2\n{me} allreduce 1000 0\n{me} barrier\n");
+        }
+    }
+    let replayed = cluster(4).replay(&Trace::from_text("ring", &trace, None).unwrap(), |_| ()).unwrap();
+    let live = cluster(4).run(ranks, move |comm| {
+        let me = comm.rank().0;
+        for bytes in [10, 70_000, 3_000_000] {
+            comm.charge(me as u64 * GIGA / 100);
+            let mut data = vec![0u8; bytes];
+            comm.send_receive(Rank((me + 1) % ranks), 0, &data.clone(), Rank((me + ranks - 1) % ranks), 0, &mut data)?;
+            comm.broadcast(Rank(2), &mut data)?;
+            comm.all_reduce(&mut [0u8; 1000], u8::max)?;
+            comm.barrier()?;
+        }
+        Ok(())
+    });
+    for (live, replayed) in live.unwrap().ranks.iter().zip(&replayed.ranks) {
+        assert_near(live.finish, replayed.finish);
+        assert_near(live.computing, replayed.computing);
+    }
+}
+
+#[test]
+fn a_seed_repeats_its_run_and_others_try_every_order_of_wildcards() {
+    let run = |seed| {
+        let report = cluster(4).seed(seed).run(4, |comm| {
+            let lock = TokenLock::new(comm, Rank(1))?;
+            let mut order = vec![lock.lock()?.number() as usize];
+            comm.send(Rank(0), 0, &[0u8])?;
+            comm.barrier()?;
+            for _ in comm.ranks().filter(|_| comm.rank() == Rank(0)) {
+                order.push(comm.receive(ANY_RANK, 0, &mut [0u8])?.from.0);
+            }
+            Ok(order)
+        });
+        report.unwrap()
+    };
+    (0..5).for_each(|seed| assert!(run(seed) == run(seed) && run(seed).repeats));
+    let orders: HashSet<_> = (0..150).map(|seed| run(seed).ranks[0].value[1..].to_vec()).collect();
+    assert_eq!(orders.len(), 24);
+}
+
+#[test]
+fn a_wildcard_that_is_posted_first_also_depends_on_the_seed() {
+    let first = |seed| {
+        let report = cluster(3).seed(seed).run(3, |comm| {
+            if comm.rank() == Rank(0) {
+                return Ok(comm.receive(ANY_RANK, 0, &mut [0u8])?.from);
+            }
+            comm.charge(GIGA);
+            Ok(comm.send(Rank(0), 0, &[0u8]).map(|()| Rank(0))?)
+        });
+        report.unwrap().ranks[0].value
+    };
+    assert_eq!((1..20).map(first).collect::<HashSet<_>>().len(), 2);
+}
+
+#[test]
+fn polling_and_waiting_move_the_clock_and_cost_little_accuracy() {
+    let report = cluster(2).run(2, |comm| {
+        let (lock, window) = (TokenLock::over_rma(comm, Rank(1))?, Window::<u32>::new(comm, 1)?);
+        let token = (comm.rank() == Rank(0)).then(|| lock.lock()).transpose()?;
+        comm.barrier()?;
+        let (start, mut times) = (comm.now(), Vec::new());
+        let mut lap = || times.push((comm.now() - start).as_secs_f64());
+        if comm.rank() == Rank(0) {
+            comm.charge(1000 * GIGA);
+            drop(token);
+            comm.charge(GIGA);
+            comm.send(Rank(1), 0, &[0u8])?;
+            comm.sleep(Duration::from_millis(10))?;
+            window.accumulate(Rank(1), 0, Op::Sum, &[1])?;
+        } else {
+            drop(lock.lock()?);
+            lap();
+            while comm.try_probe(Rank(0), 0)?.is_none() {}
+            lap();
+            while window.fetch_and_op(Rank(1), 0, Op::Sum, 0)? == 0 {}
+            lap();
+            assert_fails(
+                comm.with_time_limit(Duration::from_secs(86_400)).probe(Rank(0), 9),
+                ErrorKind::TimedOut,
+                "tag 9",
+            );
+            lap();
+        }
+        Ok(times)
+    });
+    let times = &report.unwrap().ranks[1].value;
+    for (time, expected) in times.iter().zip([1000.0, 1001.0, 1001.01, 87_401.01]) {
+        assert!((time - expected).abs() < 1e-3, "{times:?}");
+    }
+}
+
+#[test]
+fn jobs_have_their_own_worlds_arguments_and_starts_and_contend() {
+    let job = |name: &str, hosts: [&str; 2]| {
+        let job = Job::new(name, 2, |comm| {
+            let (args, twin) = (tasklane_comm::args(), comm.duplicate()?);
+            let mut data = vec![comm.rank().0 as u8; 12_500_000];
+            twin.broadcast(Rank(0), &mut data)?;
+            Ok((args, comm.size()))
+        });
+        job.hosts(hosts).args(|rank| [rank.to_string()]).start(|rank| Duration::from_secs(rank.0 as u64))
+    };
+    let plain = || cluster(4).network(Network::default().factors([]).cross_traffic(0.0));
+    let apart = plain().run_jobs([job("a", ["node-0", "node-1"]), job("b", ["node-2", "node-3"])]).unwrap();
+    let together = plain().run_jobs([job("a", ["node-0", "node-1"]), job("b", ["node-0", "node-3"])]).unwrap();
+    assert!((apart.seconds - 1.1).abs() < 2e-3 && (together.seconds - 1.2).abs() < 2e-3, "{apart:?} {together:?}");
+    let last = &apart.ranks[3];
+    assert_eq!((&*last.job, last.rank, &*last.host), ("b", Rank(1), "node-3"));
+    assert_eq!((last.start.round(), &last.value), (1.0, &(vec!["b".into(), "rank 1".into()], 2)));
+}
+
+#[test]
+fn the_closing_barrier_lets_a_detached_send_arrive_and_takes_no_time() {
+    let report = cluster(2).run(2, |comm| match comm.rank() {
+        Rank(0) => Ok(comm.send_detached(Rank(1), 0, vec![7u8; 1 << 20]).map(|()| 0)?),
+        _ => Ok(comm.sleep(Duration::from_secs(5)).and_then(|()| comm.receive_vec::<u8>(Rank(0), 0))?.0[9]),
+    });
+    let report = report.unwrap();
+    assert_eq!((report.ranks[0].finish, report.ranks[1].value, report.leftovers), (0.0, 7, vec![]));
+}
+
+#[test]
+fn each_rank_has_its_own_statics_which_end_with_it() {
+    static DROPS: AtomicUsize = AtomicUsize::new(0);
+    struct Buffer(Mutex<[usize; 1]>);
+    impl Drop for Buffer {
+        fn drop(&mut self) {
+            DROPS.fetch_add(1, Relaxed);
+        }
+    }
+    rank_local!(static BUFFER: Buffer = Buffer(Mutex::new([40])));
+    let report = cluster(2).run(2, |comm| {
+        BUFFER.with(|buffer| buffer.0.lock().unwrap()[0] += comm.rank().0);
+        BUFFER.with(|buffer| comm.send(other(comm), 0, &*buffer.0.lock().unwrap()))?;
+        BUFFER.with(|buffer| comm.receive(other(comm), 0, &mut *buffer.0.lock().unwrap()))?;
+        Ok(BUFFER.with(|buffer| buffer.0.lock().unwrap()[0]))
+    });
+    assert_eq!(Vec::from_iter(report.unwrap().ranks.iter().map(|rank| rank.value)), [41, 40]);
+    assert_eq!((DROPS.load(Relaxed), BUFFER.with(|buffer| buffer.0.lock().unwrap()[0])), (2, 40));
+}
+
+#[test]
+fn a_threshold_of_zero_exposes_a_program_that_relies_on_buffering() {
+    let line = line!() + 2;
+    let swap = |comm: &Comm| -> Outcome {
+        comm.send(other(comm), 3, &[0u8])?;
+        Ok(comm.receive(other(comm), 3, &mut [0u8]).map(drop)?)
+    };
+    assert!(cluster(2).run(2, swap).is_ok());
+    let error = cluster(2).network(Network::default().detach_below(0)).run(2, swap).unwrap_err();
+    for (me, other) in [(0, 1), (1, 0)] {
+        let words = format!("{}:{line}: rank {me} waits for rank {other} to receive the message with tag 3", file!());
+        assert_fails(Err::<(), _>(error.clone()), ErrorKind::Deadlock, &words);
+    }
+}
+
+#[test]
+fn a_deadlock_names_every_kind_of_wait_and_ends_them() {
+    let (sender, ended) = mpsc::channel();
+    let outcome = cluster(2).patience(2000).run(6, move |comm| {
+        let lock = TokenLock::new(comm, Rank(0))?;
+        std::mem::forget((comm.rank() == Rank(5)).then(|| lock.lock()));
+        comm.barrier()?;
+        let waited = match comm.rank().0 {
+            0 => comm.barrier(),
+            1 => lock.lock().map(drop),
+            2 => comm.start_receive(Rank(5), 4, vec![0u8])?.wait().map(drop),
+            3 => std::iter::repeat_with(|| comm.poll()).find(Result::is_err).unwrap(),
+            4 => comm.send(Rank(2), 5, &[0u8; 3]).and_then(|()| comm.probe(ANY_RANK, 6)).map(drop),
+            _ => return Ok(()),
+        };
+        Ok(sender.send(waited.unwrap_err().kind())?)
+    });
+    let text = outcome.unwrap_err().to_string();
+    let waits =
+        ["rank 4 in barrier", "the turn of ticket 1", "a message from rank 5 with tag 4", "something that it polls"];
+    for (rank, wait) in waits.iter().enumerate() {
+        let line = text.lines().nth(1 + rank).unwrap();
+        assert!(line.contains(file!()) && line.ends_with(&format!("rank {rank} waits for {wait}")), "{text}");
+    }
+    assert!(
+        text.contains("rank 5 has finished") && text.contains("rank 2 never received 3 bytes with tag 5"),
+        "{text}"
+    );
+    assert_eq!(Vec::from_iter(ended), [ErrorKind::Deadlock; 5]);
+}
+
+#[test]
+fn unreceived_messages_and_unfinished_requests_are_reported() {
+    let line = line!() + 3;
+    let report = cluster(2).run(2, |comm| {
+        if comm.rank() == Rank(0) {
+            comm.send(Rank(1), 1, &[0u8; 5])?;
+            std::mem::forget(comm.start_receive(Rank(1), 2, vec![0u8])?);
+            std::mem::forget(comm.start_send(Rank(1), 3, vec![0u8; 1 << 20])?);
+        } else {
+            comm.receive_vec::<u8>(Rank(0), 3)?;
+        }
+        Ok(())
+    });
+    let at = |offset| format!("at {}:{}", file!(), line + offset);
+    let expected = [
+        format!("rank 0 never finished its request {} to receive a message from rank 1 with tag 2", at(1)),
+        format!("rank 0 never finished its request {} to send to rank 1", at(2)),
+        format!("rank 1 never received 5 bytes with tag 1 that rank 0 sent {}", at(0)),
+    ];
+    assert_eq!(report.unwrap().leftovers, expected);
+}
+
+#[test]
+fn a_failure_ends_every_job_and_is_the_error_returned() {
+    let waiter = Job::new("waiter", 2, |comm| Ok(comm.send(other(comm), 0, &vec![0u8; 1 << 20])?));
+    let failer = Job::new("failer", 2, |comm| {
+        let request = comm.start_send(other(comm), 0, vec![0u8; 1 << 20])?;
+        let _receive = comm.start_receive(other(comm), 0, vec![0u8; 1 << 20])?;
+        assert!(comm.rank() == Rank(0), "the disk is full");
+        Ok(request.wait().map(drop)?)
+    });
+    let words = "job \"failer\", rank 1 panicked: the disk is full";
+    assert_fails(cluster(2).run_jobs([waiter, failer]), ErrorKind::RankFailed, words);
+}
+
+#[test]
+fn a_rank_that_blocks_on_a_lock_of_its_own_lets_the_others_run() {
+    let shared = Arc::new(Mutex::new(()));
+    let report = cluster(2).run(2, move |comm| {
+        let _guard = shared.lock().unwrap();
+        comm.charge(GIGA);
+        Ok(())
+    });
+    assert!(!report.unwrap().repeats);
+}
+
+#[test]
+fn measured_time_replaces_declared_flops() {
+    let report = cluster(1).measure(1e15).run(1, |comm| {
+        comm.charge(u64::MAX);
+        let start = comm.now();
+        std::hint::black_box((0..1_000_000u64).map(std::hint::black_box).sum::<u64>());
+        Ok(comm.now() - start)
+    });
+    // The host is a million times slower than this machine, which takes over 10 µs for the sum.
+    let report = report.unwrap();
+    assert!(report.ranks[0].value > Duration::from_secs(10) && report.seconds < 1e9 && !report.repeats, "{report:?}");
+}
+
+#[test]
+fn a_hosts_cores_are_shared_among_its_ranks() {
+    let platform = Platform::builder().host("only", 2e9, 2).build().unwrap();
+    let seconds = |ranks| {
+        Simulation::new(&platform)
+            .run(ranks, |comm| {
+                let _: () = comm.charge(4 * GIGA);
+                Ok(())
+            })
+            .unwrap()
+            .seconds
+    };
+    assert_eq!([1, 2, 3, 4].map(seconds), [2.0, 2.0, 3.0, 4.0]);
+}
+
+#[test]
+fn a_handle_that_outlives_its_simulation_fails() {
+    let comm = cluster(2).run(2, |comm| Ok(comm.clone())).unwrap().ranks.remove(0).value;
+    assert_fails(comm.barrier(), ErrorKind::Closed, "ended");
+    assert_fails(comm.receive(Rank(1), 0, &mut [0u8]), ErrorKind::Closed, "ended");
+}
+
+#[test]
+fn impossible_simulations_are_refused() {
+    let job = |name, ranks| Job::new(name, ranks, |comm| Ok(comm.barrier()?));
+    let islands = Simulation::new(&Platform::builder().host("a", 1e9, 1).host("b", 1e9, 1).build().unwrap());
+    assert_fails(islands.run_jobs([job("a", 2)]), ErrorKind::RankFailed, "no route from host \"a\" to host \"b\"");
+    for (simulation, jobs, words) in [
+        (cluster(1), vec![], "1 to 15000 ranks"),
+        (cluster(1), vec![job("a", usize::MAX), job("b", 2)], "1 to 15000 ranks"),
+        (cluster(1), vec![job("a", 1), job("b", 0)], "\"b\" has no ranks"),
+        (cluster(1), vec![job("a", 1), job("a", 1)], "two jobs named"),
+        (cluster(1), vec![job("a", 1).hosts(["node-1"])], "names host \"node-1\""),
+        (cluster(1).measure(f64::NAN), vec![job("a", 1)], "NaN flop/s"),
+        (cluster(1).measure(1e9).dry_run(true), vec![job("a", 1)], "dry run"),
+        (cluster(1).network(Network::default().factors([(0, 1.0, 0.0)])), vec![job("a", 1)], "factors"),
+    ] {
+        assert_fails(simulation.run_jobs(jobs), ErrorKind::InvalidArgument, words);
+    }
+}

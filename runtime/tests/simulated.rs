@@ -1,0 +1,153 @@
+//! Flows on a virtual clock.
+#![cfg(not(loom))]
+
+#[path = "harness/mod.rs"]
+#[expect(dead_code, reason = "other tests use the rest")]
+mod harness;
+
+use std::{
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    time::Duration,
+};
+
+use harness::expect;
+use tasklane::{
+    ErrorKind, Event, Reduction, Runtime,
+    comm::{
+        self, BoxError, Comm, Rank,
+        sim::{Cluster, Link, Platform, Simulation},
+    },
+    rank_local,
+};
+
+const GIGA: u64 = 1_000_000_000;
+
+/// Cores of 1 Gflop/s, and links of 1 GB/s.
+fn cluster(hosts: usize, cores: usize) -> Simulation {
+    let cluster = Cluster::new("node-", hosts, 1e9, Link::duplex(1e9, Duration::from_micros(1))).cores(cores);
+    Simulation::new(&Platform::builder().cluster(cluster).build().unwrap())
+}
+
+#[test]
+fn a_hosts_cores_are_its_ranks_workers() {
+    let report = cluster(2, 6).run(3, |comm| {
+        let runtime = Runtime::on(comm)?;
+        runtime.scope(|flow| {
+            let chain = flow.own(0);
+            (0..12).for_each(|_| _ = flow.task(()).flops(GIGA).run(|()| ()));
+            flow.wait().unwrap();
+            (0..4).for_each(|_| _ = flow.task(chain.update()).flops(GIGA).run(|count| *count += 1));
+        })?;
+        Ok(runtime.workers())
+    });
+    let ranks = report.unwrap().ranks;
+    let seen =
+        Vec::from_iter(ranks.iter().map(|rank| (rank.value, rank.finish.round(), (rank.computing * 6.0).round())));
+    assert_eq!(seen, [(3, 8.0, 32.0), (6, 6.0, 16.0), (3, 8.0, 32.0)]);
+}
+
+/// Every rank's datum is updated from its neighbour's, ten times, and then all are summed.
+fn ring(comm: &Comm, len: usize, ran: &AtomicUsize) -> Result<u64, BoxError> {
+    Ok(Runtime::on(comm)?.scope_on(comm, |flow| {
+        let element = |_| ran.fetch_add(1, Relaxed) as u64 % 2;
+        let data = comm.ranks().map(|rank| flow.declare_slice_on(rank, len, element)).collect::<Result<Vec<_>, _>>()?;
+        for (own, other) in data.iter().zip(data.iter().cycle().skip(1)).cycle().take(10 * data.len()) {
+            flow.task((own.update(), other.read())).flops(GIGA / 100).run(move |(own, other)| own[0] += other[0]);
+        }
+        let (total, sum) =
+            (flow.declare_on(Rank(0), || 0)?, Reduction::new(|| 0u64, |total: &mut u64, part| *total += part));
+        data.iter()
+            .for_each(|own| _ = flow.task((own.read(), total.reduce(&sum))).run(|(own, total)| *total += own[0]));
+        flow.wait().map(|()| flow.traffic().bytes)
+    })?)
+}
+
+#[test]
+fn a_dry_run_takes_the_time_of_a_real_one_and_touches_no_datum() {
+    for len in [3, 5_000, 200_000] {
+        static RAN: AtomicUsize = AtomicUsize::new(0);
+        let dry = cluster(4, 2).dry_run(true).run(4, move |comm| ring(comm, len, &RAN)).unwrap();
+        assert_eq!(RAN.load(Relaxed), 0);
+        let real = cluster(4, 2).run(4, move |comm| ring(comm, len, &RAN)).unwrap();
+        assert_eq!(RAN.swap(0, Relaxed), 4 * len);
+        assert!(dry == real && dry.repeats && dry.leftovers.is_empty(), "{dry:?} {real:?}");
+    }
+    let huge = cluster(2, 1).dry_run(true).run(2, |comm| ring(comm, 1 << 37, &AtomicUsize::new(0))).unwrap();
+    assert!((20_000.0..25_000.0).contains(&huge.seconds), "20 TiB take {} s", huge.seconds);
+}
+
+#[test]
+fn reading_a_datum_in_a_dry_run_is_an_error() {
+    let job = cluster(2, 1).dry_run(true).run(2, |comm| {
+        let runtime = Runtime::on(comm)?;
+        expect(runtime.keep(1).read(), ErrorKind::DryRun, &["is_dry_run"]);
+        runtime.scope_on(comm, |flow| {
+            let x = flow.declare_on(Rank(0), || 1)?;
+            flow.task(x.update()).run(|_| panic!("a body ran"));
+            expect(flow.read(x), ErrorKind::DryRun, &[]);
+            expect(flow.update(x), ErrorKind::DryRun, &[]);
+            expect(flow.read_on(Rank(1), x), ErrorKind::DryRun, &[]);
+            Ok(())
+        })?;
+        Ok(comm.is_dry_run())
+    });
+    assert!(job.unwrap().ranks[1].value);
+}
+
+#[test]
+fn a_flow_repeats_with_its_seed() {
+    let run = |seed| cluster(3, 3).seed(seed).run(5, |comm| ring(comm, 20_000, &AtomicUsize::new(0))).unwrap();
+    (0..4).for_each(|seed| assert!(run(seed) == run(seed) && run(seed).repeats));
+}
+
+#[test]
+fn time_limits_are_on_the_virtual_clock() {
+    let report = cluster(1, 2).run(1, |comm| {
+        let flow = Runtime::new()?.flow();
+        flow.task(()).name("year").flops(31_536_000 * GIGA).run(|()| ());
+        expect(flow.wait_timeout(Duration::from_secs(3600)), ErrorKind::TimedOut, &["year"]);
+        Ok(comm.now().as_secs())
+    });
+    let report = report.unwrap();
+    assert_eq!((report.ranks[0].value, report.seconds.round()), (3600, 31_536_000.0));
+}
+
+#[test]
+fn a_flow_that_waits_for_ever_is_a_deadlock() {
+    let line = line!() + 3;
+    let outcome = cluster(2, 1).run(2, |comm| {
+        let (never, _trigger) = Event::new();
+        Ok(Runtime::on(comm)?.scope_on(comm, |flow| {
+            flow.task(flow.declare_on(Rank(1), || 0)?.update()).after_event(&never).run(|_| ());
+            Ok(())
+        })?)
+    });
+    let error = outcome.unwrap_err();
+    assert_eq!(error.kind(), comm::ErrorKind::Deadlock);
+    assert!(error.to_string().contains(&format!("{}:{line}: rank 1 waits for its tasks", file!())), "{error}");
+}
+
+#[test]
+fn tasks_see_their_ranks_statics() {
+    rank_local!(static COUNT: AtomicUsize = AtomicUsize::new(0));
+    let report = cluster(2, 4).run(3, |comm| {
+        Runtime::on(comm)?.scope_on(comm, |flow| {
+            for rank in comm.ranks().flat_map(|rank| vec![rank; 10 * rank.0]) {
+                flow.task(()).on_rank(rank).flops(1000).run(|()| _ = COUNT.with(|count| count.fetch_add(1, Relaxed)));
+            }
+            Ok(())
+        })?;
+        Ok(COUNT.with(|count| count.load(Relaxed)))
+    });
+    assert_eq!(Vec::from_iter(report.unwrap().ranks.iter().map(|rank| rank.value)), [0, 10, 20]);
+}
+
+#[test]
+fn a_runtime_from_outside_the_simulation_is_refused() {
+    let runtime = harness::runtime(1);
+    let job = cluster(1, 1).run(1, move |comm| {
+        expect(runtime.scope_on(comm, |_| Ok(())), ErrorKind::InvalidArgument, &["within the rank's function"]);
+        Ok(())
+    });
+    job.unwrap();
+}
