@@ -30,6 +30,7 @@
 //! | run tasks on OpenCL and CUDA devices | [`Bodies`], [`devices`], [`DeviceStatus`] |
 //! | run one flow on many ranks | [`Runtime::scope_on`], [`Owners`], [`Pack`] |
 //! | talk between ranks, and share memory between processes | [`comm`], [`shm`] |
+//! | test and predict on a simulated cluster | `comm::sim`, with the feature `sim` |
 //! | handle failure | [`Error`] |
 
 pub mod access;
@@ -94,4 +95,5 @@ pub use {tasklane_comm::rank_local, tasklane_shm as shm};
 #[doc = concat!(include_str!("../../docs/contexts.md"), include_str!("../../docs/devices.md"))]
 #[doc = concat!(include_str!("../../docs/shm.md"), include_str!("../../docs/comm.md"))]
 #[doc = include_str!("../../docs/distributed.md")]
+#[cfg_attr(feature = "sim", doc = include_str!("../../docs/simulation.md"))]
 struct Manual;

@@ -140,6 +140,7 @@ impl Simulation {
             }
         }
 
+        make_room_for_sleepers(count);
         let (kernel, (sender, results), mut started) = (Kernel::new(self, ranks), mpsc::channel(), 0);
         for (id, life) in lives.into_iter().enumerate() {
             let builder = thread::Builder::new().name(format!("{}", life.rank)).stack_size(self.stack_size);
@@ -180,6 +181,16 @@ impl Simulation {
             }
             _ => Ok(count),
         }
+    }
+}
+
+/// Linux from 6.16 sizes a process's table of sleeping threads by its cores, and each wake-up would search hundreds.
+fn make_room_for_sleepers(ranks: usize) {
+    const PR_FUTEX_HASH: libc::c_int = 78;
+    const SET_SLOTS: usize = 1;
+    if ranks >= 128 {
+        // SAFETY: the call takes only numbers. A kernel that refuses it has one large table for all processes.
+        unsafe { libc::prctl(PR_FUTEX_HASH, SET_SLOTS, MOST_THREADS.next_power_of_two(), 0usize, 0usize) };
     }
 }
 
