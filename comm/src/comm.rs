@@ -66,6 +66,7 @@ impl Comm {
 
     /// The time on this rank's clock, since some fixed moment.
     pub fn now(&self) -> Duration {
+        self.host().stage.iter().for_each(|stage| stage.glance());
         self.host().process.now()
     }
 
@@ -118,6 +119,7 @@ impl Comm {
     /// Calls `chore` from time to time while this rank polls or waits, on any thread and on the progress thread, until it returns
     /// false. It must not block, nor stop the progress thread. With it a library keeps its own messages moving.
     pub fn on_poll(&self, mut chore: impl FnMut() -> bool + Send + 'static) {
+        self.host().stage.iter().for_each(|stage| stage.expect_chores());
         self.host().defer(move || Ok(!chore()));
     }
 

@@ -43,6 +43,9 @@ pub(crate) trait Stage: Send + Sync {
     /// The user is looking at something that only another thread can change.
     fn glance(&self);
 
+    /// The user has added a chore.
+    fn expect_chores(&self);
+
     /// Within `work`, polls take no time.
     fn quietly(&self, work: &mut dyn FnMut());
 

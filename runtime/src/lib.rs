@@ -31,6 +31,7 @@
 //! | run one flow on many ranks | [`Runtime::scope_on`], [`Owners`], [`Pack`] |
 //! | talk between ranks, and share memory between processes | [`comm`], [`shm`] |
 //! | test and predict on a simulated cluster | `comm::sim`, with the feature `sim` |
+//! | see what a run did, how far it is, and why it is stuck | [`Builder::trace`], [`Monitor`], [`Builder::watchdog`] |
 //! | handle failure | [`Error`] |
 
 pub mod access;
@@ -50,6 +51,7 @@ mod runtime;
 mod schedule;
 mod settings;
 mod task;
+mod trace;
 
 pub use {
     access::{list::each, reduce::Reduction},
@@ -75,6 +77,7 @@ pub use {
         builder::{TaskBuilder, TaskId},
         cancel::Canceller,
         event::{Event, Trigger},
+        progress::Monitor,
     },
     offload::status::{DeviceStatus, LinkStatus},
     per_worker::PerWorker,

@@ -4,6 +4,7 @@ use std::{
     fmt,
     marker::PhantomData,
     panic::{self, AssertUnwindSafe, Location},
+    path::PathBuf,
     sync::{Arc, Weak},
 };
 
@@ -11,7 +12,7 @@ use tasklane_comm::Comm;
 
 use crate::{
     Builder, Error, Flow, Kept, Matrix, MatrixBuf, WorkerId, offload::fleet::Fleet, platform::simulation,
-    schedule::Scheduler, settings::Settings,
+    schedule::Scheduler, settings::Settings, trace::Recorder,
 };
 
 /// A set of workers. Clones are cheap and share them; they stop when the last clone and the last flow are gone.
@@ -63,8 +64,13 @@ impl Runtime {
         Builder::default()
     }
 
-    pub(crate) fn start(settings: Settings, fleet: Fleet) -> Result<Self, Error> {
-        let runtime = Self(Arc::new_cyclic(|owner| Owner(Scheduler::new(settings, fleet, WeakRuntime(owner.clone())))));
+    pub(crate) fn start(settings: Settings, fleet: Fleet, trace: Option<PathBuf>) -> Result<Self, Error> {
+        let cores = (0..settings.workers as u16).map(|index| WorkerId::new(index).to_string());
+        let lanes =
+            || (cores.chain(fleet.stations.iter().map(|station| station.node.to_string())).collect(), settings.workers);
+        let trace = trace.map(|path| Recorder::new(path, settings.trace_memory, lanes())).transpose()?;
+        let runtime =
+            Self(Arc::new_cyclic(|owner| Owner(Scheduler::new(settings, fleet, trace, WeakRuntime(owner.clone())))));
         runtime.scheduler().start()?;
         Ok(runtime)
     }

@@ -15,6 +15,7 @@ use crate::{
     },
     platform::simulation::{self, Simulated},
     policy::Builtin,
+    trace::{self, Recorder},
 };
 
 /// The capacity of the worker collections.
@@ -27,6 +28,13 @@ const STACK_SIZE: usize = 8 << 20;
 /// A few times what a sleep and a wake-up cost.
 const SPIN_MICROS: usize = 100;
 const COPY_MEMORY: usize = 256 << 20;
+/// So that a trace's steps can be numbered in 32 bits.
+const MOST_TRACE_MEMORY: usize = u32::MAX as usize;
+const LEAST_PATIENCE: Duration = Duration::from_millis(1);
+
+fn environment(variable: &str) -> Option<OsString> {
+    env::var_os(variable).filter(|text| !text.is_empty())
+}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Settings {
@@ -43,6 +51,8 @@ pub(crate) struct Settings {
     pub(crate) copy_memory: usize,
     /// The CPUs before this one are other ranks'.
     pub(crate) first_cpu: usize,
+    pub(crate) trace_memory: usize,
+    pub(crate) watchdog: Option<Duration>,
     pub(crate) simulated: Option<Simulated>,
 }
 
@@ -80,6 +90,9 @@ pub struct Builder {
     device_memory: Option<usize>,
     models: Option<PathBuf>,
     copy_memory: Option<usize>,
+    trace: Option<PathBuf>,
+    trace_memory: Option<usize>,
+    watchdog: Option<Duration>,
     share: Option<Share>,
 }
 
@@ -158,14 +171,36 @@ impl Builder {
         Self { copy_memory: Some(bytes), ..self }
     }
 
+    /// Records the run, and writes it to this file for Perfetto and `tasklane report` when the runtime ends (`TASKLANE_TRACE`). The
+    /// runtimes of a process, and the ranks of a job, share the file. What it held before the process began is replaced.
+    pub fn trace(self, file: impl Into<PathBuf>) -> Self {
+        Self { trace: Some(file.into()), ..self }
+    }
+
+    /// The most that a trace takes while it is recorded (`TASKLANE_TRACE_MEMORY`, in bytes). By default 32 MiB, which is about
+    /// 600,000 tasks. Later ones are only counted.
+    pub fn trace_memory(self, bytes: usize) -> Self {
+        Self { trace_memory: Some(bytes), ..self }
+    }
+
+    /// Says on standard error what the tasks are waiting for, when none has finished for this long (`TASKLANE_WATCHDOG`, in
+    /// seconds). It stops nothing. Submitters then never [help](Self::helping), so that they are free to speak.
+    pub fn watchdog(self, patience: Duration) -> Self {
+        Self { watchdog: Some(patience), ..self }
+    }
+
     /// Collective: [`build`](Self::build) for one rank. Unless told otherwise, the ranks of a node divide its cores and devices.
     pub fn build_on(self, comm: &Comm) -> Result<Runtime, Error> {
-        Self { share: Some(Share::agree(comm)?), ..self }.build()
+        // Before the ranks meet, so that none empties the file after another has written to it.
+        let claimed = self.trace_file().map(Recorder::claim).transpose();
+        let runtime = Self { share: Some(Share::agree(comm)?), ..self }.build();
+        claimed
+            .and(runtime)
+            .inspect(|runtime| runtime.scheduler().trace.iter().for_each(|trace| trace.name(comm.rank())))
     }
 
     /// Starts the runtime. In a simulation its workers are the host's cores, and it has no devices, pinning or saved models.
     pub fn build(self) -> Result<Runtime, Error> {
-        let environment = |variable: &str| env::var_os(variable).filter(|text| !text.is_empty());
         let mut settings = self.resolve(environment)?;
         if settings.simulated.is_some() {
             if !self.devices.is_empty() {
@@ -175,8 +210,9 @@ impl Builder {
                 ));
             }
             return Runtime::start(
-                Settings { pin: false, ..settings },
+                Settings { pin: false, watchdog: None, ..settings },
                 Fleet::new(Chosen::default(), settings.workers, None, None)?,
+                self.trace_file(),
             );
         }
         let chosen = self.choose_devices(environment("TASKLANE_DEVICES"))?;
@@ -189,8 +225,13 @@ impl Builder {
                 format!("{workers} workers and {devices} devices are too many; {limits}"),
             ));
         }
+        let trace = self.trace_file();
         let models = self.models.or_else(|| environment("TASKLANE_MODELS").map(PathBuf::from));
-        Runtime::start(settings, Fleet::new(chosen, settings.workers, settings.device_memory, models)?)
+        Runtime::start(settings, Fleet::new(chosen, settings.workers, settings.device_memory, models)?, trace)
+    }
+
+    fn trace_file(&self) -> Option<PathBuf> {
+        self.trace.clone().or_else(|| environment("TASKLANE_TRACE").map(PathBuf::from))
     }
 
     fn choose_devices(&self, inherited: Option<OsString>) -> Result<Chosen, Error> {
@@ -240,7 +281,28 @@ impl Builder {
                 |fault| Error::new(ErrorKind::InvalidSetting, format!("TASKLANE_POLICY is {text:?}, but {fault}"));
             text.to_string_lossy().parse().map_err(refuse)
         });
+        let seconds = |text: OsString| {
+            let time = text
+                .to_string_lossy()
+                .trim()
+                .parse()
+                .ok()
+                .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+            time.filter(|time| *time >= LEAST_PATIENCE).ok_or_else(|| format!("TASKLANE_WATCHDOG is {text:?}"))
+        };
+        let watchdog = match (
+            self.watchdog,
+            environment("TASKLANE_WATCHDOG").filter(|text| !text.is_empty()).map(seconds).transpose(),
+        ) {
+            (Some(time), _) if time < LEAST_PATIENCE => Err(format!("watchdog is set to {time:?}")),
+            (given, inherited) => inherited.map(|inherited| given.or(inherited)),
+        };
         Ok(Settings {
+            watchdog: watchdog.map_err(|setting| {
+                Error::new(ErrorKind::InvalidSetting, format!("{setting}; give 0.001 seconds or more"))
+            })?,
+            trace_memory: choose("trace_memory", self.trace_memory, "TASKLANE_TRACE_MEMORY", 0..=MOST_TRACE_MEMORY)?
+                .unwrap_or(trace::MEMORY),
             pin: choose("pin", self.pin, "TASKLANE_PIN", 0..=1)? == Some(1),
             policy: self.policy.or(policy.transpose()?).unwrap_or_default(),
             workers,
@@ -275,6 +337,8 @@ mod tests {
             ("TASKLANE_SPIN_US", "0"),
             ("TASKLANE_HELPING", "0"),
             ("TASKLANE_PIN", "1"),
+            ("TASKLANE_TRACE_MEMORY", "100"),
+            ("TASKLANE_WATCHDOG", "2.5"),
             ("TASKLANE_COPY_MEMORY", "9"),
             ("TASKLANE_DEVICE_MEMORY", "4096"),
             ("TASKLANE_POLICY", "Shuffle:3"),
@@ -284,6 +348,8 @@ mod tests {
             copy_memory: 9,
             first_cpu: 0,
             simulated: None,
+            trace_memory: 100,
+            watchdog: Some(Duration::from_millis(2500)),
             devices: 0,
             device_memory: Some(4096),
             window: 7,
@@ -314,6 +380,12 @@ mod tests {
     fn a_bad_builder_value_is_named_with_its_range() {
         let error = resolve(Builder::default().workers(0), &[]).unwrap_err();
         assert_eq!(error.to_string(), "workers is set to 0; give a whole number from 1 to 1024");
+        assert!(resolve(Builder::default().watchdog(Duration::ZERO), &[]).is_err());
+        for text in ["0", "-1", "NaN", "soon"] {
+            assert!(
+                resolve(Builder::default(), &[("TASKLANE_WATCHDOG", text)]).unwrap_err().to_string().contains(text)
+            );
+        }
         assert!(resolve(Builder::default().spin(Duration::MAX), &[]).is_err());
     }
 }

@@ -124,7 +124,13 @@ fn a_flow_that_waits_for_ever_is_a_deadlock() {
     });
     let error = outcome.unwrap_err();
     assert_eq!(error.kind(), comm::ErrorKind::Deadlock);
-    assert!(error.to_string().contains(&format!("{}:{line}: rank 1 waits for its tasks", file!())), "{error}");
+    assert!(error.to_string().contains(&format!("{}:{line}: rank 1 waits for a flow with 1 task", file!())), "{error}");
+    assert!(
+        ["is waiting for an event", "it is waiting for rank 1", "after 0.00"]
+            .iter()
+            .all(|words| error.to_string().contains(words)),
+        "{error}"
+    );
 }
 
 #[test]
@@ -147,6 +153,29 @@ fn a_runtime_from_outside_the_simulation_is_refused() {
     let runtime = harness::runtime(1);
     let job = cluster(1, 1).run(1, move |comm| {
         expect(runtime.scope_on(comm, |_| Ok(())), ErrorKind::InvalidArgument, &["within the rank's function"]);
+        Ok(())
+    });
+    job.unwrap();
+    let runtime = harness::runtime(1);
+    let error = cluster(1, 1).run(1, move |_| Ok(runtime.scope(|_| ())?)).unwrap_err();
+    assert!(error.to_string().contains("rank 0 can't be simulated: it uses a runtime that it didn't build"), "{error}");
+}
+
+#[test]
+fn a_dry_run_refuses_packed_transfers_and_fails_quickly_with_a_terabyte_on_offer() {
+    let job = cluster(2, 1).dry_run(true).run(2, |comm| {
+        let runtime = Runtime::on(comm)?;
+        let packed = runtime.scope_on(comm, |flow| flow.fetch(flow.declare_packed_on(Rank(0), String::new)?, Rank(1)));
+        expect(packed, ErrorKind::DryRun, &["packed value"]);
+        for has_begun in [false, true] {
+            let outcome = runtime.scope_on(comm, |flow| {
+                let huge = flow.declare_slice_on(Rank(0), 1 << 40, |_| 0u8)?;
+                (has_begun || comm.rank() == Rank(0)).then(|| flow.fetch(huge, Rank(1))).transpose()?;
+                comm.sleep(Duration::from_secs(1))?;
+                flow.read(huge).map(drop)
+            });
+            expect(outcome, ErrorKind::DryRun, &["can't be read"]);
+        }
         Ok(())
     });
     job.unwrap();

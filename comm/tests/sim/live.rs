@@ -320,3 +320,57 @@ fn impossible_simulations_are_refused() {
         assert_fails(simulation.run_jobs(jobs), ErrorKind::InvalidArgument, words);
     }
 }
+
+#[test]
+fn a_long_get_a_sleep_and_a_loop_on_the_clock_are_no_deadlock() {
+    let report = cluster(2).patience(0).run(2, |comm| Ok(comm.sleep(Duration::from_secs(1))?));
+    assert_eq!(report.unwrap().seconds.round(), 1.0);
+    let report = cluster(2).patience(450).run(2, |comm| {
+        let window = Window::<u8>::new(comm, 60 << 20)?;
+        while comm.now() < Duration::from_millis(1) {}
+        if comm.rank() == Rank(0) {
+            window.get(Rank(1), 0, &mut vec![0; 60 << 20])?;
+            return Ok(comm.send(Rank(1), 0, &[0u8])?);
+        }
+        while comm.try_probe(Rank(0), 0)?.is_none() {}
+        Ok(())
+    });
+    assert!(report.unwrap().seconds > 0.5);
+}
+
+#[test]
+fn a_chore_is_called_when_a_lock_or_the_clock_moves() {
+    for progress in [false, true] {
+        let job = cluster(2).run(2, move |comm| {
+            let (lock, _guard) = (TokenLock::new(comm, Rank(1))?, progress.then(|| comm.progress().start()));
+            let token = (comm.rank() == Rank(1)).then(|| lock.lock());
+            comm.barrier()?;
+            if token.is_some() {
+                return Ok(comm.sleep(Duration::from_millis(10))?);
+            }
+            let (mut ticket, own) = (lock.ticket()?, comm.clone());
+            comm.on_poll(move || {
+                !ticket.poll().unwrap()
+                    || own.now() < Duration::from_millis(20)
+                    || own.send(Rank(0), 0, &[0u8]).is_err()
+            });
+            Ok(comm.receive(Rank(0), 0, &mut [0u8]).map(drop)?)
+        });
+        assert!((0.02..0.022).contains(&job.unwrap().seconds));
+    }
+}
+
+#[test]
+fn a_failure_is_returned_although_another_rank_computes_for_ever_or_a_chore_panics_late() {
+    let endless = cluster(2).run(2, |comm| -> Outcome {
+        std::iter::repeat_n((), comm.rank().0 * usize::MAX).for_each(|()| comm.charge(1000));
+        Err("no input".into())
+    });
+    assert_fails(endless, ErrorKind::RankFailed, "rank 0 failed: no input");
+    let late = cluster(2).run(2, |comm| {
+        comm.charge(comm.rank().0 as u64);
+        comm.on_poll(|| panic!("late"));
+        Ok(())
+    });
+    assert_fails(late, ErrorKind::RankFailed, "rank 0 panicked after its function");
+}

@@ -3,6 +3,7 @@
 // Only launching a kernel is excepted.
 #![deny(unsafe_code)]
 
+mod bar;
 mod factor;
 mod lower;
 mod market;
@@ -19,7 +20,7 @@ use factor::{NotPositiveDefinite, factor};
 use faer::Col;
 use lower::Lower;
 use tasklane::{
-    BoxError, Builder, DeviceStatus, Error, Flow, Runtime,
+    BoxError, Builder, DeviceStatus, Error, Flow, Handle, Matrix, Runtime,
     comm::{self, Comm, Local},
 };
 
@@ -61,6 +62,19 @@ struct Report {
     bytes_sent: u64,
 }
 
+/// Returns the bytes that this rank has sent.
+fn factor_and_wait<'s>(flow: &Flow<'s, '_>, tiles: &[Vec<Handle<'s, Matrix<f64>>>], tile: usize) -> Result<u64, Error> {
+    // A tile is updated once for each column to its left, and then finished.
+    let tasks = tiles
+        .iter()
+        .flat_map(|row| row.iter().zip(1..))
+        .filter(|&(&tile, _)| flow.owner(tile).ok() == Some(flow.rank()));
+    bar::showing(flow, tasks.map(|(_, count)| count).sum(), || {
+        factor(flow, tiles, tile);
+        flow.wait().map(|()| flow.traffic().bytes)
+    })
+}
+
 fn solve(runtime: &Runtime, comm: &Comm, mut matrix: Lower, tile: usize) -> Result<Report, BoxError> {
     let order = matrix.order();
     // Small enough that no sum overflows, and irregular enough that no structure hides an error.
@@ -68,8 +82,7 @@ fn solve(runtime: &Runtime, comm: &Comm, mut matrix: Lower, tile: usize) -> Resu
     let expected = matrix.symmetric_product(&x)?;
 
     fn program<'s>(flow: &Flow<'s, '_>, matrix: &'s mut Lower, tile: usize) -> Result<[u64; 1], Error> {
-        factor(flow, &matrix.lend(flow)?, tile);
-        flow.wait().map(|()| [flow.traffic().bytes])
+        factor_and_wait(flow, &matrix.lend(flow)?, tile).map(|bytes| [bytes])
     }
     let start = comm.now();
     let outcome = match comm.size() {

@@ -7,7 +7,7 @@ use tasklane::{
     comm::sim::{Platform, Report, Simulation},
 };
 
-use crate::{factor::factor, lower, memory};
+use crate::{factor_and_wait, lower, memory};
 
 /// Each rank's value is the bytes that it sent.
 pub fn predict(
@@ -27,8 +27,7 @@ pub fn predict(
         Ok(builder.clone().build_on(comm)?.scope_on(comm, |flow| {
             let declare = |i, j| flow.declare_matrix_on(lower::owner(comm, i, j), (side(i), side(j)), |_, _| 0.0);
             let rows = (0..count).map(|i| (0..=i).map(|j| declare(i, j)).collect());
-            factor(flow, &rows.collect::<Result<Vec<_>, _>>()?, tile);
-            flow.wait().map(|()| flow.traffic().bytes)
+            factor_and_wait(flow, &rows.collect::<Result<Vec<_>, _>>()?, tile)
         })?)
     })?)
 }

@@ -21,6 +21,7 @@ use crate::{
     model::{Class, Kind, Models},
     offload::any::AnyDevice,
     platform::Mutex,
+    trace::{Note, Recorder},
 };
 
 /// Blocks are multiples of this, which is also what drivers align them to.
@@ -57,6 +58,7 @@ pub(crate) struct Node {
     pub(crate) outbound: Courier,
     /// For the views of empty data.
     pub(crate) nothing: Buffer<u8>,
+    pub(crate) trace: OnceLock<Arc<Recorder>>,
     /// Why the device can't be used any more.
     lost: OnceLock<devices::Error>,
     traffic: [Traffic; 3],
@@ -123,6 +125,7 @@ impl Node {
             inbound: Courier::default(),
             outbound: Courier::default(),
             nothing: device.allocate(0).expect("an empty buffer takes no call of the driver"),
+            trace: OnceLock::new(),
             lost: OnceLock::new(),
             traffic: ["in", "out", "peer"].map(traffic),
             pool: Mutex::default(),
@@ -161,6 +164,7 @@ impl Node {
 
     pub(super) fn record(&self, link: Link, bytes: usize, seconds: f64) {
         let traffic = self.traffic(link);
+        self.trace.get().inspect(|trace| trace.note(Note::Copied { worker: self.worker, link, bytes, seconds }));
         traffic.copies.fetch_add(1, Relaxed);
         traffic.bytes.fetch_add(bytes as u64, Relaxed);
         traffic.model.record(self.class, bytes as f64, seconds);

@@ -34,6 +34,12 @@ impl NodeId {
         Self(key.index)
     }
 
+    /// For a number that came from a node which hasn't been released since.
+    pub(crate) fn numbered(number: u32) -> Self {
+        Self(number)
+    }
+
+    #[inline]
     pub(crate) fn number(self) -> u32 {
         self.0
     }
@@ -160,6 +166,7 @@ impl Tree {
         Error::new(ErrorKind::StaleHandle, fault)
     }
 
+    #[inline]
     pub(crate) fn key(&self, id: NodeId) -> Key {
         Key { flow: self.flow, index: id.0, generation: self.nodes[id.0 as usize].generation }
     }

@@ -63,6 +63,8 @@ pub struct Traffic {
 
 pub(crate) struct Link {
     pub(crate) rank: Rank,
+    /// Tells the flow from any other, and is the same on all its ranks.
+    pub(crate) tag: u64,
     engine: Mutex<Engine>,
     /// Under an MPI that allows no calls in the background.
     only_thread: Option<ThreadId>,
@@ -137,7 +139,7 @@ enum Start {
 }
 
 impl Link {
-    pub(crate) fn new(comm: Comm, only_thread: Option<ThreadId>) -> Self {
+    pub(crate) fn new(comm: Comm, tag: u64, only_thread: Option<ThreadId>) -> Self {
         let rank = comm.rank();
         let engine = Engine {
             peers: comm.ranks().map(|_| Peer::default()).collect(),
@@ -155,7 +157,7 @@ impl Link {
             is_dead: false,
         };
         let (is_aborted, is_dirty, due) = Default::default();
-        Self { rank, engine: Mutex::new(engine), only_thread, is_aborted, is_dirty, born: now(), due }
+        Self { rank, tag, engine: Mutex::new(engine), only_thread, is_aborted, is_dirty, born: now(), due }
     }
 
     pub(super) fn lock<'a>(&'a self, flow: &'a Shared) -> Turn<'a> {
@@ -178,6 +180,15 @@ impl Link {
 
     pub(crate) fn traffic(&self) -> Traffic {
         self.engine.lock().traffic
+    }
+
+    /// The senders of the receives that are waiting for theirs, by sequence number.
+    pub(crate) fn sources(&self, flow: &Shared) -> FxHashMap<u64, Rank> {
+        let turn = self.lock(flow);
+        let peers = turn.engine.comm.ranks().zip(&turn.engine.peers);
+        peers
+            .flat_map(|(from, peer)| peer.expected.values().map(move |expected| (expected.hold.sequence(), from)))
+            .collect()
     }
 
     pub(crate) fn abort(&self, flow: &Shared, reason: Error) {
@@ -336,7 +347,8 @@ impl Turn<'_> {
     }
 
     fn discard(&mut self, from: Rank, offer: Entry) {
-        self.start(Start::Take(from, offer.tag, Wire::new(Arc::default()).staging(vec![0; offer.len as usize])));
+        let room = vec![0; if self.flow.is_dry() { 0 } else { offer.len as usize }];
+        self.start(Start::Take(from, offer.tag, Wire::new(Arc::default()).staging(room)));
     }
 
     fn complete(&mut self, from: Rank) {

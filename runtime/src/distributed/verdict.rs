@@ -170,6 +170,16 @@ impl Link {
         self.lock(flow).awaited()
     }
 
+    /// Why there is no verdict, as the end of a sentence. Only the chair knows whose reports are missing.
+    pub(crate) fn absentees(&self, flow: &Shared) -> String {
+        let turn = self.lock(flow);
+        let missing = (0..).map(Rank).zip(&turn.engine.council.reports).filter(|(_, report)| report.is_none());
+        let names = Vec::from_iter(missing.take(LISTED).map(|(rank, _)| rank.to_string())).join(", ");
+        let names =
+            if names.is_empty() { format!("{CHAIR} can say which") } else { format!("it is waiting for {names}") };
+        format!("with this rank's tasks finished, but not those of all the others; {names}")
+    }
+
     /// For a submitter that has been in a wait with no time limit since `start`. `mark` is none unless all its tasks are
     /// waiting for other ranks or for events, and comes with whether any does the latter.
     pub(crate) fn watch(&self, flow: &Shared, start: Instant, mark: impl FnOnce() -> Option<([u64; 2], bool)>) {

@@ -20,7 +20,7 @@ use crate::{
     data::record::Record,
     error::Label,
     task::{
-        block::{Job, Plan},
+        block::{Identity, Job, Plan},
         links::flag::{self, Flags},
         slab::Draft,
     },
@@ -219,6 +219,7 @@ impl<'f, 's, A: Access<'s>> TaskBuilder<'f, 's, A> {
                     graph.note_made();
                 }
                 let job = make(grant, vetted);
+                flow.counts.submit();
                 // SAFETY: the job lives for `'s`, which the flow's end is within, and its accesses are in `uses`, each
                 // with its rights, so the histories give every earlier task that conflicts. It has been admitted.
                 let draft = unsafe { graph.tasks.draft(Plan { label, priority, flops, flags }, job) };
@@ -274,7 +275,13 @@ impl Graph {
 
     #[inline(always)]
     pub(super) fn enter_histories(&mut self, draft: &Draft) {
-        for &(id, mode) in &self.uses {
+        if let Some(journal) = &mut self.tasks.journal {
+            let Identity { label, sequence, .. } = draft.identity();
+            journal.introduce(&self.data, &self.uses);
+            journal.task(label, *sequence, draft.flags & flag::CHORE != 0, &self.uses);
+        }
+        for (index, &(id, mode)) in self.uses.iter().enumerate() {
+            self.tasks.uses(draft).set(index, id, mode.writes());
             // A member of a group is a reader to the history.
             let rights =
                 if matches!(mode, AccessMode::Write | AccessMode::Update) { Rights::Write } else { Rights::Read };

@@ -24,6 +24,7 @@ impl Submitter {
             self.flush(&mut graph);
             // A body that ran on this thread may have submitted more, so only this test ends the loop.
             if graph.tasks.live() == 0 {
+                graph.tasks.journal.iter_mut().for_each(|journal| journal.waited(None));
                 graph.shrink(self.window());
                 self.atlas.iter().for_each(|atlas| atlas.borrow_mut().forget_tickets());
                 self.grace.set(0);

@@ -64,6 +64,7 @@ impl Submitter {
         // SAFETY: the caller's promise.
         unsafe { draft.place(domain, extras.tie.take(), extras.mark.take()) };
         for task in extras.tasks.drain(..) {
+            graph.tasks.journal.iter_mut().for_each(|journal| journal.after(task.sequence));
             if !graph.tasks.follow_explicitly(task.slot, task.sequence) && flow.has_lost(task.sequence) {
                 draft.flags |= flag::DOOMED;
             }

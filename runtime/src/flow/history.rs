@@ -213,13 +213,15 @@ pub(super) struct Graph {
     /// The data that the submitter is holding.
     pub(super) claims: Vec<Claim>,
     pub(super) pace: Pace,
+    /// By node: the sequence number of the latest task when it was last released.
+    pub(super) vacated: Vec<u64>,
     groups: BTreeSet<NodeId>,
 }
 
 impl Graph {
     pub(super) fn new(flow: &Arc<Shared>) -> Self {
-        let (uses, submission, claims, pace, groups) = Default::default();
-        Self { tasks: Slab::new(flow.clone()), data: Tree::new(), uses, submission, claims, pace, groups }
+        let (uses, submission, claims, pace, vacated, groups) = Default::default();
+        Self { tasks: Slab::new(flow.clone()), data: Tree::new(), uses, submission, claims, pace, vacated, groups }
     }
 
     /// Gets a node the right to be read or written, if it lacks it. This may build joins and close groups.

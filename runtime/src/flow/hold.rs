@@ -26,7 +26,7 @@ use crate::{
     platform::{after, simulation},
     task::{
         block::{Job, Plan},
-        slab::Ticket,
+        slab::{Slab, Ticket},
     },
 };
 
@@ -118,6 +118,10 @@ impl<'s> Flow<'s, '_> {
             .and_then(|()| submitter.shared.vouch_for(&record))
             .and_then(|()| record.open_by(mode, deadline).map_err(|error| error.prefixed("the submitter")))
             .inspect_err(|_| submitter.end_claim(claim.token()))?;
+        if let Graph { tasks: Slab { journal: Some(journal), .. }, data, .. } = &mut *submitter.graph.borrow_mut() {
+            journal.introduce(data, &[(claim.node, mode)]);
+            journal.waited(Some((claim.node, mode)));
+        }
         // SAFETY: the key gives the type, the conflicting tasks are over, and the claim keeps out new ones and a release.
         Ok(unsafe { Held::new(record.view(), submitter, claim.token()) })
     }

@@ -11,9 +11,11 @@ mod extras;
 pub(crate) mod history;
 mod hold;
 mod kinds;
+pub(crate) mod progress;
 mod ranks;
 mod register;
 pub(crate) mod shared;
+mod stall;
 mod trouble;
 pub(crate) mod turns;
 mod wait;
@@ -44,6 +46,7 @@ use crate::{
     distributed::link::Link,
     platform,
     schedule::{registry::Tenancy, running, tally::Shard},
+    trace::journal::Journal,
 };
 
 /// One submitter's sequence of tasks: the unit of ordering, waiting, cancelling and failing.
@@ -117,8 +120,10 @@ impl<'s> Flow<'s, '_> {
     fn new(runtime: &Runtime, parent: Option<(Arc<Shared>, u64)>, ranks: Option<(Link, Atlas)>) -> Self {
         let (link, atlas) = ranks.unzip();
         let shared = Shared::new(runtime.scheduler().clone(), current::home(runtime.scheduler()), parent, link);
+        let (mut graph, tag) = (Graph::new(&shared), shared.link.as_ref().map(|link| (link.tag, link.rank)));
+        graph.tasks.journal = shared.scheduler.trace.as_ref().map(|trace| Journal::new(trace, shared.id, tag));
         let submitter = Submitter {
-            graph: RefCell::new(Graph::new(&shared)),
+            graph: RefCell::new(graph),
             helping: Cell::new(shared.scheduler.settings.helping),
             _tenancy: Tenancy::new(&shared.scheduler, &shared.home),
             shared,

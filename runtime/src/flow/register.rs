@@ -209,6 +209,10 @@ impl Graph {
         let family = self.data.family(root);
         family.iter().for_each(|&member| self.close_group(member));
         self.follow_all(&family);
+        for node in family.iter().map(|node| node.number() as usize) {
+            self.vacated.resize(self.vacated.len().max(node + 1), 0);
+            self.vacated[node] = self.tasks.sequence();
+        }
         let job = Release(Some(self.data.uproot(&family)));
         // SAFETY: it follows every task that names the datum or a part, and borrows no more than the datum does.
         unsafe { self.tasks.spawn(Plan::chore(Label { name: Some("release".into()), location }), job) }

@@ -4,16 +4,16 @@ use std::{
     iter, ptr,
     sync::{
         Arc, Weak,
-        atomic::{AtomicU8, AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicU8, AtomicU64, AtomicUsize, Ordering::Relaxed},
     },
 };
 
 use crossbeam_utils::CachePadded;
 
-use super::{event::Gates, trouble::Trouble, turns::Turns};
+use super::{event::Gates, progress::Counts, trouble::Trouble, turns::Turns};
 use crate::{
     distributed::link::Link,
-    platform::{Locals, Mutex},
+    platform::{Locals, Mutex, simulation},
     schedule::{Scheduler, Seat, bell::Bell, domain::Domain, running},
     task::retired::Returns,
 };
@@ -21,7 +21,7 @@ use crate::{
 /// Bits of `Shared::state`. Each is raised before the task that caused it finishes, so its successors see it.
 pub(super) const FAILED: u8 = 1;
 pub(super) const CANCELLED: u8 = 2;
-/// Set from the start: its tasks are simulated, or are of another rank than the workers.
+/// Set from the start: its tasks are simulated or watched, or are of another rank than the workers.
 pub(super) const SPECIAL: u8 = 4;
 
 /// The most finished tasks that a worker keeps before it gives them back.
@@ -45,7 +45,9 @@ pub struct Shared {
     pub(super) state: AtomicU8,
     /// Those of the rank that opened it.
     pub(crate) locals: Locals,
-    pub(crate) batch: usize,
+    /// How many of its finished tasks a worker may keep.
+    pub(crate) batch: AtomicUsize,
+    pub(crate) counts: Counts,
     /// A distributed flow's.
     pub(crate) link: Option<Box<Link>>,
     /// Wakes the submitter.
@@ -65,12 +67,23 @@ impl Shared {
     ) -> Arc<Self> {
         static IDS: AtomicU64 = AtomicU64::new(0);
         let locals = Locals::current();
-        let is_special = scheduler.settings.simulated.is_some() || locals != scheduler.locals;
+        if locals != scheduler.locals {
+            simulation::refuse("it uses a runtime that it didn't build; build one within each rank's function");
+        }
+        let is_special =
+            scheduler.settings.simulated.is_some() || scheduler.watchdog.is_some() || locals != scheduler.locals;
         Arc::new_cyclic(|this| Self {
             id: IDS.fetch_add(1, Relaxed),
             this: this.clone(),
             // All the workers together keep back a quarter of the window at most.
-            batch: (scheduler.settings.window / (4 * scheduler.settings.workers)).clamp(1, BATCH),
+            batch: if scheduler.watchdog.is_some() {
+                1
+            } else {
+                scheduler.settings.window / (4 * scheduler.settings.workers)
+            }
+            .clamp(1, BATCH)
+            .into(),
+            counts: Counts::default(),
             is_pressing: parent.is_some() && scheduler.is_short_of_spares(),
             is_under_device: parent.as_ref().is_some_and(|(parent, _)| parent.is_under_device || running::is_device()),
             depth: parent.as_ref().map_or(0, |(parent, _)| parent.depth + 1),

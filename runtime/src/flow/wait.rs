@@ -9,12 +9,12 @@ use std::{
 use super::{Submitter, history::Graph, shared::Shared};
 use crate::{
     Error, ErrorKind,
-    error::Tasks,
     platform::{after, now, simulation},
     schedule::{
         obstacle::{Obstacle, POLL},
         running,
         waiter::{Goal, Waiter},
+        watchdog::Watchdog,
     },
     task::{
         links::flag,
@@ -75,30 +75,14 @@ impl Wait<'_> {
     fn with_needed<R>(&self, look: impl FnOnce(Vec<Unfinished<'_>>) -> R) -> R {
         let graph = &mut *self.submitter.graph.borrow_mut();
         let search = self.search(graph);
-        look(graph.tasks.unfinished(search))
+        let needed = graph.tasks.needed(search);
+        look(graph.tasks.describe(&needed))
     }
 
     #[cold]
-    fn timed_out(&self, limit: Duration) -> Error {
-        let (flow, obstacles) = (&self.submitter.shared, self.submitter.shared.scheduler.obstacles());
-        let mut message = self.with_needed(|tasks| {
-            let count = format!("timed out after {limit:?} with {} unfinished", Tasks(tasks.len() as u64));
-            let Some(first) = tasks.iter().min_by_key(|task| task.identity.sequence) else { return count };
-            let state = match obstacles(first.whereabouts) {
-                _ if flow.gates.detain(first.identity.sequence) => "is waiting for an event".into(),
-                Some((obstacle, context)) => format!("is in context {:?}, and {obstacle}", context.name),
-                None if first.is_runnable => "is running, or waiting for a worker".into(),
-                None => "is about to become ready".into(),
-            };
-            format!("{count}; the earliest, {}, {state}", first.identity.label)
-        });
-        if let Some(awaited) = flow.link.as_ref().and_then(|link| link.awaited(flow)) {
-            message += &format!("; this rank {awaited}");
-        }
-        if flow.scheduler.is_paused() {
-            message += "; the runtime is paused";
-        }
-        Error::new(ErrorKind::TimedOut, message)
+    fn stall(&self) -> String {
+        let search = self.search(&mut self.submitter.graph.borrow_mut());
+        self.submitter.stall(search) + &self.submitter.shared.scheduler.running_tasks()
     }
 
     /// Whether a pause keeps it from ending: it needs a queued task, or a running one that is itself held back.
@@ -186,7 +170,8 @@ impl Submitter {
         }
         let (deadline, for_room) = (limit.and_then(after), matches!(wait.awaited, Awaited::Room));
         let mut hope = for_room.then(|| after(HOPE)).flatten();
-        let mut waiter = Waiter::new(flow, self.helping.get() && limit.is_none(), for_room);
+        let mut vigil = scheduler.watchdog.as_ref().map(Watchdog::vigil);
+        let mut waiter = Waiter::new(flow, self.helping.get() && limit.is_none() && vigil.is_none(), for_room);
         let start = flow.link.as_ref().map(|_| now());
         let outcome = loop {
             if waiter.help(wait) {
@@ -202,7 +187,7 @@ impl Submitter {
             if wait.is_reached(0, hope.is_none()) {
                 break Ok(());
             } else if let Some(limit) = limit.filter(|_| deadline.is_some_and(|deadline| now() >= deadline)) {
-                break Err(wait.timed_out(limit));
+                break Err(Error::new(ErrorKind::TimedOut, format!("timed out after {limit:?} {}", wait.stall())));
             }
 
             let (is_cancelled, is_lender) =
@@ -232,10 +217,14 @@ impl Submitter {
                     break Err(deadlock("has lent their workers; let lend() return first"));
                 }
             }
-            let poll = (is_cancelled || is_pauser || is_lender).then(|| after(POLL)).flatten();
+            let poll = is_cancelled || is_pauser || is_lender || scheduler.settings.simulated.is_some();
+            let poll = poll.then(|| flow.bell.doze(after(POLL))).flatten();
+            simulation::explain(|| wait.stall());
             let watch = start.and_then(|start| self.keep_watch(start, limit.is_none(), || !wait.is_reached(0, true)));
+            let guard =
+                vigil.as_mut().and_then(|vigil| vigil.look(returned as u64, &flow.title(), || Some(wait.stall())));
             if flow.returns.wake_at(wanted) {
-                waiter.sleep(mood, hope.or(deadline).into_iter().chain(poll).chain(watch).min());
+                waiter.sleep(mood, hope.or(deadline).into_iter().chain(poll).chain(watch).chain(guard).min());
             }
         };
         if !for_room {

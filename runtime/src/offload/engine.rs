@@ -30,6 +30,7 @@ use crate::{
     platform::{Instant, after, now},
     schedule::{Scheduler, bell::Bell, obstacle::POLL, outpost::Outpost, running},
     task::{offered::Scout, ready::Ready},
+    trace::{Note, Recorder},
 };
 
 /// Enough to hide the next tasks' copies behind a kernel, and few enough that an urgent task doesn't wait long.
@@ -55,6 +56,8 @@ struct Flight<D: Driver> {
     /// If it is being timed: when its body began, and what that took on the host.
     launching: Option<(Instant, Duration)>,
     seconds: f64,
+    /// When it was launched, in a trace's ticks.
+    launched: Option<u64>,
     is_watched: bool,
 }
 
@@ -159,9 +162,10 @@ impl<'a, D: Driver> Engine<'a, D> {
     fn advance(&mut self) {
         let (Station { node, bell, .. }, mut index) = (self.station, 0);
         self.is_short_of_room = false;
-        while let Some(Staged { stage, .. }) = self.staged.get_mut(index) {
+        while let Some(Staged { stage, task }) = self.staged.get_mut(index) {
             let progress = stage.advance(node, bell);
             let is_full = matches!(progress, Ok(Progress::Full));
+            task.set_wants_memory(is_full);
             // Nothing but this task holds memory, so the driver has less than the cap promised.
             let is_hopeless = is_full && index == 0 && self.flights.is_empty() && stage.bytes().0 == node.usage().live;
             if matches!(progress, Ok(Progress::Waiting | Progress::Full)) && !is_hopeless {
@@ -173,6 +177,7 @@ impl<'a, D: Driver> Engine<'a, D> {
                 continue;
             }
             let Some(Staged { task, stage }) = self.staged.remove(index) else { return };
+            task.set_wants_memory(false);
             match progress {
                 Err(error) => self.ground(task, stage, error),
                 Ok(_) if is_hopeless => self.give_up(task, stage),
@@ -195,6 +200,7 @@ impl<'a, D: Driver> Engine<'a, D> {
         let (node, queue) = (&self.station.node, self.queue.as_ref().expect("a task is staged only with a queue"));
         let blame = |error| node.blame(format_args!("failed on"), error);
         task.note_launch(node.worker);
+        let launched = self.scheduler.trace.as_deref().map(Recorder::ticks);
         let booking = task.offer().terms().booking.as_ref();
         let (seconds, is_trial) = booking.map_or((0.0, false), |booking| (booking.seconds(), booking.is_trial()));
         let began = (seconds > QUICK || is_trial || self.dice.u32(..FEW) == 0).then(now);
@@ -209,13 +215,22 @@ impl<'a, D: Driver> Engine<'a, D> {
         task.offer().operands(&mut |operand| operand.set_down(node.worker));
         let outcome = outcome.and(event.as_ref().map(drop).map_err(Error::clone));
         let (event, launching, _blocks) = (event.ok(), began.map(|began| (began, now() - began)), stage.clear());
-        self.flights.push_back(Flight { task, _blocks, event, outcome, launching, seconds, is_watched: false });
+        self.flights.push_back(Flight {
+            task,
+            _blocks,
+            event,
+            outcome,
+            launching,
+            seconds,
+            launched,
+            is_watched: false,
+        });
         (self.aloft, self.spare) = (self.aloft + seconds, stage);
     }
 
     /// Lines up a task that won't be launched. It may have been adopted, and so must finish behind the flights.
     fn ground(&mut self, task: Ready, mut stage: Stage, error: Error) {
-        let (event, launching, seconds, is_watched) = Default::default();
+        let (event, launching, seconds, launched, is_watched) = Default::default();
         self.flights.push_back(Flight {
             task,
             _blocks: stage.clear(),
@@ -223,6 +238,7 @@ impl<'a, D: Driver> Engine<'a, D> {
             outcome: Err(error),
             launching,
             seconds,
+            launched,
             is_watched,
         });
     }
@@ -234,7 +250,8 @@ impl<'a, D: Driver> Engine<'a, D> {
         self.scouted = 0;
         while let Some(ended) =
             self.flights.front().and_then(|flight| flight.event.as_ref().map_or(Some(Ok(())), Event::outcome))
-            && let Some(Flight { task, event, outcome, launching, seconds, _blocks, .. }) = self.flights.pop_front()
+            && let Some(Flight { task, event, outcome, launching, seconds, launched, _blocks, .. }) =
+                self.flights.pop_front()
         {
             drop(_blocks);
             let outcome = outcome.and(ended.map_err(|error| node.blame(format_args!("failed on"), error)));
@@ -243,6 +260,12 @@ impl<'a, D: Driver> Engine<'a, D> {
                 event.elapsed().unwrap_or_else(|| now() - began.max(self.last_landing)).max(launching)
             });
             self.aloft = if self.flights.is_empty() { 0.0 } else { self.aloft - seconds };
+            if let Some(trace) = &self.scheduler.trace {
+                let (task, launched) =
+                    ((task.flow().id, task.identity().sequence), launched.unwrap_or_else(|| trace.ticks()));
+                let (seconds, failed) = (took.map_or(seconds, |took| took.as_secs_f64()), outcome.is_err());
+                trace.note(Note::Flew { worker: node.worker, task, launched, seconds, failed });
+            }
             self.outpost.finish(task, outcome, took);
         }
         if self.flights.len() < before {

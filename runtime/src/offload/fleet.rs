@@ -65,6 +65,13 @@ impl Fleet {
         self.stations.iter().enumerate().filter(move |(index, _)| devices >> index & 1 == 1)
     }
 
+    /// How much of each device's cap is in use.
+    pub(crate) fn fullness(&self) -> String {
+        let fullness =
+            |Station { node, .. }: &Station| format!("{node} uses {} of its {} bytes", node.usage().live, node.cap);
+        Vec::from_iter(self.stations.iter().map(fullness)).join(", and ")
+    }
+
     pub(crate) fn ring(&self) {
         self.stations.iter().for_each(|station| station.bell.ring());
     }

@@ -1,7 +1,7 @@
 //! What differs on a thread that a simulation has started. Without the feature `sim`, each of these folds away.
 #![cfg_attr(not(feature = "sim"), expect(unused_variables, reason = "only a simulation uses them"))]
 
-use std::panic::Location;
+use std::{panic::Location, time::Duration};
 
 #[cfg(feature = "sim")]
 pub(super) use tasklane_comm::sim::Actor;
@@ -17,6 +17,14 @@ pub(crate) struct Simulated {
 pub(crate) fn current() -> Option<Simulated> {
     #[cfg(feature = "sim")]
     return Actor::current().map(|actor| Simulated { cores: actor.cores(), is_dry: actor.is_dry() });
+    #[cfg(not(feature = "sim"))]
+    None
+}
+
+/// The virtual time.
+pub(crate) fn time() -> Option<Duration> {
+    #[cfg(feature = "sim")]
+    return Actor::current().map(|actor| actor.now());
     #[cfg(not(feature = "sim"))]
     None
 }
@@ -37,6 +45,19 @@ pub(crate) fn note(place: Option<&'static Location<'static>>) {
     Actor::note(place);
 }
 
+/// Says what the thread's next sleep is for, if the simulation looks stuck.
+#[inline]
+pub(crate) fn explain(state: impl FnOnce() -> String) {
+    #[cfg(feature = "sim")]
+    Actor::current().inspect(|actor| actor.explain(state));
+}
+
+/// Fails the simulation, whose times would be wrong.
+pub(crate) fn refuse(cause: &str) {
+    #[cfg(feature = "sim")]
+    Actor::current().inspect(|actor| actor.refuse(cause));
+}
+
 /// Notes how many workers the rank has.
 pub(crate) fn employ(workers: usize) {
     #[cfg(feature = "sim")]
@@ -53,7 +74,7 @@ pub(crate) fn taking<R>(flops: u64, task: impl FnOnce() -> R) -> R {
     task()
 }
 
-/// Within `work` a poll never blocks, so it may hold a lock.
+/// Within `work` a poll never blocks, so it may hold a lock, and a new chore is called only when there is news.
 #[inline]
 pub(crate) fn quietly<R>(work: impl FnOnce() -> R) -> R {
     #[cfg(feature = "sim")]

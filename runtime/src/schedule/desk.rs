@@ -8,6 +8,7 @@ use super::{Scheduler, domain::Domain, queues::Deque};
 use crate::{
     platform::{Instant, now},
     task::retired::Retired,
+    trace::journal::Log,
 };
 
 /// How far ahead of another a context gets before the worker turns away. It keeps tiny tasks in runs.
@@ -21,6 +22,7 @@ pub(crate) struct Desk {
     /// The context that it is serving.
     pub(super) post: Post,
     pub(super) retired: Retired,
+    pub(super) log: Option<Box<Log>>,
     /// Tasks run since the holder last looked beyond its newest work.
     pub(super) streak: u32,
     /// Whether it has finished a task since it last told the context's waiters.
@@ -62,12 +64,18 @@ impl Post {
 }
 
 impl Desk {
-    pub(super) fn new(worker: WorkerId, victims: Box<[WorkerId]>, default: &Arc<Domain>) -> Self {
+    pub(super) fn new(
+        worker: WorkerId,
+        victims: Box<[WorkerId]>,
+        default: &Arc<Domain>,
+        log: Option<Box<Log>>,
+    ) -> Self {
         let (retired, others, floor) = Default::default();
         Self {
             worker,
             post: Post::new(default, worker),
             retired,
+            log,
             streak: 0,
             has_news: false,
             favours_ties: true,

@@ -53,11 +53,12 @@ impl Scheduler {
         let deadline = limit.and_then(after);
         let is_lender = self.is_lent_by_this_thread();
         let outcome = loop {
-            let unfinished = domain.tally.unfinished();
-            if unfinished == 0 {
+            if domain.tally.unfinished() == 0 {
                 break Ok(());
             } else if let Some(limit) = limit.filter(|_| deadline.is_some_and(|deadline| now() >= deadline)) {
-                break Err(self.timed_out(domain, limit, unfinished));
+                let message =
+                    format!("timed out after {limit:?} with {}{}", self.backlog_of(domain), self.running_tasks());
+                break Err(Error::new(ErrorKind::TimedOut, message));
             } else if let Some(error) = limit.is_none().then(|| self.self_inflicted(domain)).flatten() {
                 break Err(error);
             }
@@ -86,10 +87,10 @@ impl Scheduler {
         ))
     }
 
-    fn timed_out(&self, domain: &Domain, limit: Duration, unfinished: u64) -> Error {
-        let (name, unfinished, ready) = (&domain.name, Tasks(unfinished), domain.ready());
-        let mut message =
-            format!("timed out after {limit:?} with {unfinished} unfinished in context {name:?}, {ready} ready");
+    /// What a context has yet to do, and what holds it back.
+    pub(super) fn backlog_of(&self, domain: &Domain) -> String {
+        let (name, unfinished, ready) = (&domain.name, Tasks(domain.tally.unfinished()), domain.ready());
+        let mut message = format!("{unfinished} unfinished in context {name:?}, {ready} ready");
         let ties = domain.queues.all_tied().map(|(worker, _)| Some(worker));
         if let Some(obstacle) = [None].into_iter().chain(ties).find_map(|tie| self.obstacle(domain, tie)) {
             message += &format!(", and {obstacle}");
@@ -97,7 +98,7 @@ impl Scheduler {
         if self.is_paused() {
             message += "; the runtime is paused";
         }
-        Error::new(ErrorKind::TimedOut, message)
+        message
     }
 
     pub(crate) fn delete(&self, domain: &Domain, deletion: Deletion, inheritor: &Domain) -> Result<(), Error> {

@@ -34,6 +34,7 @@ pub(crate) mod tally;
 mod threads;
 pub(crate) mod topology;
 pub(crate) mod waiter;
+pub(crate) mod watchdog;
 mod worker;
 
 use std::{
@@ -56,12 +57,14 @@ use tasklane_collections::WorkerCollection;
 use tasklane_core::WorkerId;
 use threads::Threads;
 use topology::Topology;
+use watchdog::Watchdog;
 
 use crate::{
     offload::fleet::Fleet,
     platform::{Locals, Mutex},
     runtime::WeakRuntime,
     settings::Settings,
+    trace::{Recorder, journal::Log},
 };
 
 /// The right to run tasks as one worker.
@@ -77,6 +80,8 @@ pub(crate) struct Scheduler {
     pub(crate) runtime: WeakRuntime,
     pub(crate) default: Arc<Domain>,
     pub(crate) fleet: Fleet,
+    pub(crate) trace: Option<Arc<Recorder>>,
+    pub(crate) watchdog: Option<Watchdog>,
     registry: Registry,
     house: OnceLock<Arc<Domain>>,
     pool: Pool<Seat>,
@@ -91,15 +96,24 @@ pub(crate) struct Scheduler {
 }
 
 impl Scheduler {
-    pub(crate) fn new(settings: Settings, fleet: Fleet, runtime: WeakRuntime) -> Arc<Self> {
+    pub(crate) fn new(
+        settings: Settings,
+        fleet: Fleet,
+        trace: Option<Arc<Recorder>>,
+        runtime: WeakRuntime,
+    ) -> Arc<Self> {
         static IDS: AtomicU64 = AtomicU64::new(0);
         let (id, (topology, cpus)) = (IDS.fetch_add(1, Relaxed), topology::discover(&settings));
         let default = Domain::new(id, &settings, "default".into(), settings.policy, None);
         fleet.stations.iter().for_each(|station| _ = default.devices.insert(station.node.worker));
         let seats = (0..settings.workers as u16).map(WorkerId::new).map(|worker| {
             _ = default.members.insert(worker);
-            Box::new(Desk::new(worker, topology.iter_from(worker).skip(1).collect(), &default))
+            let log = trace.as_ref().map(|trace| Log::new(trace, worker));
+            Box::new(Desk::new(worker, topology.iter_from(worker).skip(1).collect(), &default, log))
         });
+        trace
+            .iter()
+            .for_each(|trace| fleet.stations.iter().for_each(|station| _ = station.node.trace.set(trace.clone())));
         let pool = Pool::new(seats.collect());
         Arc::new_cyclic(|this| Self {
             settings,
@@ -110,6 +124,8 @@ impl Scheduler {
             registry: Registry::new(&default),
             default,
             fleet,
+            trace,
+            watchdog: settings.watchdog.map(|patience| Watchdog::new(patience, settings.seats())),
             house: OnceLock::new(),
             pool,
             idleness: IdleClocks::new(settings.seats()),

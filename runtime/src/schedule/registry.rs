@@ -22,6 +22,7 @@ use crate::{
     Error, ErrorKind,
     platform::{Mutex, MutexGuard},
     policy::{Builtin, Choice},
+    trace::Note,
 };
 
 /// A worker that has run out of work looks into each of its contexts, so there can't be any number.
@@ -151,6 +152,7 @@ impl Scheduler {
         self.registry.list(&mut listed, &domain);
         drop(listed);
         domain.host.iter().for_each(|host| host.catch_up());
+        self.note_size(&domain);
         Ok(domain)
     }
 
@@ -223,9 +225,19 @@ impl Scheduler {
     /// Must follow every change of members, once the lock is free.
     pub(super) fn follow_resize<'a>(&self, domains: impl Iterator<Item = &'a Domain> + Clone) {
         domains.clone().flat_map(|domain| &domain.host).for_each(|host| host.catch_up());
+        domains.clone().for_each(|domain| self.note_size(domain));
         self.pool.review_claims();
         domains.clone().for_each(|domain| self.replan(domain));
         self.look_back_in(domains);
+    }
+
+    pub(super) fn note_size(&self, domain: &Domain) {
+        if let Some(trace) = &self.trace {
+            // So that the last note has the last size.
+            let _listed = self.registry.lock();
+            let workers = if domain.has_ended() { 0 } else { domain.workers().count() };
+            trace.note(Note::Resized { context: domain.name.clone(), workers });
+        }
     }
 
     /// Counts a task that is being submitted to a domain of this scheduler, or refuses it.

@@ -109,6 +109,11 @@ pub(crate) fn current_flow() -> Option<(Arc<Shared>, u64)> {
     with_innermost(|frame, flow| Some((flow.this.upgrade()?, frame.task.domain().id)))
 }
 
+/// The id of the calling task's flow, and its sequence number.
+pub(crate) fn current_task() -> Option<(u64, u64)> {
+    with_innermost(|frame, flow| Some((flow.id, frame.task.identity().sequence)))
+}
+
 /// The calling task's context, if its scheduler is `wanted`, and that scheduler's answer.
 pub(crate) fn current_domain<R>(wanted: impl FnOnce(&Scheduler) -> Option<R>) -> Option<(R, Arc<Domain>)> {
     with_innermost(|frame, flow| Some((wanted(&flow.scheduler)?, frame.task.share_domain())))
@@ -161,8 +166,9 @@ pub(super) fn resume(scheduler: &Scheduler, mut seat: Option<Seat>, origin: Work
         let among = with_innermost(|frame, _| is_free(frame).then(|| frame.task.share_domain() as _));
         seat = Some(scheduler.await_seat(Want { among, or: Some(origin) }));
     }
-    if let Some(seat) = seat {
+    if let Some(mut seat) = seat {
         scheduler.sit(&seat);
+        with_innermost(|frame, _| seat.log.as_mut().map(|log| log.begin(&frame.task)));
         put_seat(seat);
     }
 }
@@ -173,7 +179,8 @@ pub(crate) struct Absence(Option<(Arc<Scheduler>, WorkerId)>);
 impl Absence {
     pub(crate) fn begin() -> Self {
         Self(with_innermost(|frame, flow| {
-            let seat = frame.seat.take()?;
+            let mut seat = frame.seat.take()?;
+            seat.log.iter_mut().for_each(|log| log.suspend());
             let origin = seat.worker;
             flow.scheduler.release(seat);
             Some((flow.scheduler.clone(), origin))

@@ -9,9 +9,10 @@ use std::{
     time::Duration,
 };
 
-use super::{Scheduler, Seat, bell::Bell, pool::Unstaffed};
+use super::{Scheduler, Seat, bell::Bell, pool::Unstaffed, watchdog::Watchdog};
 use crate::{
     Error, ErrorKind,
+    error::warn,
     platform::{self, JoinHandle, Mutex, simulation},
 };
 
@@ -46,6 +47,9 @@ impl Scheduler {
         let workers = self.workers().try_for_each(|worker| self.spawn_worker(self.pool.enlist(worker), None));
         let devices = workers.and_then(|()| (0..self.settings.devices).try_for_each(|index| self.spawn_device(index)));
         simulation::employ(self.settings.workers);
+        self.note_size(&self.default);
+        let devices =
+            devices.and_then(|()| self.watchdog.iter().try_for_each(|_| self.spawn("tasklane-dog", Self::keep_guard)));
         let watcher =
             || if self.settings.simulated.is_some() { Ok(()) } else { self.spawn("tasklane-watch", Self::watch) };
         devices.and_then(|()| watcher()).map_err(|error| {
@@ -59,8 +63,10 @@ impl Scheduler {
         self.pool.close();
         self.lending.close();
         self.fleet.close();
+        self.watchdog.iter().for_each(Watchdog::close);
         let handles = mem::take(&mut *self.threads.handles.lock());
         handles.into_iter().for_each(JoinHandle::join);
+        self.trace.iter().for_each(|trace| trace.end().unwrap_or_else(|error| warn(format_args!("{error}"))));
     }
 
     /// Whether a task that waits should rather not need another thread to stand in for it.

@@ -59,7 +59,8 @@ enum Stop {
 
 impl<'a> Waiter<'a> {
     pub(crate) fn new(flow: &'a Arc<Shared>, helps: bool, resumes: bool) -> Self {
-        let own = running::take_seat(&flow.scheduler);
+        let mut own = running::take_seat(&flow.scheduler);
+        own.iter_mut().flat_map(|seat| &mut seat.log).for_each(|log| log.suspend());
         let (origin, _absence) = (own.as_ref().map(|seat| seat.worker), Absence::begin());
         let (seat, helps) =
             (own.or_else(|| flow.scheduler.unshelve()), helps && !flow.defers_to_policy() && !loan::is_held());

@@ -189,8 +189,11 @@ impl Scheduler {
     pub(super) fn run(&self, mut seat: Seat, task: Ready) -> (Seat, Option<Ready>) {
         let Some(task) = task.take_turn() else { return (seat, None) };
         seat.retired.turn_to(&task);
+        task.note_start(seat.worker);
+        seat.log.iter_mut().for_each(|log| log.begin(&task));
         let (done, seat) = running::execute(task, Some(seat));
         let mut seat = seat.expect("a wait inside a task ends with a seat");
+        seat.log.iter_mut().for_each(|log| log.end(done.failed));
         self.visit(&mut seat, done.domain());
         (seat.streak, seat.has_news) = (seat.streak + 1, true);
 

@@ -20,7 +20,7 @@ use crate::{
 #[must_use = "its successors never run unless it is finished"]
 pub(crate) struct Done {
     task: Ready,
-    failed: bool,
+    pub(crate) failed: bool,
 }
 
 impl Done {
@@ -35,6 +35,7 @@ impl Done {
     pub(crate) fn finish(self, worker: Option<WorkerId>, retired: &mut Retired, ready: impl FnMut(Ready)) {
         if !self.task.is_chore() {
             self.domain().tally.finish(worker, if self.failed { 0 } else { self.task.flops() });
+            retired.count_task(&self.task);
         }
         self.task.finish(self.failed, retired, ready);
     }
@@ -114,7 +115,11 @@ impl Ready {
             self.run(job, worker.unwrap_or(WorkerId::new(0)))
         } else {
             let run = || (is_chore || !flow.is_dry()) && self.run(job, worker.unwrap_or(WorkerId::new(0)));
-            simulation::taking(self.flops(), || flow.locals.enter(run))
+            let run = || simulation::taking(self.flops(), || flow.locals.enter(run));
+            match flow.scheduler.watchdog.as_ref().zip(worker) {
+                Some((watchdog, worker)) => watchdog.during(self.identity(), worker, run),
+                None => run(),
+            }
         };
 
         observed.iter().for_each(|(audience, worker, task)| audience.tell(|observer| observer.finished(*worker, task)));

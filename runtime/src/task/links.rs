@@ -23,6 +23,8 @@ const LINE: usize = 64;
 
 /// In a pointer to an edge: a failure of the predecessor dooms the task.
 const EXPLICIT: usize = 1;
+/// In `pending`, once that has been zero: the rest is the worker that began the task.
+const BEGUN: u32 = 1 << 31;
 const SUCCEEDED: *mut Edge = ptr::without_provenance_mut(2);
 const FAILED: *mut Edge = ptr::without_provenance_mut(4);
 
@@ -68,6 +70,8 @@ pub(crate) mod flag {
     pub(crate) const LAUNCHED: Flags = 1 << 18;
     /// It is an offer that will only fail.
     pub(crate) const HOPELESS: Flags = 1 << 19;
+    /// Its device has no room for its data at present.
+    pub(crate) const WANTS_MEMORY: Flags = 1 << 20;
 }
 
 #[repr(transparent)]
@@ -119,7 +123,17 @@ impl Links {
 
     /// Whether it is queued or running.
     pub(crate) fn is_runnable(&self) -> bool {
-        self.pending.load(Relaxed) == 0 && !self.is_finished()
+        matches!(self.pending.load(Relaxed), 0 | BEGUN..) && !self.is_finished()
+    }
+
+    /// For the task's owner. No edge or hold is left to change the word.
+    #[inline]
+    pub(crate) fn begin(&self, worker: u16) {
+        self.pending.store(BEGUN | u32::from(worker), Relaxed);
+    }
+
+    pub(crate) fn begun_by(&self) -> Option<u16> {
+        self.pending.load(Relaxed).checked_sub(BEGUN).map(|worker| worker as u16)
     }
 
     /// Gives up `count` edges or holds. True means that the caller now owns the task (rule 3).

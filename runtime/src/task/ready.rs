@@ -163,6 +163,18 @@ impl Ready {
         Running(ManuallyDrop::new(Self(self.0)))
     }
 
+    /// Lets a report of a stall see that it is running.
+    #[inline]
+    pub(crate) fn note_start(&self, worker: WorkerId) {
+        self.0.links().begin(worker.index() as u16);
+    }
+
+    pub(crate) fn set_wants_memory(&self, wants: bool) {
+        if wants != (self.flags() & flag::WANTS_MEMORY != 0) {
+            self.0.links().toggle(flag::WANTS_MEMORY);
+        }
+    }
+
     pub(crate) fn set_held_back(&self, held_back: bool) {
         if held_back { self.0.links().raise(flag::HELD_BACK) } else { self.0.links().lower(flag::HELD_BACK) }
     }

@@ -20,6 +20,8 @@ pub(crate) struct Retired {
     /// Keeps the flow alive through the flush that lets it end.
     flow: Option<Arc<Shared>>,
     slots: Vec<u32>,
+    /// How many of those are the user's.
+    tasks: u64,
     /// Ready joins, while a task is being finished. Kept here for its capacity.
     pub(super) joins: Vec<Task>,
 }
@@ -56,6 +58,13 @@ impl Retired {
         if self.is_for(flow) { self.slots.len() } else { 0 }
     }
 
+    /// Comes before the task is finished.
+    #[inline]
+    pub(super) fn count_task(&mut self, task: &Ready) {
+        self.turn_to(task);
+        self.tasks += 1;
+    }
+
     #[inline]
     pub(super) fn push(&mut self, slot: u32, awaited: bool) {
         self.slots.push(slot);
@@ -63,13 +72,14 @@ impl Retired {
         if awaited {
             flow.bell.ring();
         }
-        if self.slots.len() >= flow.batch {
+        if self.slots.len() >= flow.batch.load(Relaxed) {
             self.flush();
         }
     }
 
     pub(crate) fn flush(&mut self) {
         if let Some(flow) = self.flow.as_ref().filter(|_| !self.slots.is_empty()) {
+            flow.counts.finish(mem::take(&mut self.tasks));
             if flow.returns.give(&self.slots) {
                 flow.bell.ring();
             }

@@ -1,7 +1,9 @@
 //! A flow's task blocks, and the building of each task from its predecessors. Only the submitter comes here, so
 //! nothing is locked, and a predecessor that is known to have finished costs one comparison.
 
-use std::{ptr::NonNull, sync::Arc};
+use std::{collections::hash_map::Entry, ptr::NonNull, sync::Arc};
+
+use rustc_hash::FxHashMap;
 
 use super::{
     block::{Block, Identity, Job, Plan, Task, Whereabouts},
@@ -11,7 +13,7 @@ use super::{
     },
     ready::{Hold, Ready},
 };
-use crate::{WorkerId, flow::shared::Shared, schedule::domain::Domain};
+use crate::{WorkerId, data::tree::NodeId, flow::shared::Shared, schedule::domain::Domain, trace::journal::Journal};
 
 /// Few, so that a short flow is cheap to open. Each later chunk doubles the total.
 const FIRST_CHUNK: usize = 4;
@@ -37,6 +39,23 @@ struct Slot {
     generation: u32,
     /// The stamp of the last list of predecessors, or the last search, that met this task.
     mark: u64,
+    uses: Uses,
+}
+
+/// A task's first few accesses, by which the report of a stall names data. Its job has them all, but is out of reach.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Uses([u32; 5]);
+
+impl Uses {
+    #[inline(always)]
+    pub(crate) fn set(&mut self, index: usize, node: NodeId, writes: bool) {
+        self.0.get_mut(index).into_iter().for_each(|word| *word = (node.number() + 1) << 1 | u32::from(writes));
+    }
+
+    /// Each datum, and whether the task changes it.
+    pub(crate) fn iter(self) -> impl Iterator<Item = (NodeId, bool)> {
+        self.0.into_iter().filter(|&word| word != 0).map(|word| (NodeId::numbered((word >> 1) - 1), word & 1 == 1))
+    }
 }
 
 /// A task that is written, but has no edges yet.
@@ -48,6 +67,10 @@ pub(crate) struct Draft {
 }
 
 impl Draft {
+    pub(crate) fn identity(&self) -> &Identity {
+        self.task.identity()
+    }
+
     /// # Safety
     ///
     /// This domain, and not the flow's home, has counted the task.
@@ -64,6 +87,10 @@ pub(crate) struct Unfinished<'a> {
     pub(crate) flags: Flags,
     /// Whether it is queued or running.
     pub(crate) is_runnable: bool,
+    /// The core that began it.
+    pub(crate) worker: Option<WorkerId>,
+    pub(crate) slot: u32,
+    pub(crate) uses: Uses,
 }
 
 /// The question of which tasks lead to one task. Its answers are kept in the slots' marks.
@@ -88,6 +115,7 @@ pub(crate) struct Slab {
     predecessors: Vec<Neighbour>,
     /// Tasks that were ready at once. The flow hands them to the scheduler.
     pub(crate) ready: Vec<Ready>,
+    pub(crate) journal: Option<Box<Journal>>,
 }
 
 // SAFETY: the pointers are to blocks that the slab owns, whose jobs are `Send`.
@@ -106,6 +134,7 @@ impl Slab {
             stamp: 1,
             predecessors: Vec::new(),
             ready: Vec::new(),
+            journal: None,
         }
     }
 
@@ -189,6 +218,11 @@ impl Slab {
         Draft { ticket, task, flags }
     }
 
+    #[inline(always)]
+    pub(crate) fn uses(&mut self, draft: &Draft) -> &mut Uses {
+        &mut self.slots[draft.ticket.slot as usize].uses
+    }
+
     /// Starts a task behind the predecessors given so far. It also waits for the release of the `holds` that this returns.
     #[inline(always)]
     pub(crate) fn launch(
@@ -210,7 +244,8 @@ impl Slab {
     pub(crate) unsafe fn spawn(&mut self, plan: Plan, job: impl Job) -> Ticket {
         // SAFETY: the caller's promise.
         let draft = unsafe { self.draft(plan, job) };
-        let ticket = draft.ticket;
+        let (ticket, Identity { label, sequence, .. }) = (draft.ticket, draft.identity());
+        self.journal.iter_mut().for_each(|journal| journal.task(label, *sequence, true, &[]));
         drop(self.launch(draft, 0));
         ticket
     }
@@ -302,8 +337,8 @@ impl Slab {
             self.slots[later as usize].task.prefetch();
         }
         self.live += 1;
-        let Slot { task, generation, mark } = &mut self.slots[slot as usize];
-        *mark = self.stamp;
+        let Slot { task, generation, mark, uses } = &mut self.slots[slot as usize];
+        (*mark, *uses) = (self.stamp, Uses::default());
         (Ticket { slot, generation: *generation }, *task)
     }
 
@@ -316,7 +351,7 @@ impl Slab {
         self.chunks.push(chunk);
         // SAFETY: each index is within the chunk.
         let tasks = (0..chunk.len()).map(|index| Task(unsafe { chunk.cast().add(index) }));
-        self.slots.extend(tasks.map(|task| Slot { task, generation: 1, mark: 0 }));
+        self.slots.extend(tasks.map(|task| Slot { task, generation: 1, mark: 0, uses: Uses::default() }));
         self.free.extend(slots.skip(1).rev());
         first
     }
@@ -352,16 +387,16 @@ impl Slab {
     pub(crate) fn shrink(&mut self, keep: usize) -> bool {
         let shrinks = self.live == 0 && self.slots.len() > keep.max(LARGEST_CHUNK);
         if shrinks {
-            let (sequence, stamp) = (self.sequence, self.stamp);
+            let kept = (self.sequence, self.stamp, self.journal.take());
             *self = Self::new(self.flow.clone());
-            (self.sequence, self.stamp) = (sequence, stamp);
+            (self.sequence, self.stamp, self.journal) = kept;
         }
         shrinks
     }
 
     /// The tasks that are queued or running.
     pub(crate) fn runnable(&self) -> impl Iterator<Item = Unfinished<'_>> {
-        self.slots.iter().filter(|slot| slot.task.links().is_runnable()).filter_map(|slot| describe(&slot.task))
+        self.slots.iter().filter(|slot| slot.task.links().is_runnable()).filter_map(describe)
     }
 
     /// Starts asking which tasks the `goals` wait for.
@@ -381,11 +416,35 @@ impl Slab {
         self.leads(search, task.0.slot())
     }
 
-    /// The unfinished tasks, or those that a search's goal waits for.
-    pub(crate) fn unfinished(&mut self, search: Option<Search>) -> Vec<Unfinished<'_>> {
-        let slots = (0..self.slots.len() as u32).filter(|&slot| search.is_none_or(|search| self.leads(search, slot)));
-        let tasks = slots.collect::<Vec<_>>().into_iter().map(|slot| &self.slots[slot as usize].task);
-        tasks.filter_map(describe).collect()
+    /// All the slots, or those that a search's goal waits for.
+    pub(crate) fn needed(&mut self, search: Option<Search>) -> Vec<u32> {
+        (0..self.slots.len() as u32).filter(|&slot| search.is_none_or(|search| self.leads(search, slot))).collect()
+    }
+
+    /// The unfinished tasks in these slots.
+    pub(crate) fn describe(&self, slots: &[u32]) -> Vec<Unfinished<'_>> {
+        slots.iter().filter_map(|&slot| describe(&self.slots[slot as usize])).collect()
+    }
+
+    /// By slot, the earliest unfinished task that each waits for directly, or by way of joins.
+    pub(crate) fn blockers(&self) -> FxHashMap<u32, u32> {
+        let (mut tasks, mut blockers) = (Vec::from_iter(self.slots.iter().filter_map(describe)), FxHashMap::default());
+        tasks.sort_by_key(|task| task.identity.sequence);
+        for task in tasks {
+            let mut open = vec![self.slots[task.slot as usize].task.links().successors()];
+            while let Some(successors) = open.last_mut() {
+                // SAFETY: this is the submitter, and it reuses no task during the walk.
+                let Some(next) = unsafe { successors.next() }.map(|edge| Task(edge.task.cast())) else {
+                    open.pop();
+                    continue;
+                };
+                if let Entry::Vacant(entry) = blockers.entry(next.slot()) {
+                    entry.insert(task.slot);
+                    open.extend((next.links().flags() & flag::JOIN != 0).then(|| next.links().successors()));
+                }
+            }
+        }
+        blockers
     }
 
     /// A depth-first walk along successors, which visits each task once in a whole search.
@@ -414,10 +473,19 @@ impl Slab {
 }
 
 /// None for a join, or for a task that has finished.
-fn describe(task: &Task) -> Option<Unfinished<'_>> {
+fn describe(Slot { task, uses, .. }: &Slot) -> Option<Unfinished<'_>> {
     let (flags, is_runnable) = (task.links().flags(), task.links().is_runnable());
     let is_unfinished = !task.links().is_finished() && flags & flag::JOIN == 0;
-    is_unfinished.then(|| Unfinished { identity: task.identity(), whereabouts: task.whereabouts(), flags, is_runnable })
+    let (worker, slot, uses) = (task.links().begun_by().map(WorkerId::new), task.slot(), *uses);
+    is_unfinished.then(|| Unfinished {
+        identity: task.identity(),
+        whereabouts: task.whereabouts(),
+        flags,
+        is_runnable,
+        worker,
+        slot,
+        uses,
+    })
 }
 
 impl Drop for Slab {

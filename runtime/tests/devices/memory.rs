@@ -104,3 +104,19 @@ fn a_device_with_less_than_it_said_evicts_and_then_declines() {
     raising::<Mock, _>(flow.task(large.update()).worker(FIRST)).submit();
     expect(flow.wait(), ErrorKind::OutOfResources, &["needs 8000 bytes", "has less free"]);
 }
+
+#[test]
+fn a_time_out_says_that_a_task_waits_for_device_memory() {
+    let [device, _] = Mock::pair();
+    let flow = capped(&device, 1 << 20).flow();
+    device.driver().hold(Step::Kernel);
+    (0..2).for_each(|_| raise::<Mock>(&flow, flow.own_slice(vec![0u64; 100_000])));
+    let stall = || flow.wait_timeout(crate::harness::BRIEFLY).unwrap_err().to_string();
+    crate::harness::eventually(|| {
+        ["is running on a device", "for device memory", "of its 1048576 bytes"]
+            .iter()
+            .all(|words| stall().contains(words))
+    });
+    device.driver().release(Step::Kernel);
+    flow.wait().unwrap();
+}

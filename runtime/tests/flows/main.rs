@@ -10,6 +10,7 @@ mod harness;
 mod nesting;
 mod polling;
 mod scheduling;
+mod stalls;
 mod waiting;
 
 use harness::*;

@@ -8,13 +8,14 @@ use core::{
 };
 use std::{
     format, io,
+    string::String,
     sync::Arc,
     thread::{self, JoinHandle},
     thread_local,
 };
 
 use super::kernel::{ActorId, Event, Gate, Kernel, Locked, RankId, Role, Wait};
-use crate::{Locals, sim::report::duration};
+use crate::{Locals, error::error, sim::report::duration};
 
 /// Each takes four of the 65,530 mappings that Linux gives a process, and one too many aborts it.
 pub(super) const MOST_THREADS: usize = 15_000;
@@ -28,6 +29,7 @@ thread_local! {
     static PLACE: Cell<Option<&'static Location<'static>>> = const { Cell::new(None) };
     /// The thread's processor time, up to which it has been charged.
     static CHARGED: Cell<Duration> = const { Cell::new(Duration::ZERO) };
+    static EXPLANATION: Cell<Option<String>> = const { Cell::new(None) };
     static WEIGHT: Cell<Option<u64>> = const { Cell::new(None) };
 }
 
@@ -146,10 +148,24 @@ impl Actor {
             // A helper's timers may go on for ever.
             let is_main = self.0.role == Role::Main;
             let wait = Wait { permit: true, until, is_firm: is_main && until.is_some(), doze, ..Wait::default() };
-            self.suspend(state, wait, &if is_main { "its tasks" } else { "" });
+            let usual = || if is_main { "its tasks".into() } else { String::new() };
+            self.suspend(state, wait, &EXPLANATION.take().map_or_else(usual, |state| format!("a flow {state}")));
             state = self.0.kernel.lock();
         }
         state.actor(self.0.id).has_permit = false;
+    }
+
+    /// Gives the state of the flow for which it is about to park, if the run looks stuck.
+    pub fn explain(&self, state: impl FnOnce() -> String) {
+        let is_stuck = self.0.kernel.lock().lulls == 0;
+        EXPLANATION.set(is_stuck.then(|| state().replace('\n', "\n  ")));
+    }
+
+    /// Fails the run, for something that this rank has done.
+    pub fn refuse(&self, cause: &str) {
+        let mut state = self.0.kernel.lock();
+        let error = error!(InvalidArgument, "{} can't be simulated: {cause}", state.ranks[self.0.rank].name);
+        state.fail(error);
     }
 
     /// Ends its present or next park. Any thread may call this.
@@ -223,7 +239,7 @@ impl Actor {
         self.0.kernel.simulation.is_dry
     }
 
-    /// Within `work`, polls take no time, so it may hold locks that other actors take.
+    /// Within `work`, polls take no time, so it may hold locks that other actors take. A chore that it adds needs only news.
     pub fn quietly<R>(work: impl FnOnce() -> R) -> R {
         struct Restore(bool);
         impl Drop for Restore {

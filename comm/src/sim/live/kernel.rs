@@ -52,7 +52,8 @@ pub(super) enum Event {
     Delivered(Option<usize>, usize),
     /// The access of this number has come to its window.
     Reached(Lane, u64),
-    Answered(usize),
+    /// With whether it counts as busy.
+    Answered(usize, bool),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -110,10 +111,14 @@ pub(super) struct RankState {
     listeners: Vec<ActorId>,
     /// When its present run of fruitless polls began.
     pub(super) polling_since: Option<f64>,
+    /// When it last glanced, and how often at that moment.
+    pub(super) glances: (f64, u32),
     /// The seconds that all its computations took, how many are under way, and over how many cores they are spread.
     pub(super) computing: f64,
     pub(super) computations: usize,
     pub(super) cores: usize,
+    /// It has chores of the user's, which may be waiting for anything.
+    pub(super) has_chores: bool,
     pub(super) has_guests: bool,
     pub(super) has_returned: bool,
     pub(super) is_over: bool,
@@ -136,12 +141,16 @@ pub(super) struct State {
     ready: VecDeque<ActorId>,
     watchers: BTreeSet<ActorId>,
     dozers: BTreeSet<ActorId>,
-    /// The computations, messages and writes under way.
+    /// The computations, messages and accesses under way, but for atomic ones that only look.
     pub(super) busy: usize,
     firm_timers: usize,
     /// How many more times actors may look again, and dozers be woken, before something has to happen.
     looks: u64,
-    lulls: u32,
+    pub(super) lulls: u32,
+    /// When something last happened, other than looking again.
+    pub(super) moved_at: f64,
+    /// The run has been given up, and the clock stands.
+    pub(super) is_halted: bool,
     patience: u64,
     events: Vec<Event>,
 }
@@ -175,6 +184,8 @@ impl Kernel {
             firm_timers: 0,
             looks: simulation.patience,
             lulls: MOST_LULLS,
+            moved_at: 0.0,
+            is_halted: false,
             patience: simulation.patience,
             events: Vec::new(),
         };
@@ -321,7 +332,7 @@ impl State {
     }
 
     pub(super) fn announce(&mut self) {
-        self.looks = self.patience;
+        self.take_heart();
         mem::take(&mut self.watchers).into_iter().for_each(|id| self.wake_if(id, |_| true));
     }
 
@@ -332,7 +343,7 @@ impl State {
 
     /// Notes that a program has moved on, so that it isn't stuck yet.
     pub(super) fn take_heart(&mut self) {
-        (self.looks, self.lulls) = (self.patience, MOST_LULLS);
+        (self.looks, self.lulls, self.moved_at) = (self.patience, MOST_LULLS, self.engine.now);
     }
 
     fn choose_holder(&mut self) -> Option<Arc<Gate>> {
@@ -347,7 +358,7 @@ impl State {
 
     /// Whether there is anything to move the clock to.
     pub(super) fn has_hope(&mut self) -> bool {
-        (self.busy > 0 || self.looks > 0) && self.engine.next_time().is_some()
+        !self.is_halted && (self.busy + self.firm_timers > 0 || self.looks > 0) && self.engine.next_time().is_some()
     }
 
     fn advance(&mut self) -> bool {
@@ -387,14 +398,19 @@ impl State {
             }
             Event::Computed(id) => {
                 self.busy -= 1;
+                self.take_heart();
                 self.wake_if(id, |_| true);
             }
             Event::Delivered(send, receive) => {
                 self.busy -= 1;
+                self.moved_at = if self.lulls == MOST_LULLS { self.engine.now } else { self.moved_at };
                 send.into_iter().chain([receive]).for_each(|request| self.complete(request));
             }
             Event::Reached(lane, number) => self.reach(lane, number),
-            Event::Answered(request) => self.complete(request),
+            Event::Answered(request, is_busy) => {
+                self.busy -= usize::from(is_busy);
+                self.complete(request);
+            }
         }
     }
 }

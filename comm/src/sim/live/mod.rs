@@ -17,6 +17,7 @@ use std::{
     boxed::Box,
     ffi::OsString,
     format,
+    panic::{self, AssertUnwindSafe},
     string::String,
     sync::{Arc, mpsc},
     thread,
@@ -184,7 +185,7 @@ impl Simulation {
     }
 }
 
-/// Linux from 6.16 sizes a process's table of sleeping threads by its cores, and each wake-up would search hundreds.
+/// Linux from 6.17 sizes a process's table of sleeping threads by its cores, and each wake-up would search hundreds.
 fn make_room_for_sleepers(ranks: usize) {
     const PR_FUTEX_HASH: libc::c_int = 78;
     const SET_SLOTS: usize = 1;
@@ -220,6 +221,7 @@ impl<T> Life<T> {
         let (Self { team, rank, start, locals, main }, kernel) = (self, &process.kernel);
         let (host, end) = (Host::on_stage(process.clone()), End::new(process.clone(), team.group.clone(), rank));
         let comm = Comm::from_parts(host.clone(), end, rank, team.hosts.clone());
+        let prefix = team.prefix.clone();
         let live = move || {
             comm.sleep(start)?;
             let start = process.enter().engine.now;
@@ -241,7 +243,10 @@ impl<T> Life<T> {
             comm.host().do_chores(usize::MAX);
             comm.host().take_report().map(|()| report)
         };
-        let report = locals.enter(|| live().map_err(|error| kernel.lock().fail(error)).ok());
+        let outcome = locals.enter(|| panic::catch_unwind(AssertUnwindSafe(live)));
+        let outcome = outcome
+            .unwrap_or_else(|_| Err(error!(RankFailed, "{prefix}{rank} panicked after its function had returned")));
+        let report = outcome.map_err(|error| kernel.lock().fail(error)).ok();
         locals.clear();
         host.progress.end();
         let mut state = kernel.lock();

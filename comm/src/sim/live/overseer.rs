@@ -26,7 +26,7 @@ pub(super) fn oversee<T>(kernel: &Kernel, ranks: usize, results: &Receiver<T>) -
     kernel.lock().holder = None;
     let (mut collected, mut tick, mut failed) = (Vec::new(), TICK, None);
     let (mut turns, mut used) = (0, processor_time(libc::CLOCK_PROCESS_CPUTIME_ID));
-    let [mut last_look, mut last_turn, mut last_busy] = [Instant::now(); 3];
+    let [mut last_tick, mut last_look, mut last_turn, mut last_busy] = [Instant::now(); 4];
     while collected.len() < ranks {
         if let Ok(result) = results.recv_timeout(tick) {
             collected.push(result);
@@ -34,6 +34,10 @@ pub(super) fn oversee<T>(kernel: &Kernel, ranks: usize, results: &Receiver<T>) -
             continue;
         }
         let (now, mut state) = (Instant::now(), kernel.lock());
+        if now - core::mem::replace(&mut last_tick, now) >= BLOCKED {
+            // The process has been stopped, as by a debugger.
+            last_turn = now;
+        }
         if now - last_look >= 5 * TICK {
             let before = core::mem::replace(&mut used, processor_time(libc::CLOCK_PROCESS_CPUTIME_ID));
             last_busy = if used.saturating_sub(before) > (now - last_look) / 10 { now } else { last_busy };
@@ -46,7 +50,8 @@ pub(super) fn oversee<T>(kernel: &Kernel, ranks: usize, results: &Receiver<T>) -
         let has_guests = state.holder.is_some_and(|holder| state.ranks[state.actors[&holder].rank].has_guests);
         tick = if has_guests || state.away > 0 { LEASE } else { TICK };
 
-        if state.failure.is_some() && now - last_turn.max(*failed.get_or_insert(now)) >= GRACE {
+        if state.failure.is_some() && now - *failed.get_or_insert(now) >= GRACE {
+            state.is_halted = true;
             break;
         } else if state.holder.is_some() {
             if has_guests && still >= LEASE || idle >= BLOCKED {
@@ -76,5 +81,5 @@ fn describe(state: &State) -> Error {
         }
     };
     let (waits, leftovers) = (listing(actors.into_iter().filter_map(sentence)), listing(state.leftovers(false)));
-    error!(Deadlock, "deadlock after {:.9} s of simulated time:{waits}{leftovers}", state.engine.now)
+    error!(Deadlock, "deadlock after {:.9} s of simulated time:{waits}{leftovers}", state.moved_at)
 }

@@ -1,11 +1,6 @@
 //! How a simulated rank passes the time. A wait sleeps until there is news, so it costs nothing however long it is.
 
-use core::{
-    fmt,
-    panic::Location,
-    sync::atomic::{AtomicU32, Ordering::Relaxed},
-    time::Duration,
-};
+use core::{fmt, panic::Location, time::Duration};
 use std::{boxed::Box, sync::Arc, thread};
 
 use super::{
@@ -26,18 +21,21 @@ const SHORTEST_LOOK: f64 = 1e-6;
 const LONGEST_POLL: f64 = 1e-3;
 /// A change ends a watch anyway.
 const LONGEST_WATCH: f64 = 1.0;
-/// So many glances count as one poll. A loop that waits on shared memory lets others run, and one that computes is hardly slowed.
+/// So many glances at one moment count as one poll. A loop that waits on the clock or on shared memory lets others run, and one that computes is hardly slowed.
 const GLANCES: u32 = 256;
+
+fn next_look(now: f64, since: f64) -> f64 {
+    now + ((now - since) * BACK_OFF).clamp(SHORTEST_LOOK, LONGEST_WATCH)
+}
 
 pub(super) struct Resident {
     pub(super) kernel: Arc<Kernel>,
     pub(super) rank: RankId,
-    glances: AtomicU32,
 }
 
 impl Resident {
     pub(super) fn new(kernel: Arc<Kernel>, rank: RankId) -> Arc<Self> {
-        Arc::new(Self { kernel, rank, glances: AtomicU32::new(0) })
+        Arc::new(Self { kernel, rank })
     }
 
     fn calling<R>(&self, act: impl FnOnce(&Actor) -> R) -> R {
@@ -68,13 +66,16 @@ impl Process for Resident {
         }
         self.calling(|actor| {
             let mut state = self.enter();
-            self.check(&state)?;
+            if state.ranks[self.rank].is_over {
+                return self.check(&state);
+            }
+            // It takes time after a failure too, or a loop that ignores the error would spin for ever.
             let now = state.engine.now;
             let cost = (now - *state.ranks[self.rank].polling_since.get_or_insert(now)) * BACK_OFF;
             let until = Some(now + cost.clamp(SHORTEST_LOOK, LONGEST_POLL));
             state.nudge(self.rank);
             actor.suspend(state, Wait { news: Some(self.rank), until, ..Wait::default() }, &"something that it polls");
-            Ok(())
+            self.kernel.lock().check()
         })
     }
 
@@ -85,12 +86,13 @@ impl Process for Resident {
             let (now, news) = (state.engine.now, state.ranks[self.rank].news);
             // The count is read before the look that decides to sleep, so no news is missed.
             if idle.news.replace(news) == Some(news) {
-                let waited = now - idle.since.get_or_insert(duration(now)).as_secs_f64();
-                let look = idle.is_watching.then(|| now + (waited * BACK_OFF).clamp(SHORTEST_LOOK, LONGEST_WATCH));
-                let deadline = idle.deadline.map(|deadline| deadline.as_secs_f64());
-                let until = look.into_iter().chain(deadline).reduce(f64::min);
-                let (news, change, is_firm) = (Some(self.rank), idle.is_watching, deadline.is_some());
-                actor.suspend(state, Wait { news, change, until, is_firm, ..Wait::default() }, awaited);
+                let look = next_look(now, idle.since.get_or_insert(duration(now)).as_secs_f64());
+                let (deadline, has_chores) =
+                    (idle.deadline.map(|time| time.as_secs_f64()), state.ranks[self.rank].has_chores);
+                let until = idle.is_watching.then_some(look).into_iter().chain(deadline).reduce(f64::min);
+                let (news, change, is_firm) = (Some(self.rank), idle.is_watching || has_chores, deadline.is_some());
+                let wait = Wait { news, change, until, is_firm, doze: has_chores.then_some(look), ..Wait::default() };
+                actor.suspend(state, wait, awaited);
                 idle.news = Some(self.kernel.lock().ranks[self.rank].news);
             }
             Ok(())
@@ -124,9 +126,17 @@ impl Stage for Resident {
     }
 
     fn glance(&self) {
-        if self.glances.fetch_add(1, Relaxed) % GLANCES == GLANCES - 1 {
+        let mut state = self.enter();
+        let (now, (time, count)) = (state.engine.now, state.ranks[self.rank].glances);
+        state.ranks[self.rank].glances = (now, if time == now { count % GLANCES + 1 } else { 1 });
+        if state.ranks[self.rank].glances.1 == GLANCES {
+            drop(state);
             _ = self.poll();
         }
+    }
+
+    fn expect_chores(&self) {
+        self.kernel.lock().ranks[self.rank].has_chores |= !actor::is_quiet();
     }
 
     fn attend(&self, mut turn: Box<dyn FnMut() + Send>) -> Result<(), Error> {
@@ -139,7 +149,9 @@ impl Stage for Resident {
                 if state.ranks[rank].is_over {
                     return;
                 } else if state.ranks[rank].news == news {
-                    actor.suspend(state, Wait { news: Some(rank), nudge: true, ..Wait::default() }, &"");
+                    let change = state.ranks[rank].has_chores;
+                    let doze = change.then(|| next_look(state.engine.now, state.moved_at));
+                    actor.suspend(state, Wait { news: Some(rank), nudge: true, change, doze, ..Wait::default() }, &"");
                 }
             }
         };

@@ -289,6 +289,9 @@ unsafe impl Transport for End {
             request.map_or_else(|| Payload::Copied(unsafe { &*data }.into()), |request| Payload::Lent(data, request));
         let offer = Offer { payload, weight, path, sender, place: actor::place() };
         state.ranks[sender].polling_since = None;
+        if !actor::is_quiet() {
+            state.take_heart();
+        }
         match state.post.with_mailbox(address, |mailbox| mailbox.take_receive(&envelope)) {
             // SAFETY: by the contract, and rule 2 for the receive.
             Some(receive) => unsafe { state.meet(envelope, offer, receive) },

@@ -89,9 +89,9 @@ impl State {
             if let Some((request, into)) = answer {
                 let own = &mut self.post.requests[request];
                 (own.stage, own.outcome) = (Stage::Travelling, served.map(|_| Envelope::default()));
-                self.travel(queue.back.as_ref(), into.len() as u64, Event::Answered(request));
+                self.travel(queue.back.as_ref(), into.len() as u64, Event::Answered(request, write.is_none()));
             }
-            self.busy -= usize::from(changes);
+            self.busy -= usize::from(changes || write.is_none() && answer.is_none());
             if changes && !is_in_vain {
                 self.announce();
             }
@@ -127,9 +127,10 @@ impl End {
         let fresh = || Queue { parts: self.parts.clone(), back, first: 0, accesses: VecDeque::new() };
         let queue = state.post.lanes.entry(lane).or_insert_with(fresh);
         let arrival = Event::Reached(lane, queue.first + queue.accesses.len() as u64);
+        let is_busy = changes || write.is_none();
         queue.accesses.push_back(Access { at, write, answer, changes, has_come: false });
         state.travel(there.as_ref(), bytes, arrival);
-        if changes {
+        if is_busy {
             state.begin();
         }
         Ok(answer.map(|(request, _)| operation(request)))

@@ -1,6 +1,8 @@
 //! The `tasklane` command.
 
+mod doctor;
 mod replay;
+mod report;
 
 use std::{
     io::{self, Write},
@@ -13,12 +15,17 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(name = "tasklane", version)]
 enum Command {
+    Report(report::Options),
     Replay(replay::Options),
+    /// Says what this machine offers and lacks, and runs a small self-test.
+    Doctor,
 }
 
 fn main() -> ExitCode {
     let out = &mut io::stdout().lock();
     let outcome = match Command::parse() {
+        Command::Report(options) => report::run(&options, out),
+        Command::Doctor => doctor::run(out),
         Command::Replay(options) => replay::run(&options, out),
     };
     match outcome {

@@ -32,7 +32,10 @@ use crate::{
     },
     error::Label,
     platform::{Instant, after, now, simulation},
-    schedule::running::{self, Absence},
+    schedule::{
+        running::{self, Absence},
+        watchdog::Watchdog,
+    },
 };
 
 /// What a rank has told the chair at a wait, while the verdict is out.
@@ -78,17 +81,22 @@ impl Runtime {
             return Err(Error::new(ErrorKind::InvalidArgument, fault));
         }
         let absence = Absence::begin();
-        let (own, mut cap) = (comm.duplicate()?, [self.scheduler().settings.copy_memory]);
-        own.all_reduce(&mut cap, usize::min)?;
+        let (own, trace) = (comm.duplicate()?, self.scheduler().trace.as_deref());
+        let mut terms =
+            [self.scheduler().settings.copy_memory as u64, trace.is_some().into(), fastrand::Rng::new().u64(..)];
+        own.all_reduce(&mut terms, u64::min)?;
+        let [cap, all_trace, tag] = terms;
+        trace.inspect(|trace| trace.name(comm.rank()));
+        trace.filter(|_| all_trace == 1 && !comm.is_simulated()).map(|trace| trace.align(&own)).transpose()?;
         drop(absence);
         #[cfg(target_os = "linux")]
         let progress = own.progress().start().ok();
         #[cfg(not(target_os = "linux"))]
         let progress = None::<()>;
-        let link = Link::new(own.with_time_limit(None), progress.is_none().then(|| thread::current().id()));
-        let flow = Flow::new(self, running::current_flow(), Some((link, Atlas::new(own, cap[0]))));
+        let link = Link::new(own.with_time_limit(None), tag, progress.is_none().then(|| thread::current().id()));
+        let flow = Flow::new(self, running::current_flow(), Some((link, Atlas::new(own, cap as usize))));
         let shared = Arc::downgrade(&flow.submitter.shared);
-        comm.on_poll(move || shared.upgrade().inspect(|flow| flow.link().pump(flow)).is_some());
+        simulation::quietly(|| comm.on_poll(move || shared.upgrade().inspect(|flow| flow.link().pump(flow)).is_some()));
 
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| program(&flow)));
         let fault = match &outcome {
@@ -123,6 +131,11 @@ impl Shared {
     #[inline]
     pub(crate) fn link(&self) -> &Link {
         self.link.as_deref().expect("only a distributed flow asks")
+    }
+
+    /// What a warning calls it.
+    pub(crate) fn title(&self) -> String {
+        self.link.as_ref().map_or("a flow".into(), |link| format!("a flow on {}", link.rank))
     }
 
     pub(crate) fn rank(&self) -> Rank {
@@ -246,19 +259,21 @@ impl Submitter {
     /// The outer error means that there is none: it isn't in yet, or the flow has been aborted.
     fn await_verdict(&self, is_last: bool, deadline: Option<Instant>) -> Result<Result<(), Error>, Error> {
         let (flow, link, start, _absence) = (&*self.shared, self.shared.link(), now(), Absence::begin());
+        let mut vigil = flow.scheduler.watchdog.as_ref().map(Watchdog::vigil);
         let verdict = loop {
             link.pump(flow);
             if let Some(verdict) = link.verdict(flow, is_last) {
                 break verdict?;
             } else if deadline.is_some_and(|deadline| now() >= deadline) {
-                return Err(Error::new(
-                    ErrorKind::TimedOut,
-                    "timed out with this rank's tasks finished, but not those of all the others",
-                ));
+                return Err(Error::new(ErrorKind::TimedOut, format!("timed out {}", link.absentees(flow))));
             } else if now() - start < VIGIL && !simulation::is_on() {
                 thread::yield_now();
             } else {
-                flow.bell.sleep(deadline.into_iter().chain(self.keep_watch(start, deadline.is_none(), || true)).min());
+                let guard =
+                    vigil.as_mut().and_then(|vigil| vigil.look(0, &flow.title(), || Some(link.absentees(flow))));
+                simulation::explain(|| link.absentees(flow));
+                let watch = self.keep_watch(start, deadline.is_none(), || true);
+                flow.bell.sleep(deadline.into_iter().chain(watch).chain(guard).min());
             }
         };
         // The chair's verdict may still be in its outbox.

@@ -31,6 +31,7 @@ use crate::{
         ready::Hold,
         slab::{Slab, Ticket},
     },
+    trace::journal::Message,
 };
 
 /// Plain data of more bytes than this are worth a message of their own, and no copy.
@@ -89,11 +90,14 @@ impl Planner<'_> {
                 Receiving { from, number: stamp.number, cargo, wire },
             )?
         };
+        let (is_large, bytes) =
+            (passage.is_some(), if contents == Contents::Poison { 0 } else { record.bytes() as u64 });
         if let Some(passage) = passage {
             // It has the rights that the first had, so it can't be refused. That one drops the wire, or starts it.
             let second = self.launch(&uses, true, |_| (), Ending((!is_sender).then(|| (record, passage.clone()))))?.1;
             passage.lock().second = second;
         }
+        self.log(Message { peer, is_sent: is_sender, number: stamp.number, bytes, is_large });
         match hold {
             None => {}
             Some(hold) if is_sender => self.atlas.peers[peer.0].granted = self.link.admit(to, stamp.number, hold),
@@ -108,13 +112,19 @@ impl Planner<'_> {
     pub(super) fn signal(&mut self, task: TaskId, (from, to): (Rank, Rank)) -> Result<Option<TaskId>, Error> {
         let Some(peer) = self.other(from, to) else { return Ok(None) };
         let (stamp, cargo) = (self.stamp(peer, peer == to, 0, u32::MAX), Cargo::End(task.sequence));
+        let message = Message { peer, is_sent: peer == to, number: stamp.number, bytes: 0, is_large: false };
         if peer == to {
-            let follow = |tasks: &mut Slab| _ = tasks.follow_explicitly(task.slot, task.sequence);
+            let follow = |tasks: &mut Slab| {
+                tasks.journal.iter_mut().for_each(|journal| journal.after(task.sequence));
+                tasks.follow_explicitly(task.slot, task.sequence);
+            };
             let (_, hold) = self.launch(&[], true, follow, Sending { to, stamp, cargo, wire: None })?;
+            self.log(message);
             hold.into_iter().for_each(|hold| _ = self.link.admit(to, stamp.number, hold));
             return Ok(None);
         }
         let (id, hold) = self.launch(&[], true, |_| (), Receiving { from, number: stamp.number, cargo, wire: None })?;
+        self.log(message);
         hold.into_iter().for_each(|hold| {
             self.link.expect(self.flow, from, Expected { stamp, label: self.label.clone(), origin: None, hold });
         });
@@ -125,6 +135,11 @@ impl Planner<'_> {
     pub(super) fn absorb(&mut self, total: NodeId, part: NodeId, reducer: Arc<dyn Reducer>) -> Result<(), Error> {
         let job = Absorbing { total: self.graph.data.record(total), part: self.graph.data.record(part), reducer };
         self.launch(&[(total, AccessMode::Update), (part, AccessMode::Update)], false, |_| (), job).map(drop)
+    }
+
+    /// Comes after the launch of the message's tasks.
+    fn log(&mut self, message: Message) {
+        self.graph.tasks.journal.iter_mut().for_each(|journal| journal.message(message));
     }
 
     fn stamp(&mut self, peer: Rank, is_sender: bool, id: u64, datum: u32) -> Stamp {
@@ -182,6 +197,12 @@ impl Sending {
     unsafe fn send(&mut self, flow: &Shared, record: &Record, packing: Option<Packing>) -> Result<(), Error> {
         let (link, to, stamp) = (flow.link(), self.to, self.stamp);
         if flow.is_dry() {
+            if packing.is_some() {
+                return Err(Error::new(
+                    ErrorKind::DryRun,
+                    "can't send a packed value in a dry run, where it has no size",
+                ));
+            }
             let len = record.bytes();
             match self.wire.take() {
                 Some(wire) => link.offer(flow, to, stamp, wire.standing_for(len)),

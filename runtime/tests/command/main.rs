@@ -1,12 +1,18 @@
 //! The `tasklane` command, as a user runs it.
 #![cfg(not(loom))]
 
-use std::{fs, path::Path, process::Command};
+mod report;
+
+use std::{fs, path::PathBuf, process::Command};
+
+fn folder(name: &str) -> PathBuf {
+    let folder = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join("command").join(name);
+    fs::create_dir_all(&folder).map(|()| folder).unwrap()
+}
 
 /// Runs it among these files. Returns whether it succeeded, its output and its errors.
-fn tasklane(folder: &str, files: &[(&str, &str)], arguments: &str) -> (bool, String, String) {
-    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("command").join(folder);
-    fs::create_dir_all(&folder).unwrap();
+fn tasklane(name: &str, files: &[(&str, &str)], arguments: &str) -> (bool, String, String) {
+    let folder = folder(name);
     files.iter().for_each(|(name, text)| fs::write(folder.join(name), text).unwrap());
     let output =
         Command::new(env!("CARGO_BIN_EXE_tasklane")).current_dir(folder).args(arguments.split(' ')).output().unwrap();
@@ -34,4 +40,35 @@ fn replay_ends_with_the_simulated_time() {
         let (ok, out, errors) = tasklane("replay", &files, &format!("replay --platform {arguments}"));
         assert!(!ok && out.is_empty() && errors.contains(cause), "{errors}");
     }
+}
+
+#[test]
+fn the_doctor_sees_a_narrow_mask_and_fails_on_a_bad_setting() {
+    let doctor = |workers| {
+        let mut command = Command::new("taskset");
+        let status = fs::read_to_string("/proc/self/status").unwrap();
+        let cpu =
+            status.split("Cpus_allowed_list:").nth(1).unwrap().trim_start().split(['-', ',', '\n']).next().unwrap();
+        let output = command
+            .args(["-c", cpu, env!("CARGO_BIN_EXE_tasklane"), "doctor"])
+            .env("TASKLANE_WORKERS", workers)
+            .output()
+            .unwrap();
+        (output.status.success(), String::from_utf8(output.stdout).unwrap())
+    };
+    let (ok, out) = doctor("3");
+    let topics = [
+        "1 usable",
+        "widen the mask",
+        "quota:",
+        "huge pages:",
+        "/dev/shm:",
+        "OpenCL",
+        "CUDA",
+        "MPI:",
+        "passed: 16000 tasks on 3 workers",
+    ];
+    assert!(ok && topics.iter().all(|topic| out.contains(topic)), "{out}");
+    let (ok, out) = doctor("many");
+    assert!(!ok && out.contains("FAILED: TASKLANE_WORKERS is \"many\""), "{out}");
 }

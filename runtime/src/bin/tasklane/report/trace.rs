@@ -1,0 +1,312 @@
+//! A trace file, as one graph of all its ranks. Times are in microseconds from the first step.
+
+use std::{borrow::Cow, collections::BTreeMap, fs::File, io::Read, path::Path};
+
+use rustc_hash::FxHashMap;
+use serde::Deserialize;
+use tasklane::BoxError;
+
+const VERSION: u32 = 1;
+const MOST_BYTES: u64 = 4 << 30;
+/// Thirty million years. Sums of such times stay finite.
+const LATEST: f64 = 1e21;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Class {
+    Task,
+    /// The runtime's own work, but for transfers.
+    Chore,
+    Transfer,
+    /// A point that only orders others.
+    Order,
+}
+
+pub struct Step {
+    pub class: Class,
+    pub kind: usize,
+    pub lane: usize,
+    pub start: f64,
+    pub end: f64,
+    pub submitted: f64,
+    pub is_resumed: bool,
+    pub failed: bool,
+    pub after: Vec<usize>,
+}
+
+impl Step {
+    pub fn length(&self) -> f64 {
+        self.end - self.start
+    }
+}
+
+#[derive(Default)]
+pub struct Kind {
+    pub name: String,
+    /// These count only the user's tasks.
+    pub tasks: u64,
+    pub time: f64,
+}
+
+#[derive(Clone, Copy, Default, Deserialize, PartialEq)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    Worker,
+    Copies,
+    #[default]
+    #[serde(other)]
+    Other,
+}
+
+pub struct Lane {
+    pub name: String,
+    pub role: Role,
+    /// Its runtime.
+    pub part: usize,
+    pub tasks: u64,
+    pub time: f64,
+}
+
+pub struct DeviceCopy {
+    pub way: String,
+    pub lane: usize,
+    pub start: f64,
+    pub end: f64,
+    pub bytes: u64,
+}
+
+#[derive(Default)]
+pub struct Trace {
+    pub steps: Vec<Step>,
+    /// The steps, each after those that it follows.
+    pub order: Vec<usize>,
+    pub kinds: Vec<Kind>,
+    pub lanes: Vec<Lane>,
+    pub parts: usize,
+    pub copies: Vec<DeviceCopy>,
+    /// The bytes of each transfer between ranks.
+    pub sent: Vec<u64>,
+    pub length: f64,
+    pub dropped: u64,
+}
+
+#[derive(Deserialize)]
+struct Version {
+    tasklane: Option<u32>,
+}
+
+#[derive(Deserialize)]
+struct Document<'a> {
+    tasklane: Option<u32>,
+    #[serde(borrow, rename = "traceEvents")]
+    events: Vec<Event<'a>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Event<'a> {
+    ph: char,
+    pid: u64,
+    tid: u64,
+    ts: f64,
+    dur: f64,
+    #[serde(borrow)]
+    cat: Cow<'a, str>,
+    #[serde(borrow)]
+    name: Cow<'a, str>,
+    args: Option<Box<Args>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Args {
+    id: u64,
+    after: Vec<u64>,
+    submitted: f64,
+    resumed: bool,
+    failed: bool,
+    name: String,
+    role: Role,
+    sort_index: u64,
+    bytes: u64,
+    to: Option<String>,
+    from: Option<String>,
+    tasks: u64,
+}
+
+impl Trace {
+    pub fn read(path: &Path) -> Result<Self, BoxError> {
+        let (file, mut bytes) = (File::open(path)?, Vec::new());
+        if file.metadata()?.len() > MOST_BYTES || file.take(MOST_BYTES + 1).read_to_end(&mut bytes)? as u64 > MOST_BYTES
+        {
+            return Err("it is over the limit of 4 GiB; trace with a smaller TASKLANE_TRACE_MEMORY".into());
+        }
+        let text = encoding_rs::UTF_8.decode(&bytes).0;
+        let document = serde_json::from_str::<Document<'_>>(&text);
+        // Another version may not parse as this one.
+        let version = document.as_ref().map(|document| document.tasklane);
+        match version.or_else(|_| serde_json::from_str::<Version>(&text).map(|version| version.tasklane)) {
+            Ok(Some(1..=VERSION)) => Self::of(document?.events),
+            Ok(Some(version)) => {
+                Err(format!("its format is version {version}, and this reads up to {VERSION}; update tasklane").into())
+            }
+            Ok(None) => Err("this JSON isn't a trace that TASKLANE_TRACE has written".into()),
+            Err(error) if error.is_eof() => {
+                Err(format!("it is empty or cut short, as when a run is killed while writing: {error}").into())
+            }
+            Err(error) => Err(format!("it isn't a trace that TASKLANE_TRACE has written: {error}").into()),
+        }
+    }
+
+    fn of(events: Vec<Event<'_>>) -> Result<Self, BoxError> {
+        let mut trace = Self::default();
+        let lanes = trace.lay_lanes(&events);
+        let is_step = |event: &Event<'_>| event.ph == 'X' && event.cat != "order";
+        let zero = events
+            .iter()
+            .filter(|event| is_step(event))
+            .map(|event| event.ts)
+            .fold(f64::INFINITY, f64::min)
+            .min(LATEST);
+        let (mut ids, mut kinds, mut ends, mut edges) =
+            (FxHashMap::default(), FxHashMap::default(), Vec::new(), Vec::new());
+        for (index, event) in events.iter().enumerate() {
+            let (Event { pid, tid, ts, dur, cat, name, .. }, Some(args)) = (event, &event.args) else {
+                continue;
+            };
+            let refuse = |fault: &str| format!("event {index} {fault}");
+            if !(0.0..LATEST).contains(dur) || !(0.0..LATEST).contains(ts) {
+                return Err(refuse("has a time that is negative or out of range").into());
+            }
+            let lane = || lanes.get(&(*pid, *tid)).copied().ok_or_else(|| refuse("is on a lane that has no name"));
+            let (start, end) = ((ts - zero).max(0.0), (ts - zero + dur).max(0.0));
+            let class = match (event.ph, &**cat) {
+                ('X', "task") => Class::Task,
+                ('X', "runtime") => Class::Chore,
+                ('X', "transfer") => Class::Transfer,
+                ('X', "order") => Class::Order,
+                (phase, category) => {
+                    match (phase, category) {
+                        ('X', "copy") => trace.copies.push(DeviceCopy {
+                            way: name.to_string(),
+                            lane: lane()?,
+                            start,
+                            end,
+                            bytes: args.bytes,
+                        }),
+                        ('b', "message") => ends.push((*pid, args)),
+                        (_, "dropped") => trace.dropped = trace.dropped.saturating_add(args.tasks),
+                        _ => {}
+                    }
+                    continue;
+                }
+            };
+            let kind = *kinds.entry(&**name).or_insert_with(|| {
+                trace.kinds.push(Kind { name: name.to_string(), ..Kind::default() });
+                trace.kinds.len() - 1
+            });
+            ids.insert((*pid, args.id), trace.steps.len());
+            edges.push((*pid, &args.after));
+            let (submitted, is_resumed, failed) =
+                ((args.submitted - zero).clamp(0.0, start), args.resumed, args.failed);
+            trace.add(Step {
+                class,
+                kind,
+                lane: lane()?,
+                start,
+                end,
+                submitted,
+                is_resumed,
+                failed,
+                after: Vec::new(),
+            });
+        }
+
+        for (step, (pid, after)) in trace.steps.iter_mut().zip(edges) {
+            step.after = after.iter().filter_map(|&id| ids.get(&(pid, id)).copied()).collect();
+        }
+        let senders: FxHashMap<_, _> =
+            ends.iter().filter_map(|&(pid, args)| Some((args.to.as_ref()?, *ids.get(&(pid, args.id))?))).collect();
+        for (pid, args) in ends {
+            trace.sent.extend(args.to.as_ref().map(|_| args.bytes));
+            if let Some((&receiver, &sender)) =
+                ids.get(&(pid, args.id)).zip(args.from.as_ref().and_then(|name| senders.get(name)))
+            {
+                trace.steps[receiver].after.push(sender);
+            }
+        }
+        trace.length = trace.copies.iter().map(|copy| copy.end).fold(trace.length, f64::max);
+        trace.sort()?;
+        Ok(trace)
+    }
+
+    /// In the order of the ranks.
+    fn lay_lanes(&mut self, events: &[Event<'_>]) -> FxHashMap<(u64, u64), usize> {
+        let described = |what| {
+            events
+                .iter()
+                .filter(move |event| event.ph == 'M' && event.name == what)
+                .filter_map(|event| Some((event, event.args.as_ref()?)))
+        };
+        let names: FxHashMap<_, _> = described("process_name").map(|(event, args)| (event.pid, &args.name)).collect();
+        let places: FxHashMap<_, _> =
+            described("process_sort_index").map(|(event, args)| (event.pid, args.sort_index)).collect();
+        let lanes: BTreeMap<_, _> = described("thread_name")
+            .map(|(event, args)| ((places.get(&event.pid), event.pid, event.tid), args))
+            .collect();
+        let (mut indices, mut last) = (FxHashMap::default(), None);
+        for ((_, pid, tid), args) in lanes {
+            self.parts += usize::from(last.replace(pid) != Some(pid));
+            let name = names
+                .get(&pid)
+                .filter(|_| names.len() > 1)
+                .map_or(args.name.clone(), |part| format!("{part}, {}", args.name));
+            indices.insert((pid, tid), self.lanes.len());
+            self.lanes.push(Lane { name, role: args.role, part: self.parts - 1, tasks: 0, time: 0.0 });
+        }
+        indices
+    }
+
+    fn add(&mut self, step: Step) {
+        if step.class == Class::Task {
+            let (kind, lane, count) =
+                (&mut self.kinds[step.kind], &mut self.lanes[step.lane], u64::from(!step.is_resumed));
+            (kind.tasks, kind.time) = (kind.tasks + count, kind.time + step.length());
+            (lane.tasks, lane.time) = (lane.tasks + count, lane.time + step.length());
+        }
+        self.length = self.length.max(if step.class == Class::Order { 0.0 } else { step.end });
+        self.steps.push(step);
+    }
+
+    /// Depth first, with a stack of its own.
+    fn sort(&mut self) -> Result<(), BoxError> {
+        let (mut is_open, mut is_done) = (vec![false; self.steps.len()], vec![false; self.steps.len()]);
+        let mut stack = Vec::from_iter((0..self.steps.len()).rev().map(|step| (step, false)));
+        while let Some((step, is_leaving)) = stack.pop() {
+            if is_leaving {
+                is_done[step] = true;
+                self.order.push(step);
+            } else if !std::mem::replace(&mut is_open[step], true) {
+                stack.push((step, true));
+                stack.extend(self.steps[step].after.iter().map(|&before| (before, false)));
+            } else if !is_done[step] {
+                return Err("its tasks wait for each other in a circle, so it has been damaged".into());
+            }
+        }
+        Ok(())
+    }
+
+    pub fn workers(&self) -> usize {
+        self.lanes.iter().filter(|lane| lane.role == Role::Worker).count()
+    }
+
+    pub fn work(&self) -> f64 {
+        self.lanes.iter().map(|lane| lane.time).sum()
+    }
+
+    /// The kinds of the user's tasks, from the one that took longest.
+    pub fn by_time(&self) -> Vec<usize> {
+        let mut kinds = Vec::from_iter((0..self.kinds.len()).filter(|&kind| self.kinds[kind].tasks > 0));
+        kinds.sort_by(|&one, &other| self.kinds[other].time.total_cmp(&self.kinds[one].time));
+        kinds
+    }
+}

@@ -1,0 +1,266 @@
+//! The graph of a run, from its tapes.
+//!
+//! A *step* is a span of a task, or a point that only orders others: a wait of a submitter, or a join. What is submitted after a
+//! wait follows it. A task that waits is several steps, and the flows that it opens lie between them.
+
+use std::{collections::BTreeMap, ops::Range};
+
+use rustc_hash::FxHashMap;
+use tasklane_comm::Rank;
+
+use super::{
+    Author, Contents, Note,
+    history::Histories,
+    journal::{self, Entry, Message, Span},
+};
+use crate::WorkerId;
+
+pub(super) type StepId = u32;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Class {
+    Task,
+    Chore,
+    Send,
+    Receive,
+    Wait,
+    Join,
+}
+
+/// Times are in nanoseconds.
+pub(super) struct Step {
+    pub(super) class: Class,
+    pub(super) kind: u32,
+    pub(super) worker: Option<WorkerId>,
+    pub(super) start: u64,
+    pub(super) end: u64,
+    pub(super) submitted: u64,
+    /// It isn't its task's first.
+    pub(super) is_resumed: bool,
+    pub(super) failed: bool,
+    pub(super) after: Vec<StepId>,
+    is_followed: bool,
+}
+
+/// One end of a transfer, with its first and last steps.
+pub(super) struct Transfer {
+    pub(super) message: Message,
+    /// The same at both ends.
+    pub(super) name: String,
+    pub(super) steps: [StepId; 2],
+}
+
+#[derive(Default)]
+pub(super) struct Run {
+    pub(super) rank: Option<Rank>,
+    pub(super) offset: i64,
+    pub(super) kinds: Vec<String>,
+    pub(super) steps: Vec<Step>,
+    pub(super) transfers: Vec<Transfer>,
+    /// The copies and the resizes.
+    pub(super) notes: Vec<(u64, Note)>,
+    pub(super) dropped: u64,
+    /// By task, and then by time.
+    spans: Vec<Span>,
+    tasks: FxHashMap<(u64, u64), Range<StepId>>,
+    /// Each flow's last wait.
+    ends: FxHashMap<u64, StepId>,
+}
+
+/// A flow whose journal is being read.
+struct Reading {
+    flow: u64,
+    parent: Option<(Range<StepId>, StepId)>,
+    tag: Option<(u64, Rank)>,
+    histories: Histories,
+    gate: StepId,
+    /// The steps since its last wait for everything.
+    open: Vec<StepId>,
+    time: u64,
+    after: Vec<StepId>,
+    latest: [Option<StepId>; 2],
+}
+
+impl Run {
+    /// `scale` is the nanoseconds in a tick.
+    pub(super) fn new(Contents { rank, offset, kinds, mut reels, notes, .. }: Contents, scale: f64, cut: u64) -> Self {
+        let nanos = |ticks: u64| (ticks as f64 * scale) as u64;
+        let mut run =
+            Self { rank, offset: offset.unwrap_or(0), kinds: vec![String::new(); kinds.len()], ..Self::default() };
+        kinds.into_iter().for_each(|(name, kind)| run.kinds[kind as usize] = name);
+
+        let (mut flows, mut landed) = (BTreeMap::new(), FxHashMap::default());
+        for (time, note) in notes {
+            match note {
+                Note::Opened { flow, parent, previous, tag } => {
+                    _ = flows.insert(flow, (nanos(time), parent, previous, tag))
+                }
+                Note::Flew { worker, task, launched, seconds, failed } => {
+                    let start = nanos(launched).max(landed.get(&worker).copied().unwrap_or(0));
+                    let end = start.saturating_add((seconds * 1e9) as u64).min(nanos(time)).max(start);
+                    landed.insert(worker, end);
+                    run.spans.push(Span { task, worker, start, end, failed });
+                }
+                note => run.notes.push((nanos(time), note)),
+            }
+        }
+        reels.sort_by_key(|&(author, _)| author);
+        let mut journals = FxHashMap::default();
+        for tape in reels.chunk_by(|one, other| one.0 == other.0) {
+            let words = tape.iter().flat_map(|(_, reel)| reel.words());
+            match tape[0].0 {
+                Author::Flow(flow) => _ = journals.insert(flow, words),
+                Author::Worker(worker) => {
+                    let convert = |span: Span| Span { start: nanos(span.start), end: nanos(span.end), ..span };
+                    run.spans.extend(journal::spans(worker, words).map(convert));
+                }
+            }
+        }
+        run.spans.sort_unstable_by_key(|span| (span.task, span.start));
+        let logged = run.spans.chunk_by(|one, other| one.task == other.task).count();
+        run.spans.retain(|span| span.end <= nanos(cut));
+
+        for (flow, (time, parent, previous, tag)) in flows {
+            let mut reading = run.open(flow, time, parent, previous, tag);
+            journal::entries(journals.remove(&flow).into_iter().flatten())
+                .for_each(|entry| run.read(&mut reading, entry, nanos));
+            run.ends.insert(flow, reading.gate);
+        }
+        run.dropped = (logged - run.tasks.len()) as u64;
+        (run.spans, run.tasks) = Default::default();
+        run
+    }
+
+    fn push(&mut self, class: Class, time: u64, mut after: Vec<StepId>) -> StepId {
+        after.sort_unstable();
+        after.dedup();
+        after.iter().for_each(|&before| self.steps[before as usize].is_followed = true);
+        let (kind, worker, is_resumed, failed, is_followed) = Default::default();
+        self.steps.push(Step {
+            class,
+            kind,
+            worker,
+            start: time,
+            end: time,
+            submitted: time,
+            is_resumed,
+            failed,
+            after,
+            is_followed,
+        });
+        self.steps.len() as StepId - 1
+    }
+
+    /// The step of a task that it was in at this time.
+    fn step_at(&self, task: Range<StepId>, time: u64) -> StepId {
+        let steps = &self.steps[task.start as usize..task.end as usize];
+        task.start + steps.partition_point(|step| step.start <= time).saturating_sub(1) as StepId
+    }
+
+    fn open(
+        &mut self,
+        flow: u64,
+        time: u64,
+        parent: Option<(u64, u64)>,
+        previous: Option<u64>,
+        tag: Option<(u64, Rank)>,
+    ) -> Reading {
+        let parent =
+            parent.and_then(|task| self.tasks.get(&task)).map(|task| (task.clone(), self.step_at(task.clone(), time)));
+        let before = parent.as_ref().map(|&(_, step)| step).or_else(|| self.ends.get(&previous?).copied());
+        let (gate, (histories, open, after, latest)) =
+            (self.push(Class::Wait, time, before.into_iter().collect()), Default::default());
+        Reading { flow, parent, tag, histories, gate, open, time, after, latest }
+    }
+
+    fn precede(&mut self, histories: &mut Histories, uses: &[(u32, journal::Use)], after: &mut Vec<StepId>) {
+        let mut join = |steps: Vec<StepId>| {
+            self.push(Class::Join, steps.iter().map(|&step| self.steps[step as usize].end).max().unwrap_or(0), steps)
+        };
+        uses.iter().for_each(|&usage| histories.precede(usage, after, &mut join));
+    }
+
+    fn read(&mut self, flow: &mut Reading, entry: Entry, nanos: impl Fn(u64) -> u64) {
+        match entry {
+            Entry::Time(ticks) => flow.time = nanos(ticks),
+            Entry::After(sequence) => {
+                flow.after.extend(self.tasks.get(&(flow.flow, sequence)).map(|steps| steps.end - 1))
+            }
+            Entry::Datum { node, root, brood, rectangle } => flow.histories.describe(node, root, brood, rectangle),
+            Entry::Task { sequence, kind, is_chore, uses } => {
+                let step = self.task(flow, sequence, (if is_chore { Class::Chore } else { Class::Task }, kind), &uses);
+                flow.latest = [flow.latest[1], step];
+            }
+            Entry::Waited(ticks, held) => self.wait(flow, nanos(ticks), held),
+            Entry::Message(message @ Message { peer, is_sent, number, is_large, .. }) => {
+                let (Some(first), Some(last), Some((tag, me))) =
+                    (flow.latest[usize::from(!is_large)], flow.latest[1], flow.tag)
+                else {
+                    return;
+                };
+                let (class, from, to) = if is_sent { (Class::Send, me, peer) } else { (Class::Receive, peer, me) };
+                [first, last].into_iter().for_each(|step| self.steps[step as usize].class = class);
+                self.transfers.push(Transfer {
+                    message,
+                    name: format!("{tag:x}:{}:{}:{number}", from.0, to.0),
+                    steps: [first, last],
+                });
+            }
+        }
+    }
+
+    /// Returns its last step, if it ran.
+    fn task(
+        &mut self,
+        flow: &mut Reading,
+        sequence: u64,
+        (class, kind): (Class, u32),
+        uses: &[(u32, journal::Use)],
+    ) -> Option<StepId> {
+        let (task, mut after) = ((flow.flow, sequence), std::mem::take(&mut flow.after));
+        let (from, first) = (self.spans.partition_point(|span| span.task < task), &mut None);
+        self.spans.get(from).filter(|span| span.task == task)?;
+        self.precede(&mut flow.histories, uses, &mut after);
+        if !after.iter().any(|&step| step > flow.gate && self.steps[step as usize].class != Class::Join) {
+            after.push(flow.gate);
+        }
+        for index in from.. {
+            let Some(&Span { worker, start, end, failed, .. }) = self.spans.get(index).filter(|span| span.task == task)
+            else {
+                break;
+            };
+            let id = self.push(class, start, after);
+            let step = &mut self.steps[id as usize];
+            (step.kind, step.worker, step.end, step.failed) = (kind, Some(worker), end, failed);
+            (step.submitted, step.is_resumed, after) = (flow.time.min(start), *first.get_or_insert(id) != id, vec![id]);
+        }
+        let last = self.steps.len() as StepId - 1;
+        self.tasks.insert(task, (*first)?..last + 1);
+        flow.histories.record(uses, last);
+        flow.open.push(last);
+        Some(last)
+    }
+
+    fn wait(&mut self, flow: &mut Reading, time: u64, held: Option<(u32, journal::Use)>) {
+        let mut after = Vec::new();
+        match held {
+            Some(usage) => self.precede(&mut flow.histories, &[usage], &mut after),
+            None => after.extend(flow.open.drain(..).filter(|&step| !self.steps[step as usize].is_followed)),
+        }
+        if after.is_empty() {
+            return;
+        }
+        after.push(flow.gate);
+        flow.gate = self.push(Class::Wait, time, after);
+        if let Some((task, opener)) = flow.parent.clone()
+            && let resumed = self.step_at(task, time)
+            && resumed > opener
+        {
+            let start = self.steps[resumed as usize].start;
+            self.steps[resumed as usize].after.push(flow.gate);
+            let gate = &mut self.steps[flow.gate as usize];
+            (gate.start, gate.end, gate.submitted) = (start, start, start);
+            flow.parent.iter_mut().for_each(|(_, opener)| *opener = resumed);
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! Words that one thread appends without a lock, and that the recorder can read at any time.
+
+use std::sync::{
+    Arc,
+    atomic::{
+        AtomicU64, AtomicUsize,
+        Ordering::{Acquire, Relaxed, Release},
+    },
+};
+
+use super::{Author, Recorder};
+
+/// In words. Each reel is twice the last, so that a short flow takes little.
+const FIRST_REEL: usize = 16;
+const LARGEST_REEL: usize = 8192;
+/// What a reel takes besides its words.
+const OVERHEAD: usize = 128;
+
+#[derive(Default)]
+pub(super) struct Reel {
+    words: Box<[AtomicU64]>,
+    /// Only whole records are counted.
+    len: AtomicUsize,
+}
+
+impl Reel {
+    pub(super) fn words(&self) -> impl Iterator<Item = u64> {
+        self.words[..self.len.load(Acquire)].iter().map(|word| word.load(Relaxed))
+    }
+}
+
+pub(super) struct Tape {
+    pub(super) recorder: Arc<Recorder>,
+    author: Author,
+    reel: Arc<Reel>,
+}
+
+impl Tape {
+    pub(super) fn new(recorder: &Arc<Recorder>, author: Author) -> Self {
+        Self { recorder: recorder.clone(), author, reel: Arc::default() }
+    }
+
+    /// Appends a record of `len` words. Once there has been no room for one, there is none for any.
+    #[inline(always)]
+    pub(super) fn record(&mut self, len: usize, fill: impl FnOnce(&[AtomicU64])) -> bool {
+        if self.reel.len.load(Relaxed) + len > self.reel.words.len() && !self.change_reel(len) {
+            return false;
+        }
+        let used = self.reel.len.load(Relaxed);
+        fill(&self.reel.words[used..used + len]);
+        self.reel.len.store(used + len, Release);
+        true
+    }
+
+    #[inline(always)]
+    pub(super) fn write<const N: usize>(&mut self, words: [u64; N]) -> bool {
+        self.record(N, |room| room.iter().zip(words).for_each(|(place, word)| place.store(word, Relaxed)))
+    }
+
+    #[cold]
+    fn change_reel(&mut self, least: usize) -> bool {
+        let len = (2 * self.reel.words.len()).clamp(FIRST_REEL, LARGEST_REEL).max(least);
+        if !self.recorder.reserve(8 * len + OVERHEAD) {
+            self.stop();
+            return false;
+        }
+        self.reel = Arc::new(Reel { words: (0..len).map(|_| AtomicU64::new(0)).collect(), len: AtomicUsize::new(0) });
+        self.recorder.contents.lock().reels.push((self.author, self.reel.clone()));
+        true
+    }
+
+    /// For when the recorder is full.
+    pub(super) fn stop(&mut self) {
+        if !self.reel.words.is_empty() {
+            self.reel = Arc::default();
+        }
+    }
+}

@@ -1,0 +1,230 @@
+//! What a trace holds.
+#![cfg(not(loom))]
+
+#[path = "harness/mod.rs"]
+#[expect(dead_code, reason = "other tests use the rest")]
+mod harness;
+#[path = "../../devices/tests/rig/mod.rs"]
+#[expect(unused, reason = "only the mock is used here")]
+mod rig;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+    path::PathBuf,
+};
+
+use fastrand::Rng;
+use harness::expect;
+use rig::{Rig, launch, mock::Mock};
+use serde_json::Value;
+use tasklane::{
+    Builder, Deletion, ErrorKind, Runtime, Split, WorkerId,
+    comm::{Local, Rank},
+};
+
+fn file(name: &str) -> PathBuf {
+    PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(format!("trace-{name}.json"))
+}
+
+fn traced(name: &str) -> Builder {
+    Runtime::builder().workers(2).devices("none").trace(file(name))
+}
+
+fn events(name: &str) -> Vec<Value> {
+    let mut document: Value = serde_json::from_slice(&fs::read(file(name)).unwrap()).unwrap();
+    assert_eq!(document["tasklane"], 1);
+    serde_json::from_value(document["traceEvents"].take()).unwrap()
+}
+
+fn of<'a>(events: &'a [Value], category: &'a str) -> impl Iterator<Item = &'a Value> {
+    events.iter().filter(move |event| event["cat"] == category)
+}
+
+fn span(event: &Value) -> (f64, f64) {
+    let start = event["ts"].as_f64().unwrap();
+    (start, start + event["dur"].as_f64().unwrap())
+}
+
+/// For each task, the tasks that it follows, directly or not. Their names are numbers, and they don't wait.
+fn ancestors(events: &[Value]) -> BTreeMap<usize, BTreeSet<usize>> {
+    let (mut steps, mut tasks) = (Vec::<BTreeSet<usize>>::new(), BTreeMap::new());
+    for event in events.iter().filter(|event| event["ph"] == "X") {
+        let after = event["args"]["after"].as_array().unwrap().iter();
+        let mut all: BTreeSet<_> = after.flat_map(|id| steps[id.as_u64().unwrap() as usize].clone()).collect();
+        if let Ok(task) = event["name"].as_str().unwrap().parse() {
+            tasks.insert(task, all.clone());
+            all.insert(task);
+        }
+        steps.push(all);
+    }
+    tasks
+}
+
+#[test]
+fn the_graph_is_that_of_the_program_whatever_has_finished_when() {
+    for seed in 0..12 {
+        let (name, mut rng, mut expected) = (format!("graph-{seed}"), Rng::with_seed(seed), BTreeMap::new());
+        let runtime = traced(&name).window(if seed % 2 == 0 { 1 } else { 1000 }).build().unwrap();
+        let outcome = runtime.try_scope(|flow| {
+            let (whole, mut parts, mut earlier) = (flow.own_slice(vec![0u8; 60]), Vec::new(), Vec::new());
+            for size in [60, 20, 12, 2] {
+                parts.extend(
+                    flow.chunks(whole, Split::Every(size))?.into_iter().zip((0..).map(|at| at * size..(at + 1) * size)),
+                );
+            }
+            for task in 0..150 {
+                let ((part, range), writes) =
+                    (parts[rng.usize(..parts.len()).min(rng.usize(..parts.len()))].clone(), rng.u8(..4) == 0);
+                let mut before = BTreeSet::new();
+                for (other, (theirs, wrote)) in earlier.iter().enumerate() {
+                    let theirs: &std::ops::Range<usize> = theirs;
+                    if (writes || *wrote) && range.start < theirs.end && theirs.start < range.end {
+                        before.extend(BTreeSet::iter(&expected[&other]).chain([&other]));
+                    }
+                }
+                flow.task((writes.then(|| part.update()), (!writes).then(|| part.read())))
+                    .name(task.to_string())
+                    .run(|_| ());
+                earlier.push((range, writes));
+                expected.insert(task, before);
+            }
+            Ok(())
+        });
+        outcome.and(runtime.end_trace()).unwrap();
+        assert_eq!(ancestors(&events(&name)), expected, "seed {seed}");
+    }
+}
+
+#[test]
+fn groups_explicit_orders_guards_waits_and_scopes_are_in_the_graph() {
+    let runtime = traced("orders").build().unwrap();
+    let outcome = runtime.try_scope(|flow| {
+        let (x, y) = (flow.own(0), flow.own(0));
+        flow.task(x.write()).name("0").run(|_| ());
+        let member = ["1", "2"].map(|name| flow.task(x.commute()).name(name).run(|_| ()))[0];
+        flow.task(x.read()).name("3").run(|_| ());
+        flow.task(y.write()).name("4").after(member).run(|_| ());
+        drop(flow.read(y)?);
+        flow.task(()).name("5").run(|()| ());
+        flow.wait()?;
+        flow.task(()).name("6").run(|()| ());
+        Ok(())
+    });
+    outcome.and(runtime.scope(|flow| _ = flow.task(()).name("7").run(|()| ()))).unwrap();
+    drop(runtime);
+    let expected: [&[usize]; 8] =
+        [&[], &[0], &[0], &[0, 1, 2], &[0, 1], &[0, 1, 4], &[0, 1, 2, 3, 4, 5], &[0, 1, 2, 3, 4, 5, 6]];
+    assert_eq!(Vec::from_iter(ancestors(&events("orders")).into_values().map(Vec::from_iter)), expected);
+}
+
+#[test]
+fn tasks_that_wait_never_overlap_others_on_their_lane_and_every_arrow_has_two_ends() {
+    fn descend(runtime: &Runtime, depth: usize) {
+        runtime
+            .scope(|flow| {
+                (0..3 * depth.min(1)).for_each(|_| _ = flow.task(()).run(move |()| descend(runtime, depth - 1)))
+            })
+            .unwrap();
+    }
+    descend(&traced("nested").build().unwrap(), 4);
+    let events = events("nested");
+    assert_eq!(of(&events, "task").filter(|task| task["args"]["resumed"].is_null()).count(), 3 + 9 + 27 + 81);
+    for lane in 1..=2 {
+        let mut spans = Vec::from_iter(of(&events, "task").filter(|task| task["tid"] == lane).map(span));
+        spans.sort_by(|one, other| one.partial_cmp(other).unwrap());
+        assert!(spans.windows(2).all(|pair| pair[0].1 <= pair[1].0 + 1e-4));
+    }
+    let ends = |phase| {
+        BTreeSet::from_iter(of(&events, "after").filter(|end| end["ph"] == phase).map(|end| end["id"].to_string()))
+    };
+    assert!(ends("s") == ends("f") && ends("s").len() > 120);
+}
+
+#[test]
+fn memory_is_bounded_and_every_task_is_written_or_counted() {
+    for (name, bytes) in [("none", 0), ("some", 100_000)] {
+        let runtime = traced(name).trace_memory(bytes).build().unwrap();
+        runtime
+            .scope(|flow| (0..20_000).for_each(|task| _ = flow.task(()).name(format!("{}", task % 300)).run(|()| ())))
+            .unwrap();
+        drop(runtime);
+        let events = events(name);
+        let (written, dropped) =
+            (of(&events, "task").count(), &of(&events, "dropped").next().unwrap()["args"]["tasks"]);
+        assert!(written <= bytes / 40 && *dropped == 20_000 - written, "{written} and {dropped}");
+    }
+}
+
+#[test]
+fn devices_copies_resizes_and_failures_are_there() {
+    let runtime = traced("devices").device(Mock::pair()[0].clone()).build().unwrap();
+    let context = runtime.context("\"a\"\n").workers([WorkerId::new(0)]).build().unwrap();
+    context.add(WorkerId::new(1)).unwrap();
+    context.delete(Deletion::Drain, &runtime.default_context()).unwrap();
+    let outcome = runtime.scope(|flow| {
+        let x = flow.own_slice(vec![0u64; 100]);
+        flow.task(x.update())
+            .name("raise")
+            .on::<Mock>(|queue, x| launch(queue, "raise", 100, &[&x, &100u64, &1u64]))
+            .submit();
+        flow.task(x.read()).name("fail").try_run(|_| Err("no".into()));
+    });
+    assert!(outcome.is_err() && runtime.end_trace().is_ok());
+    let events = events("devices");
+    let [raise, fail] = ["raise", "fail"].map(|name| events.iter().find(|event| event["name"] == name).unwrap());
+    assert!(raise["tid"] == 3 && span(raise).1 <= span(fail).0 && fail["args"]["failed"] == true);
+    assert!(
+        events
+            .iter()
+            .any(|event| event["tid"] == 3 && event["args"]["name"].as_str().is_some_and(|name| name.contains("mock")))
+    );
+    let copies = Vec::from_iter(of(&events, "copy").map(|copy| format!("{} {}", copy["name"], copy["args"]["bytes"])));
+    assert_eq!(copies, ["\"to the device\" 800", "\"from the device\" 800"]);
+    let sizes = of(&events, "resize")
+        .filter(|size| size["name"] == "context \"a\"\n")
+        .map(|size| size["args"]["workers"].as_u64().unwrap());
+    assert_eq!(Vec::from_iter(sizes), [1, 2, 0]);
+}
+
+#[test]
+fn ranks_share_one_file_and_one_clock_and_replace_an_older_run() {
+    fs::write(file("ranks"), "an older run").unwrap();
+    let job = Local::new(3).run(|comm| {
+        Ok(traced("ranks").build_on(comm)?.scope_on(comm, |flow| {
+            let data = [1, 100_000, 1]
+                .into_iter()
+                .zip(comm.ranks())
+                .map(|(len, rank)| flow.declare_slice_on(rank, len, |_| 0u8));
+            for pair in data.collect::<Result<Vec<_>, _>>()?.windows(2) {
+                flow.task((pair[1].update(), pair[0].read())).name(comm.rank().to_string()).run(|_| ());
+            }
+            Ok(())
+        })?)
+    });
+    job.unwrap();
+    let events = events("ranks");
+    let names = events
+        .iter()
+        .filter(|event| event["name"] == "process_name")
+        .map(|event| event["args"]["name"].as_str().unwrap());
+    assert_eq!(Vec::from_iter(BTreeSet::from_iter(names)), [0, 1, 2].map(|rank| Rank(rank).to_string()));
+    for sent in of(&events, "message").filter(|event| event["ph"] == "s") {
+        let received = of(&events, "message").find(|event| event["ph"] == "f" && event["id"] == sent["id"]).unwrap();
+        assert_ne!(sent["pid"], received["pid"]);
+    }
+    let bytes = of(&events, "message")
+        .filter(|event| event["args"]["from"].is_string())
+        .map(|event| event["args"]["bytes"].as_u64());
+    assert_eq!(bytes.sum::<Option<u64>>(), Some(100_001));
+    let [first, second] =
+        ["rank 1", "rank 2"].map(|name| span(events.iter().find(|event| event["name"] == name).unwrap()));
+    assert!(first.1 <= second.0);
+}
+
+#[test]
+fn a_file_that_cannot_be_written_is_refused_at_the_start() {
+    for path in [file("none/none"), "/dev/null".into()] {
+        expect(Runtime::builder().trace(&path).build(), ErrorKind::InvalidSetting, &[path.to_str().unwrap()]);
+    }
+}
