@@ -142,7 +142,7 @@ fn tiny_tasks_are_blamed_and_merged_in_the_chart() {
     let text = format!("\u{feff}{}", version_1(20_000).replace('\n', "\r\n"));
     let (_, out, _) = tasklane("tiny", &[("run.json", &text)], "report run.json --svg run.svg");
     assert_has(&out, &["tasks: 20000", "90.0% lost: tasks too small"]);
-    assert!(fs::metadata(folder("tiny").join("run.svg")).unwrap().len() < 10_000);
+    assert!(fs::metadata(folder("tiny").join("run.svg")).unwrap().len() < 20_000);
 }
 
 #[test]

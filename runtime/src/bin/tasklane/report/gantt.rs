@@ -99,20 +99,23 @@ impl Chart<'_> {
         Ok(())
     }
 
-    /// A line through the middle of each task on the path. One that would move it on by less than a pixel is left out.
+    /// A bar through the middle of each task on the path, and a thread between them. One that would move it on by less than a pixel
+    /// is left out.
     fn critical(&mut self, steps: impl Iterator<Item = (f64, f64, f64)>) -> io::Result<()> {
-        let (mut line, mut reached) = (String::new(), f64::NEG_INFINITY);
+        let (mut bars, mut reached) = (Vec::new(), f64::NEG_INFINITY);
         for (start, end, top) in steps {
             let ([start, end], y) = ([start, end].map(|time| self.left + time * self.scale), top + self.row * 0.4);
             if end - reached >= 1.0 {
-                line += &format!("{}{start:.1} {y:.1}H{end:.1}", if line.is_empty() { 'M' } else { 'L' });
+                bars.push(format!("{:.1} {y:.1}H{end:.1}", start.min(end - 1.0)));
                 reached = end;
             }
         }
-        writeln!(
-            self.out,
-            r#"<path d="{line}" fill="none" stroke="{CRITICAL}" stroke-width="1.6" stroke-linejoin="round" pointer-events="none"/>"#
-        )
+        let style = format!(r#"fill="none" stroke="{CRITICAL}" pointer-events="none""#);
+        if !bars.is_empty() {
+            writeln!(self.out, r#"<path d="M{}" {style} stroke-width="0.8" stroke-dasharray="3 3"/>"#, bars.join("L"))?;
+            writeln!(self.out, r#"<path d="M{}" {style} stroke-width="{:.1}"/>"#, bars.join("M"), (self.row / 8.0).max(1.5))?;
+        }
+        Ok(())
     }
 }
 
@@ -181,7 +184,7 @@ pub fn write(out: &mut dyn Write, trace: &Trace, path: &CriticalPath) -> io::Res
         path.steps.iter().map(|&step| &trace.steps[step]).map(|step| (step.start, step.end, tops[step.lane])),
     )?;
     for (x, y, name, colour) in legend {
-        let height = if colour == CRITICAL { 2.0 } else { 12.0 };
+        let height = if colour == CRITICAL { 4.0 } else { 12.0 };
         writeln!(
             chart.out,
             r#"<rect x="{x}" y="{}" width="14" height="{height}" fill="{colour}"/>"#,
