@@ -4,7 +4,7 @@ use alloc::{boxed::Box, collections::VecDeque, sync::Arc};
 use core::{
     fmt,
     panic::Location,
-    sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+    sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::Relaxed},
     time::Duration,
 };
 
@@ -58,6 +58,8 @@ pub(crate) struct Host {
     pub stage: Option<Arc<dyn Stage>>,
     /// A thread is in, or about to make, a collective call that blocks in the back end.
     pub blocking: AtomicBool,
+    /// How often a thread has had to try again for that.
+    pub retries: AtomicU32,
     /// Someone has polled since the progress thread last looked.
     pub is_attended: AtomicBool,
     chores: Mutex<VecDeque<Chore>>,
@@ -83,6 +85,7 @@ impl Host {
             process,
             stage,
             blocking: AtomicBool::new(false),
+            retries: AtomicU32::new(0),
             is_attended: AtomicBool::new(false),
             chores: Mutex::default(),
             chore_count: AtomicUsize::new(0),

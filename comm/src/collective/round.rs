@@ -56,6 +56,8 @@ const FIELD: u32 = 32;
 const UNBLOCKING: usize = 256;
 const ANNOUNCED: usize = 64 << 10;
 const DESERTION: Duration = Duration::from_secs(3);
+/// The most barriers for which a thread stands back.
+const MOST_PATIENCE: u32 = 64;
 
 /// Where a communicator is in its sequence of collective calls.
 #[derive(Default)]
@@ -214,6 +216,7 @@ impl Round<'_> {
         // A rank that gave up once it had voted would leave the others in the call, so from here only a deserter times out.
         let comm = self.comm.with_time_limit(self.comm.time_limit().map(|limit| limit.max(DESERTION)));
         let (round, claim) = (Round { comm: &comm, ..*self }, &comm.host().blocking);
+        let mut patience = 4;
         loop {
             let mine = !claim.swap(true, Acquire);
             let mut everyone = [u8::from(mine)];
@@ -226,9 +229,18 @@ impl Round<'_> {
             if mine {
                 claim.store(false, Release);
             }
-            // With no claim held here, the other thread can get in.
-            agreed.and_then(|()| round.barrier())?;
+            agreed.and_then(|()| round.stand_back(patience))?;
+            patience = (2 * patience).min(MOST_PATIENCE);
         }
+    }
+
+    /// Lets another thread have the claims, for up to `patience` barriers. The ranks draw that number together, since two threads that
+    /// kept in step would be in each other's way for ever.
+    fn stand_back(&self, patience: u32) -> Result<(), Error> {
+        let mut draw = [self.comm.host().retries.fetch_add(1, Relaxed).wrapping_add(self.me as u32)];
+        draw = draw.map(|count| count.wrapping_mul(0x9e37_79b9).swap_bytes().wrapping_mul(0x85eb_ca6b) >> 16);
+        self.all_reduce(&mut draw, u32::wrapping_add)?;
+        (0..draw[0] % patience).try_for_each(|_| self.barrier())
     }
 
     fn check(&self, envelope: Envelope) -> Result<Envelope, Error> {

@@ -127,7 +127,7 @@ pub fn threads_make_communicators_in_any_order(comm: &Comm) -> Outcome {
     std::thread::scope(|scope| {
         for parent in parents {
             scope.spawn(move || {
-                for _ in 0..3 {
+                for _ in 0..6 {
                     let child = parent.duplicate().unwrap();
                     assert_eq!(child.all_gather(&[0u8]).unwrap().len(), comm.size());
                     child.close().unwrap();
