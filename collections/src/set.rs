@@ -165,6 +165,15 @@ impl<const WORDS: usize> Clone for WorkerSet<WORDS> {
     }
 }
 
+/// Like iterating, it may see a change that is under way only in part.
+impl<const WORDS: usize> PartialEq for WorkerSet<WORDS> {
+    fn eq(&self, other: &Self) -> bool {
+        self.iter().eq(other.iter())
+    }
+}
+
+impl<const WORDS: usize> Eq for WorkerSet<WORDS> {}
+
 impl<const WORDS: usize> fmt::Debug for WorkerSet<WORDS> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_set().entries(self.iter()).finish()

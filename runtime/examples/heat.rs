@@ -10,7 +10,7 @@ fn relax(flow: &Flow<'_, '_>, size: usize, tile: usize, tolerance: f64) -> Resul
     /// Looking at the residual waits for every rank, so it is done this seldom.
     const PERIOD: usize = 50;
     let (count, cuts) = (size.div_ceil(tile), (Split::Every(tile), Split::Every(tile)));
-    let owners = |row, _| Owners::block(count, flow.ranks()).of(row, 0);
+    let owners = |row, _| Owners::block(count, flow.rank_count()).of(row, 0);
     let plate = || flow.declare_tiles_on(owners, (size, size), cuts, |_, _| 0.0);
     let (mut old, mut new, residual) = (plate()?, plate()?, flow.declare_on(comm::Rank(0), || 0.0)?);
     // An ordered sum has the same bits on any number of ranks, so the number of steps is the same too.

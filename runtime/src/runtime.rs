@@ -109,7 +109,7 @@ impl Runtime {
     }
 
     /// [`scope`](Self::scope) for a program that can fail. The tasks submitted before its error still run, and a failure
-    /// of theirs is reported in preference, since it came first in the program's order.
+    /// of theirs is reported in preference, since it came first in the program's order. [`Error::other`] wraps an error of your own.
     #[track_caller]
     pub fn try_scope<'env, R>(
         &self,

@@ -173,6 +173,7 @@ impl Builder {
 
     /// Records the run, and writes it to this file for Perfetto and `tasklane report` when the runtime ends (`TASKLANE_TRACE`). The
     /// runtimes of a process, and the ranks of a job, share the file. What it held before the process began is replaced.
+    /// An empty path turns tracing off, whatever the environment says.
     pub fn trace(self, file: impl Into<PathBuf>) -> Self {
         Self { trace: Some(file.into()), ..self }
     }
@@ -231,7 +232,10 @@ impl Builder {
     }
 
     fn trace_file(&self) -> Option<PathBuf> {
-        self.trace.clone().or_else(|| environment("TASKLANE_TRACE").map(PathBuf::from))
+        self.trace
+            .clone()
+            .or_else(|| environment("TASKLANE_TRACE").map(PathBuf::from))
+            .filter(|file| !file.as_os_str().is_empty())
     }
 
     fn choose_devices(&self, inherited: Option<OsString>) -> Result<Chosen, Error> {

@@ -125,20 +125,26 @@ fn the_devices_variable_is_obeyed_and_a_bad_one_is_named_even_when_overridden() 
 
 /// The child stalls until its input ends, which is when the parent has read the watchdog's words.
 #[test]
-fn the_watchdog_speaks_for_a_waiting_submitter_and_for_one_that_is_elsewhere() {
+fn the_watchdog_speaks_for_a_submitter_that_waits_or_polls_or_is_busy_with_other_flows() {
     use std::{
         io::{BufRead, BufReader, Write, stdin},
         process::Stdio,
     };
     if env::var_os(CHILD).is_some() {
-        let (flow, (done, is_done)) = (Runtime::new().unwrap().flow(), std::sync::mpsc::channel());
+        let (flow, (done, is_done)) =
+            (Runtime::builder().workers(2).build().unwrap().flow(), std::sync::mpsc::channel());
         let (x, read_line) = (flow.own(0), || _ = stdin().read_line(&mut String::new()));
         flow.name(x, "x").unwrap();
         flow.task(x.write()).name("first").run(move |_| read_line());
         flow.task(x.read()).name("second").run(|_| ());
         flow.wait().unwrap();
-        flow.task(()).name("third").run(move |()| done.send(read_line()).unwrap());
-        return is_done.recv().unwrap();
+        flow.task(()).name("polled").run(move |()| read_line());
+        while flow.wait_timeout(std::time::Duration::from_millis(5)).is_err() {}
+        flow.task(()).name("third").run(move |()| _ = (read_line(), done.send(())));
+        while is_done.try_recv().is_err() {
+            flow.runtime().scope(|other| _ = other.task(()).run(|()| ())).unwrap();
+        }
+        return;
     }
     let mut command = Command::new(env::current_exe().unwrap());
     command.args(["--exact", thread::current().name().unwrap()]).env(CHILD, "1").env("TASKLANE_WATCHDOG", "0.02");
@@ -146,7 +152,8 @@ fn the_watchdog_speaks_for_a_waiting_submitter_and_for_one_that_is_elsewhere() {
     let mut lines = BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap);
     for words in [
         ["is waiting for \"x\", which task \"first\"", "began task \"first\""],
-        ["the runtime has finished no task", "began task \"third\""],
+        ["the earliest, task \"polled\"", "began task \"polled\""],
+        ["1 task unfinished and its submitter elsewhere", "began task \"third\""],
     ] {
         words.iter().for_each(|words| assert!(lines.any(|line| line.contains(words))));
         writeln!(child.stdin.as_ref().unwrap()).unwrap();

@@ -68,7 +68,7 @@ fn the_graph_is_that_of_the_program_whatever_has_finished_when() {
         let runtime = traced(&name).window(if seed % 2 == 0 { 1 } else { 1000 }).build().unwrap();
         let outcome = runtime.try_scope(|flow| {
             let (whole, mut parts, mut earlier) = (flow.own_slice(vec![0u8; 60]), Vec::new(), Vec::new());
-            for size in [60, 20, 12, 2] {
+            for size in [60, 20, 12, 7, 2] {
                 parts.extend(
                     flow.chunks(whole, Split::Every(size))?.into_iter().zip((0..).map(|at| at * size..(at + 1) * size)),
                 );
@@ -98,11 +98,11 @@ fn the_graph_is_that_of_the_program_whatever_has_finished_when() {
 
 #[test]
 fn groups_explicit_orders_guards_waits_and_scopes_are_in_the_graph() {
-    let runtime = traced("orders").build().unwrap();
+    let (runtime, sum) = (traced("orders").build().unwrap(), tasklane::Reduction::new(|| 0, |sum, part| *sum += part));
     let outcome = runtime.try_scope(|flow| {
         let (x, y) = (flow.own(0), flow.own(0));
         flow.task(x.write()).name("0").run(|_| ());
-        let member = ["1", "2"].map(|name| flow.task(x.commute()).name(name).run(|_| ()))[0];
+        let member = ["1", "2"].map(|name| flow.task(x.reduce(&sum)).name(name).run(|_| ()))[0];
         flow.task(x.read()).name("3").run(|_| ());
         flow.task(y.write()).name("4").after(member).run(|_| ());
         drop(flow.read(y)?);
@@ -118,15 +118,14 @@ fn groups_explicit_orders_guards_waits_and_scopes_are_in_the_graph() {
     assert_eq!(Vec::from_iter(ancestors(&events("orders")).into_values().map(Vec::from_iter)), expected);
 }
 
+fn descend(runtime: &Runtime, depth: usize) {
+    runtime
+        .scope(|flow| (0..3 * depth.min(1)).for_each(|_| _ = flow.task(()).run(move |()| descend(runtime, depth - 1))))
+        .unwrap();
+}
+
 #[test]
 fn tasks_that_wait_never_overlap_others_on_their_lane_and_every_arrow_has_two_ends() {
-    fn descend(runtime: &Runtime, depth: usize) {
-        runtime
-            .scope(|flow| {
-                (0..3 * depth.min(1)).for_each(|_| _ = flow.task(()).run(move |()| descend(runtime, depth - 1)))
-            })
-            .unwrap();
-    }
     descend(&traced("nested").build().unwrap(), 4);
     let events = events("nested");
     assert_eq!(of(&events, "task").filter(|task| task["args"]["resumed"].is_null()).count(), 3 + 9 + 27 + 81);
@@ -154,6 +153,31 @@ fn memory_is_bounded_and_every_task_is_written_or_counted() {
             (of(&events, "task").count(), &of(&events, "dropped").next().unwrap()["args"]["tasks"]);
         assert!(written <= bytes / 40 && *dropped == 20_000 - written, "{written} and {dropped}");
     }
+}
+
+#[test]
+fn a_task_that_waits_is_written_or_counted_once() {
+    for bytes in [2000, 20_000] {
+        descend(&traced(&format!("cut-{bytes}")).workers(1).trace_memory(bytes).build().unwrap(), 5);
+        let events = events(&format!("cut-{bytes}"));
+        let written = of(&events, "task").filter(|task| task["args"]["resumed"].is_null()).count();
+        assert_eq!(of(&events, "dropped").next().unwrap()["args"]["tasks"], 363 - written);
+    }
+}
+
+#[test]
+fn a_new_split_for_each_task_takes_few_arrows() {
+    let runtime = traced("splits").build().unwrap();
+    let outcome = runtime.try_scope(|flow| {
+        let whole = flow.own_slice(vec![0u8; 400]);
+        for range in (0..100).map(|at| at..400).chain((0..100).map(|at| at..at + 300)) {
+            flow.task(flow.chunk(whole, range)?.update()).run(|_| ());
+        }
+        Ok(())
+    });
+    outcome.and(runtime.end_trace()).unwrap();
+    let events = events("splits");
+    assert!(of(&events, "task").all(|task| task["args"]["after"].as_array().unwrap().len() == 1));
 }
 
 #[test]

@@ -67,6 +67,12 @@ impl<T> PartialEq for Offset<T> {
 
 impl<T> Eq for Offset<T> {}
 
+impl<T> core::hash::Hash for Offset<T> {
+    fn hash<H: core::hash::Hasher>(&self, state: &mut H) {
+        (self.start, self.len).hash(state);
+    }
+}
+
 // SAFETY: two integers, for which any bits will do.
 unsafe impl<T> Zeroable for Offset<T> {}
 // SAFETY: as above, and `repr(C)` leaves no padding between them.

@@ -128,6 +128,14 @@ impl Grant for (RecordRef, AccessMode) {
     }
 }
 
+impl<D: ?Sized> Clone for Read<'_, D> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<D: ?Sized> Copy for Read<'_, D> {}
+
 impl<D: ?Sized> fmt::Debug for Read<'_, D> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:?}.read()", self.0)

@@ -63,6 +63,24 @@ impl<V> IntoIterator for Views<V> {
 #[derive(Debug)]
 pub struct IntoViews<V>(smallvec::IntoIter<[V; 4]>);
 
+impl<'a, V> IntoIterator for &'a Views<V> {
+    type Item = &'a V;
+    type IntoIter = std::slice::Iter<'a, V>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.iter()
+    }
+}
+
+impl<'a, V> IntoIterator for &'a mut Views<V> {
+    type Item = &'a mut V;
+    type IntoIter = std::slice::IterMut<'a, V>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.iter_mut()
+    }
+}
+
 impl<V> Iterator for IntoViews<V> {
     type Item = V;
 

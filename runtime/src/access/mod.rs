@@ -32,8 +32,14 @@ pub use {
 };
 
 /// Accesses to the data of a flow whose scope is `'s`. It can't be implemented outside this crate.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` doesn't say how a task uses its data",
+    label = "give each handle a mode, as in `x.read()` or `x.update()`",
+    note = "a task takes one access, `()`, or a tuple, array, `Option` or `Vec` of accesses"
+)]
 pub trait Access<'s>: bind::Bind<'s> {}
 
+#[diagnostic::do_not_recommend]
 impl<'s, A: bind::Bind<'s>> Access<'s> for A {}
 
 /// What a body that runs for `'a` gets for an [`Access`].

@@ -136,6 +136,14 @@ impl<T> IndexMut<(usize, usize)> for Matrix<T> {
     }
 }
 
+impl<T: PartialEq> PartialEq for Matrix<T> {
+    fn eq(&self, other: &Self) -> bool {
+        (self.rows(), self.columns()) == (other.rows(), other.columns()) && self.iter_columns().eq(other.iter_columns())
+    }
+}
+
+impl<T: Eq> Eq for Matrix<T> {}
+
 /// A list of columns.
 impl<T: fmt::Debug> fmt::Debug for Matrix<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -226,6 +234,14 @@ impl<'a, T> MatrixRef<'a, T> {
     }
 }
 
+impl<T> Clone for MatrixRef<'_, T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for MatrixRef<'_, T> {}
+
 /// A [`Matrix`] over a mutable slice.
 ///
 /// ```
@@ -257,6 +273,14 @@ macro_rules! readable {
                 unsafe { &*Matrix::at((&raw const self.region).cast_mut()) }
             }
         }
+
+        impl<T: PartialEq> PartialEq for $holder {
+            fn eq(&self, other: &Self) -> bool {
+                **self == **other
+            }
+        }
+
+        impl<T: Eq> Eq for $holder {}
 
         impl<T: fmt::Debug> fmt::Debug for $holder {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

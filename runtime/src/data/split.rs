@@ -2,7 +2,9 @@
 
 use std::{
     fmt,
+    iter::Copied,
     ops::{Index, Range},
+    slice,
 };
 
 use super::{
@@ -98,8 +100,17 @@ impl<'s, T, P> Tiles<'s, T, P> {
     }
 
     /// Every tile, column after column.
-    pub fn iter(&self) -> impl ExactSizeIterator<Item = Handle<'s, Matrix<T>, P>> {
+    pub fn iter(&self) -> Copied<slice::Iter<'_, Handle<'s, Matrix<T>, P>>> {
         self.handles.iter().copied()
+    }
+}
+
+impl<'a, 's, T, P> IntoIterator for &'a Tiles<'s, T, P> {
+    type Item = Handle<'s, Matrix<T>, P>;
+    type IntoIter = Copied<slice::Iter<'a, Self::Item>>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.iter()
     }
 }
 

@@ -66,6 +66,8 @@ pub(crate) struct Details {
     pub(crate) scratch: Option<AnyStash>,
     /// For a declared root: the join behind the task that makes it for a timed wait.
     pub(crate) maker: Ticket,
+    /// The user asked for this part by its ranges, and so knows no number for it.
+    pub(crate) is_picked: bool,
     origin: Origin,
     splits: Vec<Grid>,
 }
@@ -201,7 +203,15 @@ impl Tree {
         }
         let (record, details) = (
             Some(record),
-            Details { name: None, group: None, scratch: None, maker: Ticket::NONE, origin, splits: Vec::new() },
+            Details {
+                name: None,
+                group: None,
+                scratch: None,
+                maker: Ticket::NONE,
+                is_picked: false,
+                origin,
+                splits: Vec::new(),
+            },
         );
         if let Some(id) = self.vacant.pop() {
             let node = &mut self.nodes[id.0 as usize];
@@ -311,6 +321,13 @@ impl Tree {
                     return format!("the datum from {}", Line(location));
                 }
                 (None, Origin::Root(location)) => return format!("part {path} of the datum from {}", Line(location)),
+                (None, Origin::Part { parent, column, .. }) if details.is_picked => {
+                    let (part, whole) = (self.record(id).rectangle.clone(), self.record(parent).rectangle.clone());
+                    let [rows, columns] = [(part.rows, whole.rows.start), (part.columns, whole.columns.start)]
+                        .map(|(range, first)| range.start - first..range.end - first);
+                    let columns = column.map(|_| format!(",{columns:?}")).unwrap_or_default();
+                    (id, path) = (parent, format!("[{rows:?}{columns}]{path}"));
+                }
                 (None, Origin::Part { parent, row, column }) => {
                     let column = column.map(|column| format!(",{column}")).unwrap_or_default();
                     (id, path) = (parent, format!("[{row}{column}]{path}"));

@@ -14,7 +14,12 @@ use std::{
 use rustc_hash::FxHashMap;
 
 use super::shared::Shared;
-use crate::{platform::Mutex, schedule::domain::Domain, task::ready::Hold};
+use crate::{
+    platform::Mutex,
+    schedule::{domain::Domain, running},
+    task::ready::Hold,
+    trace::{Note, log::Point},
+};
 
 /// Something that happens once, outside the runtime: a read completes, a message arrives. Tasks of any flows can
 /// [wait for it](crate::TaskBuilder::after_event) without occupying a worker.
@@ -43,7 +48,7 @@ struct Signal {
 
 enum State {
     Pending(Vec<Weak<Shared>>),
-    Over { abandoned: bool },
+    Over { abandoned: bool, by: Option<Point> },
 }
 
 impl Event {
@@ -60,8 +65,9 @@ impl Event {
         domain.note_gated(flow);
         let mut state = self.0.state.lock();
         match &mut *state {
-            &mut State::Over { abandoned } => {
+            &mut State::Over { abandoned, by } => {
                 drop(state);
+                flow.note_release(&hold, by);
                 flow.release([hold], abandoned);
             }
             State::Pending(flows) => {
@@ -83,11 +89,12 @@ impl Event {
         let mut state = self.0.state.lock();
         let State::Pending(flows) = &mut *state else { return };
         let flows = mem::take(flows);
-        *state = State::Over { abandoned };
+        let by = running::mark(|_| true);
+        *state = State::Over { abandoned, by };
         drop(state);
         for flow in flows.iter().filter_map(Weak::upgrade) {
             let holds = flow.gates.0.lock().remove(&self.0.id);
-            flow.release(holds.into_iter().flatten(), abandoned);
+            flow.release(holds.into_iter().flatten().inspect(|hold| flow.note_release(hold, by)), abandoned);
         }
     }
 }
@@ -126,6 +133,13 @@ impl Gates {
 }
 
 impl Shared {
+    fn note_release(&self, hold: &Hold, by: Option<Point>) {
+        self.scheduler
+            .trace
+            .iter()
+            .for_each(|trace| trace.note(Note::Released { task: (self.id, hold.sequence()), by }));
+    }
+
     fn release(&self, holds: impl IntoIterator<Item = Hold>, abandoned: bool) {
         holds.into_iter().filter_map(|hold| hold.release(abandoned)).for_each(|task| self.scheduler.post(task));
     }

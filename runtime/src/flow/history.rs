@@ -296,7 +296,7 @@ impl Graph {
         let history = &mut self.data[id];
         history.precede(Rights::Write, &mut self.tasks);
         // SAFETY: it follows the group as a writer, and borrows no more than the members do.
-        let task = unsafe { self.tasks.spawn(plan, job) };
+        let task = unsafe { self.tasks.spawn(plan, job, Some(id)) };
         history.record(Rights::Write, task, &self.tasks);
         history.rights = Rights::Write;
     }

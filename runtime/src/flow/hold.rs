@@ -173,7 +173,7 @@ impl Graph {
         } else if self.tasks.is_finished(self.data.details(root).maker) {
             let label = Label { name: Some("initialiser".into()), location: Location::caller() };
             // SAFETY: it touches no elements, and as a reader of the root it comes before the datum's release.
-            let task = unsafe { self.tasks.spawn(Plan::chore(label), Make(record)) };
+            let task = unsafe { self.tasks.spawn(Plan::chore(label), Make(record), None) };
             self.data[root].add_bystander(task);
             self.tasks.follow(task);
             self.data.details(root).maker = self.tasks.join_awaited();

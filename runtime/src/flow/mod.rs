@@ -11,6 +11,7 @@ mod extras;
 pub(crate) mod history;
 mod hold;
 mod kinds;
+mod parts;
 pub(crate) mod progress;
 mod ranks;
 mod register;
@@ -45,7 +46,7 @@ use crate::{
     context::current,
     distributed::link::Link,
     platform,
-    schedule::{registry::Tenancy, running, tally::Shard},
+    schedule::{registry::Tenancy, running, tally::Shard, watchdog::Watched},
     trace::journal::Journal,
 };
 
@@ -101,6 +102,7 @@ pub(crate) struct Submitter {
     /// Whether the thread was unwinding already when the flow was opened.
     born_in_panic: bool,
     _tenancy: Option<Tenancy>,
+    _watched: Option<Watched>,
     runtime: Runtime,
 }
 
@@ -126,6 +128,7 @@ impl<'s> Flow<'s, '_> {
             graph: RefCell::new(graph),
             helping: Cell::new(shared.scheduler.settings.helping),
             _tenancy: Tenancy::new(&shared.scheduler, &shared.home),
+            _watched: Watched::new(&shared),
             shared,
             atlas: atlas.map(|atlas| Box::new(RefCell::new(atlas))),
             plea: RefCell::new(None),

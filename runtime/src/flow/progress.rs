@@ -14,6 +14,7 @@ use std::{
 use crossbeam_utils::CachePadded;
 
 use super::{Flow, shared::Shared};
+use crate::Error;
 
 /// Counts of the user's tasks, each on a line of its own.
 #[derive(Default)]
@@ -31,6 +32,15 @@ impl Counts {
 
     pub(crate) fn finish(&self, tasks: u64) {
         self.finished.fetch_add(tasks, Release);
+    }
+
+    pub(crate) fn finished(&self) -> u64 {
+        self.finished.load(Acquire)
+    }
+
+    pub(crate) fn unfinished(&self) -> u64 {
+        let finished = self.finished();
+        self.submitted.load(Relaxed).saturating_sub(finished)
     }
 }
 
@@ -63,7 +73,12 @@ impl Monitor {
 
     /// How many of them have run, failed or been skipped.
     pub fn finished(&self) -> u64 {
-        self.0.counts.finished.load(Acquire)
+        self.0.counts.finished()
+    }
+
+    /// What the flow's next wait would report of the tasks that have failed so far. This neither waits nor clears it.
+    pub fn failure(&self) -> Option<Error> {
+        self.0.first_failure()
     }
 }
 

@@ -1,4 +1,4 @@
-//! Giving a flow its data, splitting them, and letting them go.
+//! Giving a flow its data, and letting them go.
 
 use std::{borrow::Cow, panic::Location, ptr::NonNull};
 
@@ -6,7 +6,7 @@ use tasklane_core::{AccessMode, WorkerId};
 
 use super::{Flow, history::Graph, shared::Shared};
 use crate::{
-    Datum, Error, ErrorKind, Handle, Kept, Matrix, MatrixBuf, ReadOnly, Split, Tiles,
+    Datum, Error, ErrorKind, Handle, Kept, Matrix, MatrixBuf, ReadOnly,
     data::{
         record::{Memory, Record, RecordBox, Tenure},
         tree::{NodeId, Remains},
@@ -105,46 +105,6 @@ impl<'s> Flow<'s, '_> {
         Ok(graph.data.record(graph.find(datum.key)?).shape())
     }
 
-    /// Splits a slice into chunks, without waiting or copying.
-    ///
-    /// The whole, the chunks, their own parts and those of other splits can all be used from then on, in any order. Two
-    /// tasks are ordered only if they share an element.
-    pub fn chunks<T, P>(&self, slice: Handle<'s, [T], P>, split: Split<'_>) -> Result<Vec<Handle<'s, [T], P>>, Error> {
-        let graph = &mut *self.submitter.graph.borrow_mut();
-        let whole = graph.find(slice.key)?;
-        let (parts, ..) = graph.data.split(whole, split, None)?;
-        self.submitter.atlas.iter().for_each(|atlas| atlas.borrow_mut().split(&graph.data, whole, &parts));
-        Ok(parts.into_iter().map(|part| Handle::new(graph.data.key(part))).collect())
-    }
-
-    /// Splits a matrix into tiles, which share its leading dimension. They behave as [`chunks`](Self::chunks) do.
-    ///
-    /// ```
-    /// use tasklane::{MatrixBuf, Split};
-    ///
-    /// # let runtime = tasklane::Runtime::new()?;
-    /// let mut a = MatrixBuf::from_fn(4, 4, |_, _| 0)?;
-    /// runtime.try_scope(|flow| {
-    ///     let tiles = flow.tiles(flow.data(&mut *a), Split::Every(2), Split::Every(2))?;
-    ///     flow.task(tiles[(1, 0)].update()).run(|tile| tile[(0, 1)] = 7);
-    ///     Ok(())
-    /// })?;
-    /// assert_eq!(a[(2, 1)], 7);
-    /// # Ok::<(), tasklane::Error>(())
-    /// ```
-    pub fn tiles<T, P>(
-        &self,
-        matrix: Handle<'s, Matrix<T>, P>,
-        rows: Split<'_>,
-        columns: Split<'_>,
-    ) -> Result<Tiles<'s, T, P>, Error> {
-        let graph = &mut *self.submitter.graph.borrow_mut();
-        let whole = graph.find(matrix.key)?;
-        let (parts, rows, columns) = graph.data.split(whole, rows, Some(columns))?;
-        self.submitter.atlas.iter().for_each(|atlas| atlas.borrow_mut().split(&graph.data, whole, &parts));
-        Ok(Tiles { handles: parts.into_iter().map(|part| Handle::new(graph.data.key(part))).collect(), rows, columns })
-    }
-
     /// Says that no later task needs a datum, without waiting. Its handles and its parts' are stale from now on. After
     /// its last task, an owned or declared datum is dropped, a borrowed one leaves the devices, and a kept one is free
     /// for other flows.
@@ -213,9 +173,10 @@ impl Graph {
             self.vacated.resize(self.vacated.len().max(node + 1), 0);
             self.vacated[node] = self.tasks.sequence();
         }
+        self.tasks.journal.iter_mut().for_each(|journal| journal.introduce(&self.data, &[(root, AccessMode::Update)]));
         let job = Release(Some(self.data.uproot(&family)));
         // SAFETY: it follows every task that names the datum or a part, and borrows no more than the datum does.
-        unsafe { self.tasks.spawn(Plan::chore(Label { name: Some("release".into()), location }), job) }
+        unsafe { self.tasks.spawn(Plan::chore(Label { name: Some("release".into()), location }), job, Some(root)) }
     }
 }
 

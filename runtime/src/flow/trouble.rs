@@ -146,6 +146,12 @@ impl Shared {
         }
     }
 
+    pub(super) fn first_failure(&self) -> Option<Error> {
+        let trouble = self.trouble.lock();
+        let error = trouble.first.as_ref()?.error.clone();
+        Some(error.with_counts(trouble.failures - 1, trouble.skipped))
+    }
+
     /// Reports and clears everything. No task may be unfinished.
     pub(super) fn report(&self) -> Result<(), Error> {
         let (first, failures, skipped) = self.take_failures(true);

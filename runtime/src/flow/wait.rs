@@ -14,7 +14,7 @@ use crate::{
         obstacle::{Obstacle, POLL},
         running,
         waiter::{Goal, Waiter},
-        watchdog::Watchdog,
+        watchdog::Vigil,
     },
     task::{
         links::flag,
@@ -170,7 +170,7 @@ impl Submitter {
         }
         let (deadline, for_room) = (limit.and_then(after), matches!(wait.awaited, Awaited::Room));
         let mut hope = for_room.then(|| after(HOPE)).flatten();
-        let mut vigil = scheduler.watchdog.as_ref().map(Watchdog::vigil);
+        let vigil = Vigil::new(flow);
         let mut waiter = Waiter::new(flow, self.helping.get() && limit.is_none() && vigil.is_none(), for_room);
         let start = flow.link.as_ref().map(|_| now());
         let outcome = loop {
@@ -221,8 +221,7 @@ impl Submitter {
             let poll = poll.then(|| flow.bell.doze(after(POLL))).flatten();
             simulation::explain(|| wait.stall());
             let watch = start.and_then(|start| self.keep_watch(start, limit.is_none(), || !wait.is_reached(0, true)));
-            let guard =
-                vigil.as_mut().and_then(|vigil| vigil.look(returned as u64, &flow.title(), || Some(wait.stall())));
+            let guard = vigil.as_ref().and_then(|vigil| vigil.look(|| wait.stall()));
             if flow.returns.wake_at(wanted) {
                 waiter.sleep(mood, hope.or(deadline).into_iter().chain(poll).chain(watch).chain(guard).min());
             }
@@ -230,6 +229,7 @@ impl Submitter {
         if !for_room {
             running::set_held_back(scheduler, false);
         }
+        vigil.into_iter().filter(|_| outcome.is_ok() && flow.counts.unfinished() == 0).for_each(Vigil::relieve);
         outcome
     }
 

@@ -8,7 +8,7 @@ use super::{Scheduler, domain::Domain, queues::Deque};
 use crate::{
     platform::{Instant, now},
     task::retired::Retired,
-    trace::journal::Log,
+    trace::log::Log,
 };
 
 /// How far ahead of another a context gets before the worker turns away. It keeps tiny tasks in runs.

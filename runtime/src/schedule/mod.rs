@@ -64,7 +64,7 @@ use crate::{
     platform::{Locals, Mutex},
     runtime::WeakRuntime,
     settings::Settings,
-    trace::{Recorder, journal::Log},
+    trace::{Recorder, log::Log},
 };
 
 /// The right to run tasks as one worker.

@@ -12,13 +12,23 @@ use crate::{
         execute::Done,
         ready::{Ready, Running},
     },
+    trace::log::{Log, Point},
 };
 
 struct Frame {
     task: Running,
     /// Empty while the task is inside the runtime, is a device's, or is only being discarded.
     seat: Cell<Option<Seat>>,
+    /// Which of the task's spans this is, in a traced run.
+    span: Cell<u32>,
     outer: *const Frame,
+}
+
+impl Frame {
+    fn begin_span(&self, log: &mut Log) {
+        self.span.update(|span| span.saturating_add(1));
+        log.begin(&self.task, self.span.get());
+    }
 }
 
 thread_local! {
@@ -47,7 +57,8 @@ fn with_innermost<R>(look: impl FnOnce(&Frame, &Shared) -> Option<R>) -> Option<
 pub(super) fn execute(task: Ready, seat: Option<Seat>) -> (Done, Option<Seat>) {
     let worker = seat.as_ref().map(|seat| seat.worker);
     // SAFETY: the frame is gone before the task is finished.
-    let frame = Frame { task: unsafe { task.running() }, seat: Cell::new(seat), outer: INNERMOST.get() };
+    let running = unsafe { task.running() };
+    let frame = Frame { task: running, seat: Cell::new(seat), span: Cell::new(0), outer: INNERMOST.get() };
     INNERMOST.set(&frame);
     let done = task.execute(worker);
     INNERMOST.set(frame.outer);
@@ -75,7 +86,7 @@ pub(super) fn conclude(task: Ready, worker: WorkerId) -> Done {
 }
 
 fn framed<R>(task: Running, code: impl FnOnce() -> R) -> R {
-    let frame = Frame { task, seat: Cell::new(None), outer: INNERMOST.get() };
+    let frame = Frame { task, seat: Cell::new(None), span: Cell::new(0), outer: INNERMOST.get() };
     INNERMOST.set(&frame);
     let outcome = code();
     INNERMOST.set(frame.outer);
@@ -109,9 +120,18 @@ pub(crate) fn current_flow() -> Option<(Arc<Shared>, u64)> {
     with_innermost(|frame, flow| Some((flow.this.upgrade()?, frame.task.domain().id)))
 }
 
-/// The id of the calling task's flow, and its sequence number.
-pub(crate) fn current_task() -> Option<(u64, u64)> {
-    with_innermost(|frame, flow| Some((flow.id, frame.task.identity().sequence)))
+/// Where the calling task has got to. In a traced run it then goes on in a new span, if `cuts` says so.
+pub(crate) fn mark(cuts: impl FnOnce(&Log) -> bool) -> Option<Point> {
+    with_innermost(|frame, flow| {
+        let (point, mut seat) =
+            (Point { task: (flow.id, frame.task.identity().sequence), span: frame.span.get() }, frame.seat.take());
+        if let Some(log) = seat.as_mut().and_then(|seat| seat.log.as_mut()).filter(|log| cuts(log)) {
+            log.suspend();
+            frame.begin_span(log);
+        }
+        frame.seat.set(seat);
+        Some(point)
+    })
 }
 
 /// The calling task's context, if its scheduler is `wanted`, and that scheduler's answer.
@@ -168,7 +188,7 @@ pub(super) fn resume(scheduler: &Scheduler, mut seat: Option<Seat>, origin: Work
     }
     if let Some(mut seat) = seat {
         scheduler.sit(&seat);
-        with_innermost(|frame, _| seat.log.as_mut().map(|log| log.begin(&frame.task)));
+        with_innermost(|frame, _| seat.log.as_mut().map(|log| frame.begin_span(log)));
         put_seat(seat);
     }
 }

@@ -1,13 +1,12 @@
-//! Saying why nothing has finished for a while.
+//! Saying why a flow has finished nothing for a while, and again each time that the stall has doubled.
 //!
-//! A waiting submitter knows most, and speaks for its own flow. A thread of the watchdog's own covers the rest: tasks that nobody is
-//! waiting for within the runtime. Both speak again each time that the stall has doubled.
+//! A waiting submitter knows most, and speaks for its own flow. A thread of the watchdog's own speaks for the others.
 
 use std::{
     fmt::Write,
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicBool, Ordering::Relaxed},
     },
     time::Duration,
 };
@@ -17,33 +16,112 @@ use tasklane_core::WorkerId;
 
 use super::{Scheduler, bell::Bell};
 use crate::{
-    error::{Label, warn},
+    error::{Label, Tasks, warn},
+    flow::shared::Shared,
     platform::{Instant, Mutex, after, now},
     task::block::Identity,
 };
 
+/// The tasks that one worker has begun, by address.
+type Begun = FxHashMap<usize, (Label, Instant)>;
+
 pub(crate) struct Watchdog {
     patience: Duration,
-    /// By the worker that began them, and then by address.
-    running: Box<[Mutex<FxHashMap<usize, (Label, Instant)>>]>,
-    /// How many submitters are keeping watch themselves.
-    sentries: AtomicUsize,
+    running: Box<[Mutex<Begun>]>,
+    /// By id.
+    flows: Mutex<FxHashMap<u64, Watch>>,
     is_closed: AtomicBool,
     bell: Bell<()>,
 }
 
-/// One watcher's view of a count that ought to keep changing.
-pub(crate) struct Vigil<'a> {
-    watchdog: &'a Watchdog,
-    count: Option<u64>,
+struct Watch {
+    flow: Arc<Shared>,
+    /// How many waits of its submitter are under way.
+    vigils: usize,
+    stall: Option<Stall>,
+}
+
+/// Since when a flow has had this many finished tasks, and how long that may go on unremarked.
+struct Stall {
+    finished: u64,
     since: Instant,
     allowed: Duration,
 }
 
+impl Watch {
+    /// How long the flow has been stalled, if it is time to say so.
+    fn look(&mut self, patience: Duration) -> Option<Duration> {
+        let finished = self.flow.counts.finished();
+        self.stall.take_if(|stall| stall.finished != finished);
+        let stall = self.stall.get_or_insert(Stall { finished, since: now(), allowed: patience });
+        let time = Some(now() - stall.since).filter(|&time| time >= stall.allowed)?;
+        stall.allowed = time.saturating_mul(2);
+        Some(time)
+    }
+}
+
+/// Keeps a flow watched.
+pub(crate) struct Watched(Arc<Shared>);
+
+impl Watched {
+    pub(crate) fn new(flow: &Arc<Shared>) -> Option<Self> {
+        let flows = &flow.scheduler.watchdog.as_ref()?.flows;
+        flows.lock().insert(flow.id, Watch { flow: flow.clone(), vigils: 0, stall: None });
+        Some(Self(flow.clone()))
+    }
+}
+
+impl Drop for Watched {
+    fn drop(&mut self) {
+        self.0.scheduler.watchdog.iter().for_each(|watchdog| _ = watchdog.flows.lock().remove(&self.0.id));
+    }
+}
+
+/// A submitter's watch over its flow during one wait. A stall outlasts it, since a wait with a time limit may be one of many.
+pub(crate) struct Vigil<'a> {
+    watchdog: &'a Watchdog,
+    flow: &'a Shared,
+}
+
+impl<'a> Vigil<'a> {
+    pub(crate) fn new(flow: &'a Shared) -> Option<Self> {
+        let vigil = Self { watchdog: flow.scheduler.watchdog.as_ref()?, flow };
+        vigil.with(|watch| watch.vigils += 1);
+        Some(vigil)
+    }
+
+    fn with<R>(&self, act: impl FnOnce(&mut Watch) -> R) -> Option<R> {
+        self.watchdog.flows.lock().get_mut(&self.flow.id).map(act)
+    }
+
+    /// Prints the `rest` of a sentence if it is time to, and returns when to look again.
+    pub(crate) fn look(&self, rest: impl FnOnce() -> String) -> Option<Instant> {
+        if let Some(time) = self.with(|watch| watch.look(self.watchdog.patience)).flatten() {
+            speak(&self.flow.title(), time, &rest());
+        }
+        after(self.watchdog.patience / 4)
+    }
+
+    /// The wait has got what it wanted.
+    pub(crate) fn relieve(self) {
+        self.with(|watch| watch.stall = None);
+    }
+}
+
+impl Drop for Vigil<'_> {
+    fn drop(&mut self) {
+        self.with(|watch| watch.vigils -= 1);
+    }
+}
+
+fn speak(title: &str, time: Duration, rest: &str) {
+    warn(format_args!("{title} has finished no task for {time:.1?}, {rest}"));
+}
+
 impl Watchdog {
     pub(super) fn new(patience: Duration, seats: usize) -> Self {
-        let (running, (sentries, is_closed)) = ((0..seats).map(|_| Mutex::default()).collect(), Default::default());
-        Self { patience, running, sentries, is_closed, bell: Bell::new() }
+        let (running, (flows, is_closed)) = ((0..seats).map(|_| Mutex::default()).collect(), Default::default());
+        Self { patience, running, flows, is_closed, bell: Bell::new() }
     }
 
     /// Lists a task as running meanwhile. `run` doesn't unwind.
@@ -53,34 +131,21 @@ impl Watchdog {
         (run(), running.lock().remove(&key)).0
     }
 
-    pub(crate) fn vigil(&self) -> Vigil<'_> {
-        self.sentries.fetch_add(1, Relaxed);
-        Vigil { watchdog: self, count: None, since: now(), allowed: self.patience }
-    }
-
     pub(super) fn close(&self) {
         self.is_closed.store(true, Relaxed);
         self.bell.ring();
     }
-}
 
-impl Vigil<'_> {
-    /// Prints the `rest` of a sentence if it is time to, and returns when to look again.
-    pub(crate) fn look(&mut self, count: u64, subject: &str, rest: impl FnOnce() -> Option<String>) -> Option<Instant> {
-        if self.count.replace(count) != Some(count) {
-            (self.since, self.allowed) = (now(), self.watchdog.patience);
-        } else if now() - self.since >= self.allowed {
-            let stalled = now() - self.since;
-            rest().inspect(|rest| warn(format_args!("{subject} has finished no task for {stalled:.1?}, {rest}")));
-            self.allowed = stalled.saturating_mul(2);
-        }
-        after(self.watchdog.patience / 4)
-    }
-}
-
-impl Drop for Vigil<'_> {
-    fn drop(&mut self) {
-        self.watchdog.sentries.fetch_sub(1, Relaxed);
+    /// Of the flows that are due a word and whose submitters are elsewhere, the one that has been stalled longest: that time, its
+    /// title and how many tasks it has left.
+    fn patrol(&self) -> Option<(Duration, String, u64)> {
+        let mut flows = self.flows.lock();
+        let stalls = flows.values_mut().filter(|watch| watch.vigils == 0).filter_map(|watch| {
+            let unfinished = watch.flow.counts.unfinished();
+            watch.stall.take_if(|_| unfinished == 0);
+            (unfinished > 0).then(|| Some((watch.look(self.patience)?, watch.flow.title(), unfinished)))?
+        });
+        stalls.max()
     }
 }
 
@@ -88,23 +153,16 @@ impl Scheduler {
     /// The watchdog's thread.
     pub(super) fn keep_guard(self: Arc<Self>) {
         let Some(watchdog) = &self.watchdog else { return };
-        let mut vigil = watchdog.vigil();
         while !watchdog.is_closed.load(Relaxed) {
-            let mut listed = self.registry.listed().to_vec();
-            let finished = listed.iter().map(|domain| domain.tally.totals().1).sum();
-            listed.retain(|domain| domain.tally.unfinished() > 0);
-            if listed.is_empty() || watchdog.sentries.load(Relaxed) > 1 {
-                vigil.count = None;
+            if let Some((time, title, unfinished)) = watchdog.patrol() {
+                let mut rest = format!("with {} unfinished and its submitter elsewhere", Tasks(unfinished));
+                let listed = self.registry.listed().to_vec();
+                for domain in listed.iter().filter(|domain| domain.tally.unfinished() > 0) {
+                    _ = write!(rest, "\n  {}", self.backlog_of(domain));
+                }
+                speak(&title, time, &(rest + &self.running_tasks()));
             }
-            let deadline = vigil.look(finished, "the runtime", || {
-                Some(format!(
-                    "with {}{}",
-                    Vec::from_iter(listed.iter().map(|domain| self.backlog_of(domain))).join("; "),
-                    self.running_tasks()
-                ))
-            });
-            drop(listed);
-            watchdog.bell.sleep(deadline);
+            watchdog.bell.sleep(after(watchdog.patience / 4));
         }
     }
 

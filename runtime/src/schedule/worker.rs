@@ -190,7 +190,7 @@ impl Scheduler {
         let Some(task) = task.take_turn() else { return (seat, None) };
         seat.retired.turn_to(&task);
         task.note_start(seat.worker);
-        seat.log.iter_mut().for_each(|log| log.begin(&task));
+        seat.log.iter_mut().for_each(|log| log.begin(&task, 0));
         let (done, seat) = running::execute(task, Some(seat));
         let mut seat = seat.expect("a wait inside a task ends with a seat");
         seat.log.iter_mut().for_each(|log| log.end(done.failed));

@@ -13,6 +13,8 @@ use super::{
     },
     ready::{Hold, Ready},
 };
+use tasklane_core::AccessMode;
+
 use crate::{WorkerId, data::tree::NodeId, flow::shared::Shared, schedule::domain::Domain, trace::journal::Journal};
 
 /// Few, so that a short flow is cheap to open. Each later chunk doubles the total.
@@ -236,16 +238,17 @@ impl Slab {
         (0..holds).map(move |_| Hold(task))
     }
 
-    /// Drafts a task and launches it at once.
+    /// Drafts a task and launches it at once. A trace has it as the next writer of a node, if it is given one that the journal knows.
     ///
     /// # Safety
     ///
     /// As for [`draft`](Self::draft).
-    pub(crate) unsafe fn spawn(&mut self, plan: Plan, job: impl Job) -> Ticket {
+    pub(crate) unsafe fn spawn(&mut self, plan: Plan, job: impl Job, written: Option<NodeId>) -> Ticket {
         // SAFETY: the caller's promise.
         let draft = unsafe { self.draft(plan, job) };
         let (ticket, Identity { label, sequence, .. }) = (draft.ticket, draft.identity());
-        self.journal.iter_mut().for_each(|journal| journal.task(label, *sequence, true, &[]));
+        let usage = written.map(|node| (node, AccessMode::Update));
+        self.journal.iter_mut().for_each(|journal| journal.task(label, *sequence, true, usage.as_slice()));
         drop(self.launch(draft, 0));
         ticket
     }

@@ -83,7 +83,8 @@ pub(super) fn write(
 ) -> io::Result<()> {
     let (events, kinds) = (&mut Events { out, part, shift }, Vec::from_iter(run.kinds.iter().map(|kind| quoted(kind))));
     let (name, order) = run.rank.map_or((format!("runtime {part}"), 0), |rank| (rank.to_string(), rank.0));
-    events.event('M', 0, 0, format_args!(r#""name":"process_name","args":{{"name":"{name}"}}"#))?;
+    let until = events.at(run.end);
+    events.event('M', 0, 0, format_args!(r#""name":"process_name","args":{{"name":"{name}","until":{until}}}"#))?;
     events.event('M', 0, 0, format_args!(r#""name":"process_sort_index","args":{{"sort_index":{order}}}"#))?;
     events.lane(WAITS, "submitters", "waits")?;
     for (index, name) in workers.iter().enumerate() {
@@ -156,7 +157,7 @@ pub(super) fn write(
                     format_args!(r#""cat":"resize","name":{name},"args":{{"workers":{workers}}}"#),
                 )?;
             }
-            Note::Opened { .. } | Note::Flew { .. } => {}
+            Note::Opened { .. } | Note::Flew { .. } | Note::Released { .. } => {}
         }
     }
 

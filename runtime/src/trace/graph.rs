@@ -1,7 +1,7 @@
 //! The graph of a run, from its tapes.
 //!
 //! A *step* is a span of a task, or a point that only orders others: a wait of a submitter, or a join. What is submitted after a
-//! wait follows it. A task that waits is several steps, and the flows that it opens lie between them.
+//! wait follows it. A task that opens a flow or completes an event is several steps, with the flow's or the event's tasks between them.
 
 use std::{collections::BTreeMap, ops::Range};
 
@@ -11,7 +11,8 @@ use tasklane_comm::Rank;
 use super::{
     Author, Contents, Note,
     history::Histories,
-    journal::{self, Entry, Message, Span},
+    journal::{self, Entry, Message},
+    log::{self, Point, Span, TaskKey},
 };
 use crate::WorkerId;
 
@@ -54,6 +55,7 @@ pub(super) struct Transfer {
 pub(super) struct Run {
     pub(super) rank: Option<Rank>,
     pub(super) offset: i64,
+    pub(super) end: u64,
     pub(super) kinds: Vec<String>,
     pub(super) steps: Vec<Step>,
     pub(super) transfers: Vec<Transfer>,
@@ -62,7 +64,7 @@ pub(super) struct Run {
     pub(super) dropped: u64,
     /// By task, and then by time.
     spans: Vec<Span>,
-    tasks: FxHashMap<(u64, u64), Range<StepId>>,
+    tasks: FxHashMap<TaskKey, Range<StepId>>,
     /// Each flow's last wait.
     ends: FxHashMap<u64, StepId>,
 }
@@ -70,7 +72,7 @@ pub(super) struct Run {
 /// A flow whose journal is being read.
 struct Reading {
     flow: u64,
-    parent: Option<(Range<StepId>, StepId)>,
+    parent: Option<Point>,
     tag: Option<(u64, Rank)>,
     histories: Histories,
     gate: StepId,
@@ -79,27 +81,40 @@ struct Reading {
     time: u64,
     after: Vec<StepId>,
     latest: [Option<StepId>; 2],
+    /// The first and last steps of the tasks that commute, by datum.
+    turns: Vec<(usize, [StepId; 2])>,
 }
 
 impl Run {
     /// `scale` is the nanoseconds in a tick.
-    pub(super) fn new(Contents { rank, offset, kinds, mut reels, notes, .. }: Contents, scale: f64, cut: u64) -> Self {
+    pub(super) fn new(
+        Contents { rank, offset, kinds, mut reels, notes, .. }: Contents,
+        scale: f64,
+        cut: u64,
+        end: u64,
+    ) -> Self {
         let nanos = |ticks: u64| (ticks as f64 * scale) as u64;
-        let mut run =
-            Self { rank, offset: offset.unwrap_or(0), kinds: vec![String::new(); kinds.len()], ..Self::default() };
+        let mut run = Self {
+            rank,
+            offset: offset.unwrap_or(0),
+            end: nanos(end),
+            kinds: vec![String::new(); kinds.len()],
+            ..Self::default()
+        };
         kinds.into_iter().for_each(|(name, kind)| run.kinds[kind as usize] = name);
 
-        let (mut flows, mut landed) = (BTreeMap::new(), FxHashMap::default());
+        let (mut flows, mut landed, mut releases) = (BTreeMap::new(), FxHashMap::default(), Vec::new());
         for (time, note) in notes {
             match note {
                 Note::Opened { flow, parent, previous, tag } => {
-                    _ = flows.insert(flow, (nanos(time), parent, previous, tag))
+                    flows.insert(flow, (nanos(time), parent, previous, tag));
                 }
+                Note::Released { task, by } => releases.push((task, by, nanos(time))),
                 Note::Flew { worker, task, launched, seconds, failed } => {
                     let start = nanos(launched).max(landed.get(&worker).copied().unwrap_or(0));
                     let end = start.saturating_add((seconds * 1e9) as u64).min(nanos(time)).max(start);
                     landed.insert(worker, end);
-                    run.spans.push(Span { task, worker, start, end, failed });
+                    run.spans.push(Span { point: Point { task, span: 0 }, worker, start, end, failed });
                 }
                 note => run.notes.push((nanos(time), note)),
             }
@@ -112,12 +127,12 @@ impl Run {
                 Author::Flow(flow) => _ = journals.insert(flow, words),
                 Author::Worker(worker) => {
                     let convert = |span: Span| Span { start: nanos(span.start), end: nanos(span.end), ..span };
-                    run.spans.extend(journal::spans(worker, words).map(convert));
+                    run.spans.extend(log::spans(worker, words).map(convert));
                 }
             }
         }
-        run.spans.sort_unstable_by_key(|span| (span.task, span.start));
-        let logged = run.spans.chunk_by(|one, other| one.task == other.task).count();
+        run.spans.sort_unstable_by_key(|span| span.point);
+        let logged = run.spans.iter().filter(|span| span.point.span == 0).count();
         run.spans.retain(|span| span.end <= nanos(cut));
 
         for (flow, (time, parent, previous, tag)) in flows {
@@ -125,6 +140,14 @@ impl Run {
             journal::entries(journals.remove(&flow).into_iter().flatten())
                 .for_each(|entry| run.read(&mut reading, entry, nanos));
             run.ends.insert(flow, reading.gate);
+            run.order_turns(reading.turns);
+        }
+        for (task, by, time) in releases {
+            if let (Some(step), by) = (run.step(Point { task, span: 0 }), by.and_then(|by| run.step(by))) {
+                let step = &mut run.steps[step as usize];
+                step.submitted = step.submitted.max(time.min(step.start));
+                step.after.extend(by);
+            }
         }
         run.dropped = (logged - run.tasks.len()) as u64;
         (run.spans, run.tasks) = Default::default();
@@ -151,26 +174,36 @@ impl Run {
         self.steps.len() as StepId - 1
     }
 
-    /// The step of a task that it was in at this time.
-    fn step_at(&self, task: Range<StepId>, time: u64) -> StepId {
-        let steps = &self.steps[task.start as usize..task.end as usize];
-        task.start + steps.partition_point(|step| step.start <= time).saturating_sub(1) as StepId
+    fn step(&self, Point { task, span }: Point) -> Option<StepId> {
+        self.tasks.get(&task)?.clone().nth(span as usize)
+    }
+
+    /// Has the tasks that commute on a datum follow each other as they ran. Those that took no time have no order to tell.
+    fn order_turns(&mut self, mut turns: Vec<(usize, [StepId; 2])>) {
+        let time =
+            |run: &Self, [first, last]: [StepId; 2]| run.steps[first as usize].start..run.steps[last as usize].end;
+        turns.retain(|&(_, steps)| !time(self, steps).is_empty());
+        turns.sort_unstable_by_key(|&(datum, steps)| (datum, time(self, steps).start));
+        for &[(datum, earlier), (same, later)] in turns.array_windows() {
+            if datum == same && time(self, earlier).end <= time(self, later).start {
+                let after = &mut self.steps[later[0] as usize].after;
+                after.extend(Some(earlier[1]).filter(|step| !after.contains(step)));
+            }
+        }
     }
 
     fn open(
         &mut self,
         flow: u64,
         time: u64,
-        parent: Option<(u64, u64)>,
+        parent: Option<Point>,
         previous: Option<u64>,
         tag: Option<(u64, Rank)>,
     ) -> Reading {
-        let parent =
-            parent.and_then(|task| self.tasks.get(&task)).map(|task| (task.clone(), self.step_at(task.clone(), time)));
-        let before = parent.as_ref().map(|&(_, step)| step).or_else(|| self.ends.get(&previous?).copied());
-        let (gate, (histories, open, after, latest)) =
+        let before = parent.and_then(|parent| self.step(parent)).or_else(|| self.ends.get(&previous?).copied());
+        let (gate, (histories, open, after, latest, turns)) =
             (self.push(Class::Wait, time, before.into_iter().collect()), Default::default());
-        Reading { flow, parent, tag, histories, gate, open, time, after, latest }
+        Reading { flow, parent, tag, histories, gate, open, time, after, latest, turns }
     }
 
     fn precede(&mut self, histories: &mut Histories, uses: &[(u32, journal::Use)], after: &mut Vec<StepId>) {
@@ -184,14 +217,14 @@ impl Run {
         match entry {
             Entry::Time(ticks) => flow.time = nanos(ticks),
             Entry::After(sequence) => {
-                flow.after.extend(self.tasks.get(&(flow.flow, sequence)).map(|steps| steps.end - 1))
+                flow.after.extend(self.tasks.get(&(flow.flow, sequence)).map(|steps| steps.end - 1));
             }
             Entry::Datum { node, root, brood, rectangle } => flow.histories.describe(node, root, brood, rectangle),
             Entry::Task { sequence, kind, is_chore, uses } => {
                 let step = self.task(flow, sequence, (if is_chore { Class::Chore } else { Class::Task }, kind), &uses);
                 flow.latest = [flow.latest[1], step];
             }
-            Entry::Waited(ticks, held) => self.wait(flow, nanos(ticks), held),
+            Entry::Waited { time, span, held } => self.wait(flow, nanos(time), span, held),
             Entry::Message(message @ Message { peer, is_sent, number, is_large, .. }) => {
                 let (Some(first), Some(last), Some((tag, me))) =
                     (flow.latest[usize::from(!is_large)], flow.latest[1], flow.tag)
@@ -218,30 +251,31 @@ impl Run {
         uses: &[(u32, journal::Use)],
     ) -> Option<StepId> {
         let (task, mut after) = ((flow.flow, sequence), std::mem::take(&mut flow.after));
-        let (from, first) = (self.spans.partition_point(|span| span.task < task), &mut None);
-        self.spans.get(from).filter(|span| span.task == task)?;
+        let from = self.spans.partition_point(|span| span.point.task < task);
+        let spans = (0..).zip(&self.spans[from..]).take_while(|&(span, logged)| logged.point == Point { task, span });
+        let spans = Some(from..from + spans.count()).filter(|spans| !spans.is_empty())?;
         self.precede(&mut flow.histories, uses, &mut after);
         if !after.iter().any(|&step| step > flow.gate && self.steps[step as usize].class != Class::Join) {
             after.push(flow.gate);
         }
-        for index in from.. {
-            let Some(&Span { worker, start, end, failed, .. }) = self.spans.get(index).filter(|span| span.task == task)
-            else {
-                break;
-            };
+        let first = self.steps.len() as StepId;
+        for index in spans {
+            let Span { worker, start, end, failed, .. } = self.spans[index];
             let id = self.push(class, start, after);
             let step = &mut self.steps[id as usize];
             (step.kind, step.worker, step.end, step.failed) = (kind, Some(worker), end, failed);
-            (step.submitted, step.is_resumed, after) = (flow.time.min(start), *first.get_or_insert(id) != id, vec![id]);
+            (step.submitted, step.is_resumed, after) = (flow.time.min(start), id != first, vec![id]);
         }
         let last = self.steps.len() as StepId - 1;
-        self.tasks.insert(task, (*first)?..last + 1);
+        self.tasks.insert(task, first..last + 1);
+        let commuted = uses.iter().filter(|&&(_, usage)| usage == journal::Use::Commute);
+        flow.turns.extend(commuted.filter_map(|&(node, _)| Some((flow.histories.datum(node)?, [first, last]))));
         flow.histories.record(uses, last);
         flow.open.push(last);
         Some(last)
     }
 
-    fn wait(&mut self, flow: &mut Reading, time: u64, held: Option<(u32, journal::Use)>) {
+    fn wait(&mut self, flow: &mut Reading, time: u64, span: u32, held: Option<(u32, journal::Use)>) {
         let mut after = Vec::new();
         match held {
             Some(usage) => self.precede(&mut flow.histories, &[usage], &mut after),
@@ -252,15 +286,13 @@ impl Run {
         }
         after.push(flow.gate);
         flow.gate = self.push(Class::Wait, time, after);
-        if let Some((task, opener)) = flow.parent.clone()
-            && let resumed = self.step_at(task, time)
-            && resumed > opener
+        if let Some(opener) = flow.parent.filter(|opener| span > opener.span)
+            && let Some(resumed) = self.step(Point { span, ..opener })
         {
             let start = self.steps[resumed as usize].start;
             self.steps[resumed as usize].after.push(flow.gate);
             let gate = &mut self.steps[flow.gate as usize];
             (gate.start, gate.end, gate.submitted) = (start, start, start);
-            flow.parent.iter_mut().for_each(|(_, opener)| *opener = resumed);
         }
     }
 }

@@ -1,5 +1,7 @@
 //! Which earlier steps an access must follow. Unlike a flow's own histories, these never forget a task for having finished.
 
+use std::{cmp::Reverse, collections::BTreeMap, ops::Range};
+
 use rustc_hash::FxHashMap;
 
 use super::{graph::StepId, journal::Use};
@@ -13,17 +15,25 @@ pub(super) struct Histories {
     /// The datum that each node of the flow is at present.
     nodes: FxHashMap<u32, usize>,
     data: Vec<Datum>,
-    /// By root. The parts of one brood never overlap.
-    broods: FxHashMap<u64, Vec<Brood>>,
+    /// By root, and then by number.
+    broods: FxHashMap<u64, FxHashMap<u32, Brood>>,
     /// Counts the tasks.
     now: u64,
 }
 
+/// The parts of one split, which form a grid.
+#[derive(Default)]
 struct Brood {
-    number: u32,
-    members: Vec<usize>,
+    /// By first column, and then by first row. Empty ones are left out.
+    members: BTreeMap<usize, BTreeMap<usize, usize>>,
     /// When a member was last read, and written.
     touched: [u64; 2],
+}
+
+/// Of parts that don't overlap, by their starts: those that may reach into a range.
+fn around<T>(parts: &BTreeMap<usize, T>, range: Range<usize>) -> impl Iterator<Item = &T> {
+    let first = parts.range(..=range.start).next_back().map_or(range.start, |(&start, _)| start);
+    parts.range(first..range.end).map(|(_, part)| part)
 }
 
 struct Datum {
@@ -54,32 +64,50 @@ fn shortened<'a>(list: &'a mut Vec<StepId>, join: Join<'_>) -> &'a [StepId] {
 
 impl Histories {
     pub(super) fn describe(&mut self, node: u32, root: u64, brood: u32, rectangle: Rectangle) {
-        let (index, broods) = (self.data.len(), self.broods.entry(root).or_default());
-        match broods.iter_mut().find(|other| other.number == brood) {
-            Some(brood) => brood.members.push(index),
-            None => broods.push(Brood { number: brood, members: vec![index], touched: [0; 2] }),
+        let (index, Rectangle { rows, columns }) = (self.data.len(), &rectangle);
+        let members = &mut self.broods.entry(root).or_default().entry(brood).or_default().members;
+        if !rows.is_empty() && !columns.is_empty() {
+            members.entry(columns.start).or_default().insert(rows.start, index);
         }
         let (writers, inherited, readers, group, touched, looked) = Default::default();
         self.data.push(Datum { root, brood, rectangle, writers, inherited, readers, group, touched, looked });
         self.nodes.insert(node, index);
     }
 
+    pub(super) fn datum(&self, node: u32) -> Option<usize> {
+        self.nodes.get(&node).copied()
+    }
+
+    /// The data that overlap this one and have been read, for way 0, or written since it last looked.
+    fn news(&self, own: &Datum, way: usize) -> impl Iterator<Item = (usize, usize)> {
+        let (Rectangle { rows, columns }, looked) = (&own.rectangle, own.looked[way]);
+        self.broods[&own.root]
+            .iter()
+            .filter(move |&(&number, brood)| number != own.brood && brood.touched[way] > looked)
+            .flat_map(|(_, brood)| around(&brood.members, columns.clone()))
+            .flat_map(|column| around(column, rows.clone()))
+            .map(move |&other| (other, way))
+            .filter(move |&(other, _)| {
+                self.data[other].touched[way] > looked && self.data[other].rectangle.overlaps(&own.rectangle)
+            })
+    }
+
     /// Adds what an access follows to `after`.
     pub(super) fn precede(&mut self, (node, usage): (u32, Use), after: &mut Vec<StepId>, join: Join<'_>) {
-        let Some(&index) = self.nodes.get(&node) else { return };
-        let (own, mut news) = (&self.data[index], Vec::new());
-        let (broods, number, rectangle, looked) =
-            (&self.broods[&own.root], own.brood, own.rectangle.clone(), own.looked);
-        for way in usize::from(usage == Use::Read)..2 {
-            for brood in broods.iter().filter(|brood| brood.number != number && brood.touched[way] > looked[way]) {
-                for &other in &brood.members {
-                    let other = &mut self.data[other];
-                    if other.touched[way] > looked[way] && other.rectangle.overlaps(&rectangle) {
-                        news.extend(shortened(if way == 0 { &mut other.readers } else { &mut other.writers }, join));
-                    }
-                }
+        let Some(index) = self.datum(node) else { return };
+        let ways = usize::from(usage == Use::Read)..2;
+        let mut others = Vec::from_iter(ways.clone().flat_map(|way| self.news(&self.data[index], way)));
+        self.data[index].looked[ways].fill(self.now);
+
+        // A writer stands for all earlier accesses that overlap it, which keeps the edges few when splits are many.
+        others.sort_unstable_by_key(|&(other, way)| Reverse((self.data[other].touched[way], other)));
+        let (mut news, mut latest) = (Vec::new(), Vec::<(u64, Rectangle)>::new());
+        for (other, way) in others {
+            let Datum { rectangle, writers, readers, touched, .. } = &mut self.data[other];
+            if !latest.iter().any(|(time, written)| *time > touched[way] && written.overlaps(rectangle)) {
+                news.extend(shortened(if way == 0 { readers } else { writers }, join));
+                latest.extend((way == 1 && latest.len() < FEW).then(|| (touched[way], rectangle.clone())));
             }
-            self.data[index].looked[way] = self.now;
         }
 
         let own = &mut self.data[index];
@@ -117,13 +145,11 @@ impl Histories {
                 Use::Write => (own.writers, own.inherited, own.readers) = (vec![task], Vec::new(), Vec::new()),
                 Use::Commute | Use::Reduce => own.writers.push(task),
             }
-            let (way, broods) = (usize::from(usage != Use::Read), self.broods.get_mut(&own.root));
+            let way = usize::from(usage != Use::Read);
             own.touched[way] = self.now;
-            broods
-                .into_iter()
-                .flatten()
-                .filter(|brood| brood.number == own.brood)
-                .for_each(|brood| brood.touched[way] = self.now);
+            if let Some(brood) = self.broods.get_mut(&own.root).and_then(|broods| broods.get_mut(&own.brood)) {
+                brood.touched[way] = self.now;
+            }
         }
     }
 }

@@ -1,4 +1,4 @@
-//! What submitters and workers put on their tapes, and reading that back.
+//! What submitters put on their tapes, and reading that back.
 
 use std::{
     borrow::Cow,
@@ -9,9 +9,9 @@ use std::{
 
 use rustc_hash::FxHashMap;
 use tasklane_comm::Rank;
-use tasklane_core::{AccessMode, WorkerId};
+use tasklane_core::AccessMode;
 
-use super::{Author, Note, Recorder, tape::Tape};
+use super::{Author, Note, Recorder, log::TaskKey, tape::Tape};
 use crate::{
     data::{
         record::Rectangle,
@@ -19,7 +19,6 @@ use crate::{
     },
     error::Label,
     schedule::running,
-    task::ready::Ready,
 };
 
 /// In the low bits of a record's first word.
@@ -38,9 +37,6 @@ mod tag {
 /// A submitter that takes fewer ticks than this for each task reads the clock only once in `BRISK_RUN` of them.
 const BRISK: u64 = 4096;
 const BRISK_RUN: u32 = 16;
-/// In a log: the rest of the word is a flow, which the following runs are of.
-const FLOW: u64 = 1 << 63;
-const FAILED: u64 = 1 << 62;
 
 thread_local! {
     /// The flow that this thread ended last, outside any task. Its next one comes after that.
@@ -100,15 +96,22 @@ pub(super) enum Entry {
     },
     /// The next task was submitted at this time, and the others no sooner.
     Time(u64),
-    /// The submitter has waited until this time, for one datum or for everything.
-    Waited(u64, Option<(u32, Use)>),
+    /// The submitter has waited, for one datum or for everything. If it is the task that opened the flow, it went on in this `span`.
+    Waited {
+        time: u64,
+        span: u32,
+        held: Option<(u32, Use)>,
+    },
     Message(Message),
 }
 
 pub(crate) struct Journal {
     tape: Tape,
     flow: u64,
-    is_nested: bool,
+    /// The task that opened the flow.
+    parent: Option<TaskKey>,
+    /// Whether it has had no task since its last wait for everything.
+    is_settled: bool,
     /// By the addresses of a source line and of a static name, and that name's length.
     kinds: FxHashMap<[usize; 3], u32>,
     last_kind: ([usize; 3], u32),
@@ -120,10 +123,11 @@ pub(crate) struct Journal {
 
 impl Journal {
     pub(crate) fn new(recorder: &Arc<Recorder>, flow: u64, tag: Option<(u64, Rank)>) -> Box<Self> {
-        let parent = running::current_task();
+        let parent = running::mark(|_| true);
         recorder.note(Note::Opened { flow, parent, previous: PREVIOUS.get().filter(|_| parent.is_none()), tag });
         let (tape, (kinds, last_kind, described, time)) = (Tape::new(recorder, Author::Flow(flow)), Default::default());
-        Box::new(Self { tape, flow, is_nested: parent.is_some(), kinds, last_kind, described, time })
+        let parent = parent.map(|parent| parent.task);
+        Box::new(Self { tape, flow, parent, is_settled: true, kinds, last_kind, described, time })
     }
 
     #[inline(never)]
@@ -132,7 +136,7 @@ impl Journal {
         if self.time.2 == 0 {
             self.read_clock();
         }
-        self.time.2 -= 1;
+        (self.time.2, self.is_settled) = (self.time.2 - 1, false);
         let first = (u64::from(kind) << 32)
             | ((uses.len() as u64) << tag::BITS)
             | if is_chore { tag::CHORE } else { tag::TASK };
@@ -208,15 +212,21 @@ impl Journal {
     }
 
     pub(crate) fn waited(&mut self, held: Option<(NodeId, AccessMode)>) {
+        if self.is_settled {
+            return;
+        }
         let first = held.map_or(tag::WAITED, |(node, mode)| encode(node, mode) << tag::BITS | tag::HELD);
-        self.tape.write([first, self.tape.recorder.ticks()]);
-        self.time = (0, 0, 0);
+        running::mark(|log| !log.is_fresh());
+        let span = running::mark(|_| false).filter(|now| Some(now.task) == self.parent).map_or(0, |now| now.span);
+        self.tape.write([first, self.tape.recorder.ticks(), span.into()]);
+        (self.time, self.is_settled) = ((0, 0, 0), held.is_none());
     }
 }
 
 impl Drop for Journal {
     fn drop(&mut self) {
-        _ = PREVIOUS.try_with(|previous| previous.set(if self.is_nested { previous.get() } else { Some(self.flow) }));
+        _ = PREVIOUS
+            .try_with(|previous| previous.set(if self.parent.is_some() { previous.get() } else { Some(self.flow) }));
     }
 }
 
@@ -228,8 +238,9 @@ pub(super) fn entries(mut words: impl Iterator<Item = u64>) -> impl Iterator<Ite
         Some(match first & ((1 << tag::BITS) - 1) {
             tag::AFTER => Entry::After(next()),
             tag::TIME => Entry::Time(rest),
-            tag::WAITED => Entry::Waited(next(), None),
-            tag::HELD => Entry::Waited(next(), Some(decode(rest))),
+            class @ (tag::WAITED | tag::HELD) => {
+                Entry::Waited { time: next(), span: next() as u32, held: (class == tag::HELD).then(|| decode(rest)) }
+            }
             tag::DATUM => {
                 let (root, [rows, columns]) = (next(), [(); 2].map(|()| next() as usize..next() as usize));
                 Entry::Datum { node: low, root, brood: high, rectangle: Rectangle { rows, columns } }
@@ -249,63 +260,5 @@ pub(super) fn entries(mut words: impl Iterator<Item = u64>) -> impl Iterator<Ite
                 }
             }
         })
-    })
-}
-
-/// When a task had a worker: from its start or the end of a wait, to its end or the start of one.
-#[derive(Clone, Copy)]
-pub(super) struct Span {
-    /// Its flow and its sequence number.
-    pub(super) task: (u64, u64),
-    pub(super) worker: WorkerId,
-    pub(super) start: u64,
-    pub(super) end: u64,
-    pub(super) failed: bool,
-}
-
-/// A seat's record of its spans.
-pub(crate) struct Log {
-    tape: Tape,
-    worker: WorkerId,
-    flow: Option<u64>,
-    /// The task that has the seat, and since when.
-    open: (u64, u64),
-}
-
-impl Log {
-    pub(crate) fn new(recorder: &Arc<Recorder>, worker: WorkerId) -> Box<Self> {
-        Box::new(Self { tape: Tape::new(recorder, Author::Worker(worker)), worker, flow: None, open: (0, 0) })
-    }
-
-    #[inline(never)]
-    pub(crate) fn begin(&mut self, task: &Ready) {
-        if self.flow.replace(task.flow().id) != Some(task.flow().id) {
-            self.tape.write([FLOW | task.flow().id]);
-        }
-        self.open = (task.identity().sequence, self.tape.recorder.ticks());
-    }
-
-    /// The task is going to wait.
-    pub(crate) fn suspend(&mut self) {
-        self.tape.write([self.open.0, self.open.1, self.tape.recorder.ticks()]);
-    }
-
-    #[inline(never)]
-    pub(crate) fn end(&mut self, failed: bool) {
-        if !self.tape.write([self.open.0 | if failed { FAILED } else { 0 }, self.open.1, self.tape.recorder.ticks()]) {
-            self.tape.recorder.count_dropped(self.worker);
-        }
-    }
-}
-
-pub(super) fn spans(worker: WorkerId, mut words: impl Iterator<Item = u64>) -> impl Iterator<Item = Span> {
-    let mut flow = 0;
-    iter::from_fn(move || {
-        let first = words
-            .by_ref()
-            .inspect(|word| flow = if word & FLOW == 0 { flow } else { word ^ FLOW })
-            .find(|word| word & FLOW == 0)?;
-        let (start, end) = (words.next()?, words.next()?);
-        Some(Span { task: (flow, first & !FAILED), worker, start, end: end.max(start), failed: first & FAILED != 0 })
     })
 }

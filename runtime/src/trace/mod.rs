@@ -1,7 +1,7 @@
 //! Recording a run.
 //!
 //! While it runs, each submitter and each worker only appends a few words to a [`tape`] of its own: a flow's [`journal`] says
-//! what its tasks touch, and a worker's log when each ran. At the end the task [`graph`] is worked out from those, so that it
+//! what its tasks touch, and a worker's [`log`] when each ran. At the end the task [`graph`] is worked out from those, so that it
 //! doesn't depend on what had finished when, and is added to the [`file`] as Chrome's [`events`].
 
 mod clock;
@@ -10,6 +10,7 @@ mod file;
 mod graph;
 mod history;
 pub(crate) mod journal;
+pub(crate) mod log;
 mod tape;
 
 use std::{
@@ -26,7 +27,12 @@ use crossbeam_utils::CachePadded;
 use rustc_hash::FxHashMap;
 use tasklane_comm::{Comm, Rank};
 
-use self::{clock::Clock, file::TraceFile, tape::Reel};
+use self::{
+    clock::Clock,
+    file::TraceFile,
+    log::{Point, TaskKey},
+    tape::Reel,
+};
 use crate::{
     Error, Runtime, WorkerId,
     coherence::node::Link,
@@ -71,20 +77,25 @@ enum Author {
 
 /// What is rare enough to be recorded under a lock, with the time of its end.
 pub(crate) enum Note {
-    /// `parent` is a flow and the sequence number of its task, and `tag` is the same on all the ranks of a distributed flow.
+    /// `tag` is the same on all the ranks of a distributed flow.
     Opened {
         flow: u64,
-        parent: Option<(u64, u64)>,
+        parent: Option<Point>,
         previous: Option<u64>,
         tag: Option<(u64, Rank)>,
     },
     /// A device sees only some time later that a task is over, so this has how long it is believed to have taken.
     Flew {
         worker: WorkerId,
-        task: (u64, u64),
+        task: TaskKey,
         launched: u64,
         seconds: f64,
         failed: bool,
+    },
+    /// One of the task's events has come.
+    Released {
+        task: TaskKey,
+        by: Option<Point>,
     },
     Copied {
         worker: WorkerId,
@@ -136,7 +147,7 @@ impl Recorder {
         let text = if let Note::Resized { context, .. } = &note { context.len() } else { 0 };
         match note {
             _ if self.reserve(2 * size_of::<(u64, Note)>() + text) => {
-                self.contents.lock().notes.push((self.ticks(), note))
+                self.contents.lock().notes.push((self.ticks(), note));
             }
             Note::Flew { worker, .. } => self.count_dropped(worker),
             _ => {}
@@ -172,7 +183,7 @@ impl Recorder {
         let cut = self.cut.fetch_min(self.ticks(), Relaxed);
         let mut contents = mem::take(&mut *self.contents.lock());
         let Some(file) = contents.file.take() else { return Ok(()) };
-        let mut run = graph::Run::new(contents, self.clock.scale(), cut);
+        let mut run = graph::Run::new(contents, self.clock.scale(), cut, self.ticks());
         run.dropped += self.dropped.iter().map(|count| count.load(Relaxed)).sum::<u64>();
         if run.dropped > 0 {
             warn(format_args!(

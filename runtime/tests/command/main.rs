@@ -43,7 +43,9 @@ fn replay_ends_with_the_simulated_time() {
 }
 
 #[test]
-fn the_doctor_sees_a_narrow_mask_and_fails_on_a_bad_setting() {
+fn the_doctor_sees_a_narrow_mask_spares_a_trace_and_fails_on_a_bad_setting() {
+    let trace = folder("doctor").join("run.json");
+    fs::write(&trace, "the user's").unwrap();
     let doctor = |workers| {
         let mut command = Command::new("taskset");
         let status = fs::read_to_string("/proc/self/status").unwrap();
@@ -52,6 +54,7 @@ fn the_doctor_sees_a_narrow_mask_and_fails_on_a_bad_setting() {
         let output = command
             .args(["-c", cpu, env!("CARGO_BIN_EXE_tasklane"), "doctor"])
             .env("TASKLANE_WORKERS", workers)
+            .env("TASKLANE_TRACE", &trace)
             .output()
             .unwrap();
         (output.status.success(), String::from_utf8(output.stdout).unwrap())
@@ -69,6 +72,7 @@ fn the_doctor_sees_a_narrow_mask_and_fails_on_a_bad_setting() {
         "passed: 16000 tasks on 3 workers",
     ];
     assert!(ok && topics.iter().all(|topic| out.contains(topic)), "{out}");
+    assert_eq!(fs::read_to_string(&trace).unwrap(), "the user's");
     let (ok, out) = doctor("many");
     assert!(!ok && out.contains("FAILED: TASKLANE_WORKERS is \"many\""), "{out}");
 }

@@ -3,7 +3,7 @@
 use std::{fs, time::Duration};
 
 use tasklane::{
-    Error, Flow, Runtime,
+    Error, Event, Flow, Reduction, Runtime,
     comm::{
         Comm, Rank,
         sim::{Cluster, Link, Platform, Simulation},
@@ -12,14 +12,24 @@ use tasklane::{
 
 use crate::{folder, tasklane};
 
+type Program = fn(&Flow<'_, '_>, &Comm) -> Result<(), Error>;
+
 const GIGA: u64 = 1_000_000_000;
 
 /// Traces a program on hosts of two cores, and returns its report with single spaces.
-fn report(name: &'static str, ranks: usize, program: fn(&Flow<'_, '_>, &Comm) -> Result<(), Error>) -> String {
+fn report(name: &'static str, ranks: usize, program: Program) -> String {
+    report_runs(name, ranks, 1, program)
+}
+
+/// The same, with each of several runs on a runtime of its own.
+fn report_runs(name: &'static str, ranks: usize, runs: usize, program: Program) -> String {
     let cluster = Cluster::new("node-", ranks, 1e9, Link::duplex(1e9, Duration::from_nanos(10))).cores(2);
     let job = Simulation::new(&Platform::builder().cluster(cluster).build().unwrap()).run(ranks, move |comm| {
-        let runtime = Runtime::builder().trace(folder(name).join("run.json")).build_on(comm)?;
-        Ok(runtime.scope_on(comm, |flow| program(flow, comm))?)
+        for _ in 0..runs {
+            let runtime = Runtime::builder().trace(folder(name).join("run.json")).build_on(comm)?;
+            runtime.scope_on(comm, |flow| program(flow, comm))?;
+        }
+        Ok(())
     });
     job.unwrap();
     let (ok, out, errors) = tasklane(name, &[], "report run.json --svg run.svg --dot run.dot");
@@ -102,6 +112,59 @@ fn a_task_that_waits_is_counted_once_and_its_flow_lies_on_the_path() {
         Ok(())
     });
     assert_has(&out, &["tasks: 5, workers: 2, time: 4.00 s", "outer 1 2.00 s", "critical path: 3.00 s in 2 tasks"]);
+}
+
+#[test]
+fn a_task_that_works_beside_its_own_flow_is_not_followed_by_it() {
+    let out = report("fork", 1, |flow, comm| {
+        let (runtime, comm) = (flow.runtime().clone(), comm.clone());
+        flow.task(()).flops(GIGA).run(move |()| {
+            let outcome = runtime.scope(|flow| {
+                flow.task(()).flops(2 * GIGA).run(|()| ());
+                comm.charge(3 * GIGA);
+            });
+            outcome.unwrap();
+            comm.charge(GIGA);
+        });
+        Ok(())
+    });
+    assert_has(&out, &["time: 5.00 s", "critical path: 5.00 s in 1 tasks, of 7.00 s"]);
+}
+
+#[test]
+fn events_turns_and_merges_make_chains_too() {
+    let events: Program = |flow, _| {
+        let (events, triggers): (Vec<_>, Vec<_>) = (0..5).map(|_| Event::new()).unzip();
+        let mut triggers = triggers.into_iter();
+        triggers.next().unwrap().complete();
+        for (event, trigger) in events.iter().zip(triggers).rev() {
+            flow.task(()).after_event(event).flops(GIGA).run(|()| trigger.complete());
+        }
+        Ok(())
+    };
+    let turns: Program = |flow, _| {
+        let x = flow.own(0);
+        (0..4).for_each(|_| _ = flow.task(x.commute()).flops(GIGA).run(|_| ()));
+        Ok(())
+    };
+    let merges: Program = |flow, comm| {
+        let (x, comm) = (flow.own(0), comm.clone());
+        flow.task(x.reduce(&Reduction::new(|| 0, move |_, _| comm.charge(2 * GIGA)))).flops(GIGA).run(|_| ());
+        flow.task(x.read()).flops(GIGA).run(|_| ());
+        Ok(())
+    };
+    for (name, program) in [("events", events), ("turns", turns), ("merges", merges)] {
+        assert_has(&report(name, 1, program), &["critical path: 4.00 s", "50.0% lost: too little parallelism"]);
+    }
+}
+
+#[test]
+fn workers_count_only_while_their_runtime_lives() {
+    let out = report_runs("runs", 1, 3, |flow, _| {
+        (0..4).for_each(|_| _ = flow.task(()).flops(GIGA).run(|()| ()));
+        Ok(())
+    });
+    assert_has(&out, &["time: 6.00 s", "worker 1 2 2.00 s 100.0%", "of the 0.0% lost"]);
 }
 
 #[test]

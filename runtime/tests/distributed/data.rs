@@ -106,7 +106,7 @@ pub fn reductions_have_the_same_bits_on_any_number_of_ranks(comm: &Comm) -> Outc
         let reduction = if is_ordered { Reduction::ordered(|| 0.0, add) } else { Reduction::new(|| 0.0, add) };
         let total = flow.declare_on(Rank(0), || 0.1)?;
         for n in 0..300 {
-            let term = flow.declare_on(Owners::block_cyclic(flow.ranks(), 1).of(n, 0), move || {
+            let term = flow.declare_on(Owners::block_cyclic(flow.rank_count(), 1).of(n, 0), move || {
                 (-1.7f64).powi(n as i32 % 50) / 3.0
             })?;
             flow.task((total.reduce(&reduction), term.read())).run(|(total, term)| *total += term);

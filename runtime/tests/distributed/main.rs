@@ -151,7 +151,7 @@ fn a_killed_rank_ends_the_job_under_mpi() {
     }
     let job = tasklane::comm::Mpi::new().run(|comm| {
         Ok(builder().build()?.scope_on(comm, |flow| {
-            let (x, ranks) = (flow.declare_on(tasklane::comm::Rank(1), || 0u8)?, flow.ranks());
+            let (x, ranks) = (flow.declare_on(tasklane::comm::Rank(1), || 0u8)?, flow.rank_count());
             flow.task(x.update()).run(move |_| {
                 eprintln!("dying among {ranks}");
                 // SAFETY: the call has no preconditions.

@@ -206,3 +206,23 @@ fn closures_of_any_size_and_alignment_arrive_whole() {
     });
     assert_eq!(*flow.read(total).unwrap(), 1507);
 }
+
+#[test]
+fn one_range_is_a_part_like_any_other_and_is_named_by_its_bounds() {
+    let mut matrix = MatrixBuf::from_fn(4, 3, |_, _| 0).unwrap();
+    let outcome = runtime(2).try_scope(|flow| {
+        let (whole, slice) = (flow.data(&mut *matrix), flow.own_slice(vec![1, 2, 3, 4]));
+        let (panel, inner) = (flow.tile(whole, 1.., 1..=1)?, flow.chunk(flow.chunk(slice, 1..)?, ..2)?);
+        flow.task((panel.update(), inner.read())).run(|(panel, inner)| panel.column_mut(0)[1..].copy_from_slice(inner));
+        flow.name(whole, "A").and(flow.name(slice, "v"))?;
+        flow.task((panel.update(), panel.read())).run(|_| ());
+        expect(flow.wait(), ErrorKind::Aliased, &["\"A[1..4,1..2]\""]);
+        flow.task((inner.update(), inner.read())).run(|_| ());
+        expect(flow.wait(), ErrorKind::Aliased, &["\"v[1..4][0..2]\""]);
+        expect(flow.chunk(slice, ..=usize::MAX), ErrorKind::InvalidArgument, &["past their end"]);
+        Ok(())
+    });
+    outcome.unwrap();
+    assert_eq!(matrix, MatrixBuf::from_vec(vec![0, 0, 0, 0, 0, 0, 2, 3, 0, 0, 0, 0], 4, 3).unwrap());
+    assert_ne!(matrix, MatrixBuf::from_vec(matrix.clone().into_vec(), 3, 4).unwrap());
+}

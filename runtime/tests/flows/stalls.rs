@@ -55,16 +55,20 @@ fn another_thread_sees_each_task_finish() {
     let (flow, (step, steps)) = (runtime(1).flow(), mpsc::channel::<()>());
     let (steps, monitor) = (flow.own(std::sync::Mutex::new(steps)), flow.monitor());
     flow.task(flow.own(0).commute()).try_run(|_| Err("counted too".into()));
-    (0..5).for_each(|_| _ = flow.task(steps.update()).run(|steps| steps.lock().unwrap().recv().unwrap()));
+    (0..5).for_each(|_| _ = flow.task(steps.update()).run(|steps| steps.get_mut().unwrap().recv().unwrap()));
     let watcher = std::thread::spawn(move || {
         for finished in 1..6 {
             eventually(|| monitor.finished() >= finished.max(2) - 1);
             assert_eq!(monitor.submitted(), 6);
+            if finished == 2 {
+                eventually(|| monitor.failure().is_some_and(|error| error.to_string().contains("counted too")));
+            }
             step.send(()).unwrap();
         }
         monitor
     });
     assert!(flow.wait().is_err());
     drop(flow);
-    assert_eq!(watcher.join().unwrap().finished(), 6);
+    let monitor = watcher.join().unwrap();
+    assert!(monitor.finished() == 6 && monitor.failure().is_none());
 }

@@ -77,7 +77,7 @@ pub fn run_on<D: Rig>(
                     let builder = flow.task((reads, writes.collect::<Vec<_>>(), sums, scratch, state.scratch()));
                     let builder = task.after.iter().fold(builder, |builder, &earlier| builder.after(ids[earlier]));
                     let (ran, mut rng) = (&ran[task.number], fastrand::Rng::with_seed(!task.number as u64));
-                    let builder = match (ranks, rng.u8(..30), Rank(rng.usize(..flow.ranks()))) {
+                    let builder = match (ranks, rng.u8(..30), Rank(rng.usize(..flow.rank_count()))) {
                         (Some(_), 0..4, rank) => builder.on_rank(rank),
                         (Some((_, owners)), 4, rank) => {
                             flow.set_owner(handles[rng.usize(..owners.len())], rank).map(|()| builder)?

@@ -173,7 +173,7 @@ fn expect<T: PartialEq + std::fmt::Debug>(actual: T, expected: T) -> Result<(), 
 
 fn test_flow() -> Result<String, BoxError> {
     const TASKS: u64 = 16_000;
-    let (runtime, mut counts) = (Runtime::new()?, [0u64; 16]);
+    let (runtime, mut counts) = (Runtime::builder().trace("").build()?, [0u64; 16]);
     let start = Instant::now();
     runtime.try_scope(|flow| {
         let counts = flow.chunks(flow.data(&mut counts[..]), Split::Every(1))?;
@@ -191,7 +191,7 @@ fn test_flow() -> Result<String, BoxError> {
 
 fn test_ranks() -> Result<String, BoxError> {
     let sums = Local::new(2).run(|comm| {
-        Ok(Runtime::builder().workers(1).devices("none").build()?.scope_on(comm, |flow| {
+        Ok(Runtime::builder().trace("").workers(1).devices("none").build()?.scope_on(comm, |flow| {
             let (x, y) = (flow.declare_on(Rank(0), || 20)?, flow.declare_on(Rank(1), || 22)?);
             flow.task((y.update(), x.read())).run(|(y, x)| *y += x);
             Ok(*flow.read(y)?)
@@ -205,8 +205,10 @@ fn test_memory() -> Result<String, BoxError> {
     expect(segment.len(), 1 << 20).map(|()| "a shared segment of 1 MiB".into())
 }
 
+type Check = fn() -> Finding;
+
 pub fn run(out: &mut impl Write) -> Result<(), BoxError> {
-    let checks: [(&str, fn() -> Finding); _] = [
+    let checks: [(&str, Check); _] = [
         ("cores", cores),
         ("mask", mask),
         ("quota", quota),

@@ -34,7 +34,7 @@ use crate::{
     platform::{Instant, after, now, simulation},
     schedule::{
         running::{self, Absence},
-        watchdog::Watchdog,
+        watchdog::Vigil,
     },
 };
 
@@ -117,7 +117,7 @@ impl Flow<'_, '_> {
     }
 
     /// How many ranks the flow has.
-    pub fn ranks(&self) -> usize {
+    pub fn rank_count(&self) -> usize {
         self.submitter.atlas.as_ref().map_or(1, |atlas| atlas.borrow().peers.len())
     }
 
@@ -259,7 +259,7 @@ impl Submitter {
     /// The outer error means that there is none: it isn't in yet, or the flow has been aborted.
     fn await_verdict(&self, is_last: bool, deadline: Option<Instant>) -> Result<Result<(), Error>, Error> {
         let (flow, link, start, _absence) = (&*self.shared, self.shared.link(), now(), Absence::begin());
-        let mut vigil = flow.scheduler.watchdog.as_ref().map(Watchdog::vigil);
+        let vigil = Vigil::new(flow);
         let verdict = loop {
             link.pump(flow);
             if let Some(verdict) = link.verdict(flow, is_last) {
@@ -269,13 +269,13 @@ impl Submitter {
             } else if now() - start < VIGIL && !simulation::is_on() {
                 thread::yield_now();
             } else {
-                let guard =
-                    vigil.as_mut().and_then(|vigil| vigil.look(0, &flow.title(), || Some(link.absentees(flow))));
+                let guard = vigil.as_ref().and_then(|vigil| vigil.look(|| link.absentees(flow)));
                 simulation::explain(|| link.absentees(flow));
                 let watch = self.keep_watch(start, deadline.is_none(), || true);
                 flow.bell.sleep(deadline.into_iter().chain(watch).chain(guard).min());
             }
         };
+        vigil.into_iter().for_each(Vigil::relieve);
         // The chair's verdict may still be in its outbox.
         link.pump(flow);
         let own = self.plea.take().and_then(|plea| plea.failure).or(link.check().err());

@@ -158,8 +158,8 @@ impl<'s> Flow<'s, '_> {
 
     fn check_rank(&self, rank: Rank) -> Result<(), Error> {
         let refuse =
-            || Error::new(ErrorKind::InvalidArgument, format!("there is no {rank} in a flow of {}", self.ranks()));
-        (rank.0 < self.ranks()).then_some(()).ok_or_else(refuse)
+            || Error::new(ErrorKind::InvalidArgument, format!("there is no {rank} in a flow of {}", self.rank_count()));
+        (rank.0 < self.rank_count()).then_some(()).ok_or_else(refuse)
     }
 
     /// A datum's owner. A datum that each rank has for itself is this rank's.

@@ -113,7 +113,12 @@ impl Chart<'_> {
         let style = format!(r#"fill="none" stroke="{CRITICAL}" pointer-events="none""#);
         if !bars.is_empty() {
             writeln!(self.out, r#"<path d="M{}" {style} stroke-width="0.8" stroke-dasharray="3 3"/>"#, bars.join("L"))?;
-            writeln!(self.out, r#"<path d="M{}" {style} stroke-width="{:.1}"/>"#, bars.join("M"), (self.row / 8.0).max(1.5))?;
+            writeln!(
+                self.out,
+                r#"<path d="M{}" {style} stroke-width="{:.1}"/>"#,
+                bars.join("M"),
+                (self.row / 8.0).max(1.5)
+            )?;
         }
         Ok(())
     }

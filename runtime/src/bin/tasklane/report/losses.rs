@@ -4,13 +4,13 @@
 //! |---|---|
 //! | of its runtime is ready, and a copy to or from a device is under way | transfers |
 //! | of its runtime is ready | small tasks up to `OVERHEAD` for each task of the run, and then imbalance |
-//! | of its runtime would be ready, had it been submitted | small tasks likewise, and then too little parallelism |
+//! | of its runtime would be ready, had it been submitted or its event come | small tasks likewise, and then too little parallelism |
 //! | of its runtime would be ready, had its data come from another rank | transfers |
 //! | of another runtime is ready | imbalance |
 //! | is still running, that ran while all the workers were busy (this one serves any number) | imbalance |
 //! | none | too little parallelism |
 
-use super::trace::{Class, Role, Trace};
+use super::trace::{Class, Trace};
 
 /// In microseconds: the most that the runtime is blamed for, for each task. It is several times what one costs.
 const OVERHEAD: f64 = 10.0;
@@ -45,18 +45,20 @@ impl Cause {
 /// What is counted for each runtime.
 #[derive(Clone, Copy)]
 enum Count {
-    Idle,
+    Workers,
+    Busy,
     Ready,
     Unsubmitted,
     Undelivered,
     Copying,
 }
 
-type Counts = [i64; 5];
+type Counts = [i64; 6];
 
 /// A runtime's idle workers by the first four rows of the table, then the rest of them, and its tasks to spare.
 fn shares(counts: Counts) -> [i64; 6] {
-    let [mut idle, ready, unsubmitted, undelivered, copying] = counts.map(|count| count.max(0));
+    let [workers, busy, ready, unsubmitted, undelivered, copying] = counts.map(|count| count.max(0));
+    let mut idle = (workers - busy).max(0);
     let spare = (ready - idle).max(0);
     let [ready, unsubmitted, undelivered] = [ready, unsubmitted, undelivered].map(|tasks| {
         let blamed = tasks.min(idle);
@@ -90,12 +92,15 @@ fn changes(trace: &Trace) -> Vec<Change> {
             step.class == Class::Transfer || step.class == Class::Order && trace.kinds[step.kind].name == "join";
         ideal[index] =
             if is_passive { sent } else { step.end - (ready - sent) * f64::from(step.class == Class::Order) };
-        if step.class == Class::Task {
+        if step.is_work() {
             during(sent, ready, part, Count::Undelivered, 1);
             during(ready, step.submitted, part, Count::Unsubmitted, 1);
             during(ready.max(step.submitted), step.start, part, Count::Ready, 1);
         }
-        during(step.start, step.end, part, Count::Idle, -1);
+        during(step.start, step.end, part, Count::Busy, 1);
+    }
+    for lane in trace.workers() {
+        during(trace.parts[lane.part].start, trace.parts[lane.part].end, lane.part, Count::Workers, 1);
     }
     trace.copies.iter().for_each(|copy| during(copy.start, copy.end, trace.lanes[copy.lane].part, Count::Copying, 1));
     changes.sort_by(|one, other| one.0.total_cmp(&other.0));
@@ -103,18 +108,12 @@ fn changes(trace: &Trace) -> Vec<Change> {
 }
 
 /// In microseconds of a worker.
-pub fn of(trace: &Trace, tasks: u64) -> [(Cause, f64); 4] {
-    let mut parts = vec![Counts::default(); trace.parts];
-    trace
-        .lanes
-        .iter()
-        .filter(|lane| lane.role == Role::Worker)
-        .for_each(|lane| parts[lane.part][Count::Idle as usize] += 1);
-    let (workers, mut totals) = (trace.workers() as i64, [0; 6]);
+pub fn of(trace: &Trace, tasks: usize) -> [(Cause, f64); 4] {
+    let mut parts = vec![Counts::default(); trace.parts.len()];
+    let (mut workers, mut totals) = (0, [0; 6]);
     let add = |totals: &mut [i64; 6], counts, sign: i64| {
-        totals.iter_mut().zip(shares(counts)).for_each(|(total, share)| *total += sign * share)
+        totals.iter_mut().zip(shares(counts)).for_each(|(total, share)| *total += sign * share);
     };
-    parts.iter().for_each(|&counts| add(&mut totals, counts, 1));
 
     let (mut now, mut running, mut stragglers, mut last_full) = (0.0, 0, 0, -1.0);
     let [mut transfers, mut queued, mut unsubmitted, mut imbalance, mut parallelism] = [0.0; 5];
@@ -133,17 +132,19 @@ pub fn of(trace: &Trace, tasks: u64) -> [(Cause, f64); 4] {
         add(&mut totals, parts[part], -1);
         parts[part][count as usize] += by;
         add(&mut totals, parts[part], 1);
-        if matches!(count, Count::Idle) {
-            (running, stragglers) = (running - by, stragglers - i64::from(by > 0 && since <= last_full));
+        match count {
+            Count::Workers => workers += by,
+            Count::Busy => (running, stragglers) = (running + by, stragglers - i64::from(by < 0 && since <= last_full)),
+            _ => {}
         }
     }
 
-    let time_of = |class| trace.steps.iter().filter(|step| step.class == class).map(|step| step.length()).sum::<f64>();
+    transfers += trace.steps.iter().filter(|step| step.class == Class::Transfer).map(|step| step.length()).sum::<f64>();
     let blamed = (OVERHEAD * tasks as f64 / (queued + unsubmitted)).min(1.0);
     [
-        (Cause::SmallTasks, blamed * (queued + unsubmitted) + time_of(Class::Chore)),
+        (Cause::SmallTasks, blamed * (queued + unsubmitted)),
         (Cause::Parallelism, parallelism + (1.0 - blamed) * unsubmitted),
         (Cause::Imbalance, imbalance + (1.0 - blamed) * queued),
-        (Cause::Transfers, transfers + time_of(Class::Transfer)),
+        (Cause::Transfers, transfers),
     ]
 }

@@ -19,7 +19,7 @@ use tasklane::BoxError;
 use self::{
     losses::Cause,
     path::CriticalPath,
-    trace::{Class, Role, Trace},
+    trace::{Class, Trace},
 };
 
 /// How many rows a table has at most.
@@ -87,7 +87,7 @@ pub fn run(options: &Options, out: &mut impl Write) -> Result<(), BoxError> {
     options.svg.iter().try_for_each(|file| save(file, &|out| gantt::write(out, &trace, &path)))?;
     options.dot.iter().try_for_each(|file| save(file, &|out| dot::write(out, &trace, &path)))?;
 
-    let (tasks, workers) = (trace.kinds.iter().map(|kind| kind.tasks).sum::<u64>(), trace.workers());
+    let (tasks, workers) = (trace.tasks(), trace.workers().count());
     writeln!(out, "tasks: {tasks}, workers: {workers}, time: {}", Time(trace.length))?;
     if trace.dropped > 0 {
         writeln!(
@@ -135,12 +135,11 @@ fn tables(out: &mut impl Write, trace: &Trace, path: &CriticalPath) -> io::Resul
         trace.by_time().into_iter().map(row),
     )?;
 
-    let workers = trace.lanes.iter().filter(|lane| lane.role == Role::Worker);
     let row = |lane: &trace::Lane| {
-        let use_ = format!("{:.1}%", percent(lane.time, trace.length));
+        let use_ = format!("{:.1}%", percent(lane.time, trace.life(lane)));
         [shortened(&lane.name, 60), lane.tasks.to_string(), Time(lane.time).to_string(), use_]
     };
-    table(out, ["worker", "tasks", "busy", "use"], workers.map(row))?;
+    table(out, ["worker", "tasks", "busy", "use"], trace.workers().map(row))?;
 
     let mut moved = BTreeMap::<_, (u64, u64)>::new();
     for (way, bytes) in trace
@@ -159,8 +158,8 @@ fn tables(out: &mut impl Write, trace: &Trace, path: &CriticalPath) -> io::Resul
     table(out, ["moved", "transfers", "bytes"], moved.into_iter().map(row))
 }
 
-fn verdict(out: &mut impl Write, trace: &Trace, path: &CriticalPath, tasks: u64) -> io::Result<()> {
-    let (work, capacity) = (trace.work(), trace.workers() as f64 * trace.length);
+fn verdict(out: &mut impl Write, trace: &Trace, path: &CriticalPath, tasks: usize) -> io::Result<()> {
+    let (work, capacity) = (trace.work(), trace.workers().map(|lane| trace.life(lane)).sum());
     let count = path
         .steps
         .iter()

@@ -1,9 +1,9 @@
 //! The chain of dependent tasks that took longest. No number of workers, and no network, makes the run shorter.
 
-use super::trace::{Class, Trace};
+use super::trace::Trace;
 
 pub struct CriticalPath {
-    /// The user's tasks, in order.
+    /// Its work, in order.
     pub steps: Vec<usize>,
     pub length: f64,
 }
@@ -16,12 +16,12 @@ impl CriticalPath {
         };
         for &index in &trace.order {
             let step = &trace.steps[index];
-            let own = if step.class == Class::Task { step.length() } else { 0.0 };
+            let own = if step.is_work() { step.length() } else { 0.0 };
             lengths[index] = own + longest(&lengths, &step.after).map_or(0.0, |before| lengths[before]);
         }
         let last = longest(&lengths, &trace.order);
         let back = std::iter::successors(last, |&step| longest(&lengths, &trace.steps[step].after));
-        let mut steps = Vec::from_iter(back.filter(|&step| trace.steps[step].class == Class::Task));
+        let mut steps = Vec::from_iter(back.filter(|&step| trace.steps[step].is_work()));
         steps.reverse();
         Self { steps, length: last.map_or(0.0, |last| lengths[last]) }
     }

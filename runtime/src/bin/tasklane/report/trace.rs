@@ -1,6 +1,6 @@
 //! A trace file, as one graph of all its ranks. Times are in microseconds from the first step.
 
-use std::{borrow::Cow, collections::BTreeMap, fs::File, io::Read, path::Path};
+use std::{borrow::Cow, collections::BTreeMap, fs::File, io::Read, ops::Range, path::Path};
 
 use rustc_hash::FxHashMap;
 use serde::Deserialize;
@@ -14,7 +14,7 @@ const LATEST: f64 = 1e21;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Class {
     Task,
-    /// The runtime's own work, but for transfers.
+    /// A task of the runtime's that calls the user's code: a reduction, an initialiser or a destructor.
     Chore,
     Transfer,
     /// A point that only orders others.
@@ -37,12 +37,16 @@ impl Step {
     pub fn length(&self) -> f64 {
         self.end - self.start
     }
+
+    pub fn is_work(&self) -> bool {
+        matches!(self.class, Class::Task | Class::Chore)
+    }
 }
 
 #[derive(Default)]
 pub struct Kind {
     pub name: String,
-    /// These count only the user's tasks.
+    /// These count only work.
     pub tasks: u64,
     pub time: f64,
 }
@@ -81,7 +85,8 @@ pub struct Trace {
     pub order: Vec<usize>,
     pub kinds: Vec<Kind>,
     pub lanes: Vec<Lane>,
-    pub parts: usize,
+    /// When each runtime was alive.
+    pub parts: Vec<Range<f64>>,
     pub copies: Vec<DeviceCopy>,
     /// The bytes of each transfer between ranks.
     pub sent: Vec<u64>,
@@ -125,6 +130,7 @@ struct Args {
     resumed: bool,
     failed: bool,
     name: String,
+    until: Option<f64>,
     role: Role,
     sort_index: u64,
     bytes: u64,
@@ -200,8 +206,9 @@ impl Trace {
                     continue;
                 }
             };
-            let kind = *kinds.entry(&**name).or_insert_with(|| {
-                trace.kinds.push(Kind { name: name.to_string(), ..Kind::default() });
+            let kind = *kinds.entry((&**name, class == Class::Chore)).or_insert_with(|| {
+                let name = if class == Class::Chore { format!("({name})") } else { name.to_string() };
+                trace.kinds.push(Kind { name, ..Kind::default() });
                 trace.kinds.len() - 1
             });
             ids.insert((*pid, args.id), trace.steps.len());
@@ -235,6 +242,8 @@ impl Trace {
             }
         }
         trace.length = trace.copies.iter().map(|copy| copy.end).fold(trace.length, f64::max);
+        let within = |time: f64| (time - zero).clamp(0.0, trace.length);
+        trace.parts = trace.parts.iter().map(|life| within(life.start)..within(life.end.max(life.start))).collect();
         trace.sort()?;
         Ok(trace)
     }
@@ -247,7 +256,8 @@ impl Trace {
                 .filter(move |event| event.ph == 'M' && event.name == what)
                 .filter_map(|event| Some((event, event.args.as_ref()?)))
         };
-        let names: FxHashMap<_, _> = described("process_name").map(|(event, args)| (event.pid, &args.name)).collect();
+        let processes: FxHashMap<_, _> =
+            described("process_name").map(|(event, args)| (event.pid, (event.ts, args))).collect();
         let places: FxHashMap<_, _> =
             described("process_sort_index").map(|(event, args)| (event.pid, args.sort_index)).collect();
         let lanes: BTreeMap<_, _> = described("thread_name")
@@ -255,19 +265,21 @@ impl Trace {
             .collect();
         let (mut indices, mut last) = (FxHashMap::default(), None);
         for ((_, pid, tid), args) in lanes {
-            self.parts += usize::from(last.replace(pid) != Some(pid));
-            let name = names
-                .get(&pid)
-                .filter(|_| names.len() > 1)
-                .map_or(args.name.clone(), |part| format!("{part}, {}", args.name));
+            let process = processes.get(&pid);
+            if last.replace(pid) != Some(pid) {
+                self.parts.push(process.and_then(|&(start, args)| Some(start..args.until?)).unwrap_or(0.0..f64::MAX));
+            }
+            let name = process
+                .filter(|_| processes.len() > 1)
+                .map_or(args.name.clone(), |(_, part)| format!("{}, {}", part.name, args.name));
             indices.insert((pid, tid), self.lanes.len());
-            self.lanes.push(Lane { name, role: args.role, part: self.parts - 1, tasks: 0, time: 0.0 });
+            self.lanes.push(Lane { name, role: args.role, part: self.parts.len() - 1, tasks: 0, time: 0.0 });
         }
         indices
     }
 
     fn add(&mut self, step: Step) {
-        if step.class == Class::Task {
+        if step.is_work() {
             let (kind, lane, count) =
                 (&mut self.kinds[step.kind], &mut self.lanes[step.lane], u64::from(!step.is_resumed));
             (kind.tasks, kind.time) = (kind.tasks + count, kind.time + step.length());
@@ -295,15 +307,25 @@ impl Trace {
         Ok(())
     }
 
-    pub fn workers(&self) -> usize {
-        self.lanes.iter().filter(|lane| lane.role == Role::Worker).count()
+    pub fn workers(&self) -> impl Iterator<Item = &Lane> {
+        self.lanes.iter().filter(|lane| lane.role == Role::Worker)
+    }
+
+    /// How long its runtime was alive.
+    pub fn life(&self, lane: &Lane) -> f64 {
+        self.parts[lane.part].end - self.parts[lane.part].start
+    }
+
+    /// How many the user submitted.
+    pub fn tasks(&self) -> usize {
+        self.steps.iter().filter(|step| step.class == Class::Task && !step.is_resumed).count()
     }
 
     pub fn work(&self) -> f64 {
         self.lanes.iter().map(|lane| lane.time).sum()
     }
 
-    /// The kinds of the user's tasks, from the one that took longest.
+    /// The kinds of work, from the one that took longest.
     pub fn by_time(&self) -> Vec<usize> {
         let mut kinds = Vec::from_iter((0..self.kinds.len()).filter(|&kind| self.kinds[kind].tasks > 0));
         kinds.sort_by(|&one, &other| self.kinds[other].time.total_cmp(&self.kinds[one].time));
