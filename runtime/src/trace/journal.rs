@@ -105,6 +105,9 @@ pub(super) enum Entry {
     Message(Message),
 }
 
+/// The addresses of a source line and of a static name, and that name's length.
+type Site = (usize, usize, usize);
+
 pub(crate) struct Journal {
     tape: Tape,
     flow: u64,
@@ -112,9 +115,8 @@ pub(crate) struct Journal {
     parent: Option<TaskKey>,
     /// Whether it has had no task since its last wait for everything.
     is_settled: bool,
-    /// By the addresses of a source line and of a static name, and that name's length.
-    kinds: FxHashMap<[usize; 3], u32>,
-    last_kind: ([usize; 3], u32),
+    kinds: FxHashMap<Site, u32>,
+    last_kind: (Site, u32),
     /// By node: one more than the generation that it has been described at.
     described: Vec<u32>,
     /// The last reading of the clock, how many tasks it serves, and how many of those are left.
@@ -143,9 +145,10 @@ impl Journal {
         self.tape.record(2 + uses.len().div_ceil(2), |room| {
             room[0].store(first, Relaxed);
             room[1].store(sequence, Relaxed);
-            for (place, pair) in room[2..].iter().zip(uses.chunks(2)) {
-                place.store(pair.iter().rev().fold(0, |word, &(node, mode)| word << 32 | encode(node, mode)), Relaxed);
-            }
+            let mut uses = uses.iter().map(|&(node, mode)| encode(node, mode));
+            room[2..]
+                .iter()
+                .for_each(|place| place.store(uses.next().unwrap_or(0) | uses.next().unwrap_or(0) << 32, Relaxed));
         });
     }
 
@@ -153,20 +156,23 @@ impl Journal {
     fn kind(&mut self, label: &Label) -> Option<u32> {
         let location = ptr::from_ref(label.location).addr();
         let key = match label.name {
-            None => [location, 0, 0],
-            Some(Cow::Borrowed(name)) => [location, name.as_ptr().addr(), name.len()],
+            None => (location, 0, 0),
+            Some(Cow::Borrowed(name)) => (location, name.as_ptr().addr(), name.len()),
             Some(Cow::Owned(_)) => return self.tape.recorder.kind(label),
         };
         if self.last_kind.0 != key {
-            let known = self.kinds.get(&key).copied();
-            self.last_kind = (
-                key,
-                known.or_else(|| self.tape.recorder.kind(label).inspect(|&kind| _ = self.kinds.insert(key, kind)))?,
-            );
+            self.last_kind = (key, self.look_up(key, label)?);
         }
         Some(self.last_kind.1)
     }
 
+    #[inline(never)]
+    fn look_up(&mut self, site: Site, label: &Label) -> Option<u32> {
+        let known = self.kinds.get(&site).copied();
+        known.or_else(|| self.tape.recorder.kind(label).inspect(|&kind| _ = self.kinds.insert(site, kind)))
+    }
+
+    #[inline(never)]
     fn read_clock(&mut self) {
         let (now, (before, served, _)) = (self.tape.recorder.ticks(), self.time);
         let run = if now.saturating_sub(before) < BRISK * u64::from(served) { BRISK_RUN } else { 1 };

@@ -35,7 +35,8 @@ pub(super) struct Span {
     pub(super) failed: bool,
 }
 
-/// A seat's record of its spans.
+/// A seat's record of its spans, on cache lines of its own.
+#[repr(align(128))]
 pub(crate) struct Log {
     tape: Tape,
     worker: WorkerId,

@@ -11,6 +11,7 @@ mod graph;
 mod history;
 pub(crate) mod journal;
 pub(crate) mod log;
+mod stock;
 mod tape;
 
 use std::{
@@ -31,13 +32,14 @@ use self::{
     clock::Clock,
     file::TraceFile,
     log::{Point, TaskKey},
+    stock::Stock,
     tape::Reel,
 };
 use crate::{
     Error, Runtime, WorkerId,
     coherence::node::Link,
     error::{Label, Line, warn},
-    platform::Mutex,
+    platform::{Mutex, simulation},
 };
 
 /// About 600,000 tasks, which is as many as the viewers take with ease.
@@ -65,6 +67,7 @@ struct Contents {
     /// How many nanoseconds the clock of the first rank is ahead of this one's, once that has been measured.
     offset: Option<i64>,
     kinds: FxHashMap<String, u32>,
+    stock: Stock,
     reels: Vec<(Author, Arc<Reel>)>,
     notes: Vec<(u64, Note)>,
 }
@@ -111,9 +114,11 @@ pub(crate) enum Note {
 
 impl Recorder {
     pub(crate) fn new(path: PathBuf, memory: usize, lanes: (Vec<String>, usize)) -> Result<Arc<Self>, Error> {
+        // A fault takes no virtual time, and simulated ranks are many.
+        let stock = if simulation::is_on() { Stock::default() } else { Stock::new(memory.min(MEMORY)) };
         let clock = Clock::new();
         let contents =
-            Mutex::new(Contents { file: Some(TraceFile::open(path, clock.origin())?), ..Contents::default() });
+            Mutex::new(Contents { file: Some(TraceFile::open(path, clock.origin())?), stock, ..Contents::default() });
         let dropped = lanes.0.iter().map(|_| CachePadded::default()).collect();
         Ok(Arc::new(Self { clock, lanes, room: memory.into(), cut: u64::MAX.into(), dropped, contents }))
     }

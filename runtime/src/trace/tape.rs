@@ -8,17 +8,19 @@ use std::sync::{
     },
 };
 
-use super::{Author, Recorder};
+use super::{Author, Recorder, stock::Words};
 
 /// In words. Each reel is twice the last, so that a short flow takes little.
 const FIRST_REEL: usize = 16;
 const LARGEST_REEL: usize = 8192;
 /// What a reel takes besides its words.
-const OVERHEAD: usize = 128;
+const OVERHEAD: usize = 320;
 
+/// It has cache lines of its own, since its length is written for every record.
 #[derive(Default)]
+#[repr(align(128))]
 pub(super) struct Reel {
-    words: Box<[AtomicU64]>,
+    words: Words,
     /// Only whole records are counted.
     len: AtomicUsize,
 }
@@ -43,13 +45,16 @@ impl Tape {
     /// Appends a record of `len` words. Once there has been no room for one, there is none for any.
     #[inline(always)]
     pub(super) fn record(&mut self, len: usize, fill: impl FnOnce(&[AtomicU64])) -> bool {
-        if self.reel.len.load(Relaxed) + len > self.reel.words.len() && !self.change_reel(len) {
-            return false;
+        loop {
+            let used = self.reel.len.load(Relaxed);
+            if let Some(room) = self.reel.words.get(used..used + len) {
+                fill(room);
+                self.reel.len.store(used + len, Release);
+                return true;
+            } else if !self.change_reel(len) {
+                return false;
+            }
         }
-        let used = self.reel.len.load(Relaxed);
-        fill(&self.reel.words[used..used + len]);
-        self.reel.len.store(used + len, Release);
-        true
     }
 
     #[inline(always)]
@@ -64,8 +69,9 @@ impl Tape {
             self.stop();
             return false;
         }
-        self.reel = Arc::new(Reel { words: (0..len).map(|_| AtomicU64::new(0)).collect(), len: AtomicUsize::new(0) });
-        self.recorder.contents.lock().reels.push((self.author, self.reel.clone()));
+        let contents = &mut *self.recorder.contents.lock();
+        self.reel = Arc::new(Reel { words: contents.stock.take(len), len: AtomicUsize::new(0) });
+        contents.reels.push((self.author, self.reel.clone()));
         true
     }
 
