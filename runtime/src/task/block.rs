@@ -192,6 +192,12 @@ impl Task {
         (0..3).for_each(|line| prefetch_to_write(self.0.as_ptr().wrapping_byte_add(64 * line)));
     }
 
+    /// Fetches all of it, for the submitter.
+    #[inline]
+    pub(super) fn prefetch_whole(self) {
+        (0..4).for_each(|line| prefetch_to_write(self.0.as_ptr().wrapping_byte_add(64 * line)));
+    }
+
     /// Fetches the label, and the first lines of a job that is in a box.
     pub(super) fn prefetch_job(self) {
         prefetch_to_write(self.0.as_ptr().wrapping_byte_add(192));

@@ -337,7 +337,7 @@ impl Slab {
         let slot = self.free.pop().unwrap_or_else(|| self.grow());
         if let Some(&later) = self.free.get(self.free.len().wrapping_sub(3)) {
             // Its lines are probably with the core that ran it last.
-            self.slots[later as usize].task.prefetch();
+            self.slots[later as usize].task.prefetch_whole();
         }
         self.live += 1;
         let Slot { task, generation, mark, uses } = &mut self.slots[slot as usize];
