@@ -32,7 +32,11 @@ struct Shared {
 
 impl Comm {
     /// The first communicator of a back end of your own.
-    pub fn over(world: World) -> Result<Self, Error> {
+    ///
+    /// # Safety
+    /// The world has a node for each rank of its transport, and its rank is that end's. No method of its process panics, since
+    /// transfers may be under way on memory that unwinding would free.
+    pub unsafe fn over(world: World) -> Result<Self, Error> {
         let comm = Self::from_parts(Host::new(world.process), world.transport, world.rank, world.nodes.into());
         comm.check_rank(world.rank)?;
         Ok(comm)
@@ -117,7 +121,10 @@ impl Comm {
     }
 
     /// Calls `chore` from time to time while this rank polls or waits, on any thread and on the progress thread, until it returns
-    /// false. It must not block, nor stop the progress thread. With it a library keeps its own messages moving.
+    /// false. With it a library keeps its own messages moving.
+    ///
+    /// It must not block, nor use the rank's `Progress`, its guards or `with_raw`, which wait for it. If it panics on the progress
+    /// thread, it is dropped and the next [`poll`](Self::poll) says so.
     pub fn on_poll(&self, mut chore: impl FnMut() -> bool + Send + 'static) {
         self.host().stage.iter().for_each(|stage| stage.expect_chores());
         self.host().defer(move || Ok(!chore()));

@@ -126,20 +126,26 @@ impl Host {
     }
 
     fn try_chores(&self, mut patience: usize) {
+        /// Counts a chore out, also if it panics.
+        struct Over<'a>(&'a AtomicUsize);
+        impl Drop for Over<'_> {
+            fn drop(&mut self) {
+                self.0.fetch_sub(1, Relaxed);
+            }
+        }
         for _ in 0..self.chore_count.load(Relaxed) {
             let Some(mut chore) = self.chores.lock().pop_front() else { return };
+            let over = Over(&self.chore_count);
             match chore() {
                 Ok(false) => {
+                    core::mem::forget(over);
                     self.chores.lock().push_back(chore);
                     patience -= 1;
                     if patience == 0 {
                         return;
                     }
                 }
-                result => {
-                    self.chore_count.fetch_sub(1, Relaxed);
-                    result.err().into_iter().for_each(|error| self.report(error));
-                }
+                result => result.err().into_iter().for_each(|error| self.report(error)),
             }
         }
     }

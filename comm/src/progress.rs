@@ -12,6 +12,7 @@ use core::{fmt, sync::atomic::Ordering::Relaxed, time::Duration};
 use std::{
     io,
     os::unix::thread::JoinHandleExt,
+    panic::{self, AssertUnwindSafe},
     sync::{Condvar, Mutex, MutexGuard, PoisonError},
     thread::{self, JoinHandle},
     time::Instant,
@@ -76,7 +77,10 @@ impl Control {
                 continue;
             }
             let start = Instant::now();
-            if let Err(error) = (0..BURST).try_for_each(|_| host.poll()) {
+            let outcome = panic::catch_unwind(AssertUnwindSafe(|| (0..BURST).try_for_each(|_| host.poll())));
+            if let Err(error) =
+                outcome.unwrap_or_else(|_| Err(error!(RankFailed, "a chore panicked on the progress thread")))
+            {
                 state.statistics.errors += 1;
                 host.report(error);
             }

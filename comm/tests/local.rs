@@ -167,3 +167,34 @@ fn impossible_jobs_are_refused() {
         assert_fails(job.run(|_| Ok(())), ErrorKind::InvalidArgument, "1 to 1024");
     }
 }
+
+#[test]
+fn a_chore_that_panics_spoils_neither_the_progress_thread_nor_a_constructor() {
+    let comm = Comm::single();
+    let (sender, receiver) = mpsc::channel();
+    let progress = comm.progress().start().unwrap();
+    comm.on_poll(|| panic!("in a chore"));
+    while comm.progress().statistics().errors == 0 {
+        std::thread::yield_now();
+    }
+    comm.on_poll(move || sender.send(()).is_err());
+    receiver.recv_timeout(Duration::from_secs(30)).unwrap();
+    assert_fails(progress.stop(), ErrorKind::RankFailed, "a chore panicked");
+
+    // Rank 1 dawdles between its barrier and its vote, so that rank 0 panics while it holds the claim.
+    run(2, 2, |comm| {
+        let (doomed, start) =
+            (comm.duplicate()?.with_time_limit(Duration::from_millis(300)), std::time::Instant::now());
+        let (is_first, is_over) = (comm.rank() == Rank(0), std::sync::Arc::new(std::sync::OnceLock::new()));
+        let watched = is_over.clone();
+        std::thread::sleep(Duration::from_millis(if is_first { 20 } else { 0 }));
+        comm.on_poll(move || {
+            std::thread::sleep(Duration::from_millis(if is_first { 0 } else { 150 }));
+            assert!(!is_first || watched.get().is_some() || start.elapsed() < Duration::from_millis(100), "in a chore");
+            is_first && watched.get().is_none()
+        });
+        _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| doomed.duplicate()));
+        is_over.get_or_init(|| ());
+        Ok(comm.duplicate().map(drop)?)
+    });
+}

@@ -21,9 +21,9 @@ use crate::{
 };
 
 macro_rules! calls {
-    ($($call:ident $name:literal,)*) => {
+    ($($(#[$when:meta])? $call:ident $name:literal,)*) => {
         #[derive(Clone, Copy, Debug)]
-        pub(crate) enum Call { $($call,)* }
+        pub(crate) enum Call { $($(#[$when])? $call,)* }
         const NAMES: &[&str] = &[$($name,)*];
     };
 }
@@ -45,6 +45,8 @@ calls! {
     Window "the making of a window",
     Access "an access to shared memory",
     Settings "the making of a lock or a grid",
+    #[cfg_attr(not(feature = "std"), expect(dead_code, reason = "only `std` shares memory"))]
+    Counters "the sharing of a lock's counters",
     Announce "a long exchange",
     Agree "the end of a constructor",
 }
@@ -212,23 +214,25 @@ impl Round<'_> {
     /// It starts only when every rank is here, so it is short, and the time limit covers the wait. It also starts only when
     /// no rank is in another such call: two threads that entered theirs in opposite orders on two ranks would deadlock.
     pub(crate) fn together<T>(&self, blocking: impl FnOnce() -> T) -> Result<T, Error> {
+        struct Claim<'a>(&'a AtomicBool);
+        impl Drop for Claim<'_> {
+            fn drop(&mut self) {
+                self.0.store(false, Release);
+            }
+        }
         self.barrier()?;
         // A rank that gave up once it had voted would leave the others in the call, so from here only a deserter times out.
         let comm = self.comm.with_time_limit(self.comm.time_limit().map(|limit| limit.max(DESERTION)));
         let (round, claim) = (Round { comm: &comm, ..*self }, &comm.host().blocking);
         let mut patience = 4;
         loop {
-            let mine = !claim.swap(true, Acquire);
-            let mut everyone = [u8::from(mine)];
+            let mine = (!claim.swap(true, Acquire)).then(|| Claim(claim));
+            let mut everyone = [u8::from(mine.is_some())];
             let agreed = round.all_reduce(&mut everyone, u8::min);
             if agreed.is_ok() && everyone == [1] {
-                let result = blocking();
-                claim.store(false, Release);
-                return Ok(result);
+                return Ok(blocking());
             }
-            if mine {
-                claim.store(false, Release);
-            }
+            drop(mine);
             agreed.and_then(|()| round.stand_back(patience))?;
             patience = (2 * patience).min(MOST_PATIENCE);
         }

@@ -59,7 +59,7 @@ fn share(comm: &Comm, leader: Rank, words: usize) -> Result<Option<tasklane_shm:
 
     let made = (comm.rank() == leader).then(|| Segment::new(words * size_of::<u64>()).ok()).flatten();
     let address = made.as_ref().and_then(Segment::address).map(ToString::to_string).unwrap_or_default();
-    comm.collective(Call::Settings, leader, |round| {
+    comm.collective(Call::Counters, leader, |round| {
         let address = round.scatter::<u8>(leader, &alloc::vec![&address; comm.size()])?;
         // SAFETY: only this function is in such a round, and every rank wraps its mapping in `Atomics`.
         let segment = made.or_else(|| unsafe { Segment::open(&String::from_utf8_lossy(&address).parse().ok()?) }.ok());

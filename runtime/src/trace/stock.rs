@@ -3,7 +3,10 @@
 use std::{ops::Deref, sync::atomic::AtomicU64};
 #[cfg(target_os = "linux")]
 use {
-    std::{ops::Range, sync::Arc},
+    std::{
+        ops::Range,
+        sync::{Arc, Mutex, Weak},
+    },
     tasklane_shm::{Atomics, HugePage, Kind, Pages, Segment},
 };
 
@@ -24,14 +27,25 @@ pub(super) struct Stock(#[cfg(target_os = "linux")] Option<(Arc<Atomics>, usize)
 
 #[cfg(target_os = "linux")]
 impl Stock {
+    /// Only one recorder at a time gets any, since a process may have a thousand ranks.
     pub(super) fn new(bytes: usize) -> Self {
+        static TAKEN: Mutex<Weak<Atomics>> = Mutex::new(Weak::new());
+        let Some(mut taken) = TAKEN.try_lock().ok().filter(|taken| taken.strong_count() == 0) else {
+            return Self(None);
+        };
+        let stock = Self::block(bytes);
+        stock.0.iter().for_each(|(block, _)| *taken = Arc::downgrade(block));
+        stock
+    }
+
+    fn block(bytes: usize) -> Self {
         let builder = Segment::builder(bytes).kind(Kind::Private).pages(Pages::PreferHuge(HugePage::Mib2));
         Self(builder.prefault(true).create().ok().map(|block| (Arc::new(Atomics::new(block)), 0)))
     }
 
     pub(super) fn take(&mut self, len: usize) -> Words {
         if self.0.as_ref().is_some_and(|(block, used)| used + len > block.len()) {
-            *self = Self::new(HugePage::Mib2.bytes().max(8 * len));
+            *self = Self::block(HugePage::Mib2.bytes().max(8 * len));
         }
         let Some((block, used)) = &mut self.0 else { return Words::new(len) };
         let start = std::mem::replace(used, (*used + len).next_multiple_of(LINES));
