@@ -1,7 +1,6 @@
 //! Programs that would race or dangle don't compile. `TRYBUILD=overwrite` renews the expected messages.
-#![cfg(not(loom))]
 
 #[test]
 fn unsound_programs_do_not_compile() {
-    trybuild::TestCases::new().compile_fail("tests/compile_fail/*.rs");
+    trybuild::TestCases::new().compile_fail("cases/*.rs");
 }
