@@ -89,11 +89,29 @@ cases! {
     2 pressure::an_event_on_one_rank_holds_up_only_what_depends_on_it,
     3 pressure::each_rank_is_late_in_turn,
     ;
-    // These need real time, or are too long to simulate.
+    // These need real time.
     2 failure::a_timed_wait_names_the_rank_and_can_be_repeated,
-    2 pressure::a_late_receiver_holds_back_300_000_transfers,
-    2 pressure::tags_are_reused_while_an_early_transfer_is_pending,
     2 pressure::messages_move_during_a_long_task,
+}
+
+/// Cases for two ranks that are too long to simulate, or to share one MPI job's time limit.
+macro_rules! long_cases {
+    ($($case:ident,)*) => {
+        $(#[test] fn $case() { on_threads(2, pressure::$case); })*
+
+        #[cfg(feature = "mpi")]
+        mod long_under_mpi {
+            use super::launcher::{Network::{Remote, SharedMemory}, on};
+            $(#[test] fn $case() {
+                on(&[(2, SharedMemory), (2, Remote)], |_| tasklane::comm::Mpi::new().run(super::pressure::$case).unwrap());
+            })*
+        }
+    };
+}
+
+long_cases! {
+    a_late_receiver_holds_back_300_000_transfers,
+    tags_are_reused_while_an_early_transfer_is_pending,
 }
 
 #[test]
