@@ -192,7 +192,7 @@ impl Submitter {
 
             let (is_cancelled, is_lender) =
                 (flow.lineage().any(Shared::is_cancelled), scheduler.is_lent_by_this_thread());
-            let mut wanted = wait.returns_wanted(hope.is_none());
+            let (mut wanted, mut is_unsure) = (wait.returns_wanted(hope.is_none()), false);
             if is_cancelled && (paused || self.any_runnable(|_, is_obstructed| is_obstructed)) {
                 self.discard();
             } else if for_room && paused {
@@ -202,7 +202,10 @@ impl Submitter {
                 break Ok(());
             } else if for_room && self.may_stall(hope.is_none()) {
                 // A task that wants its turn may be behind one that can't run.
-                if !self.any_runnable(|task, is_obstructed| !is_obstructed && task.flags & flag::WANTS_TURN == 0) {
+                is_unsure =
+                    !self.any_runnable(|task, is_obstructed| !is_obstructed && task.flags & flag::WANTS_TURN == 0);
+                // A look between one task's end and its successor's release finds none either, so there must be a cause.
+                if is_unsure && (self.may_stall(false) || self.any_runnable(|_, is_obstructed| is_obstructed)) {
                     // The submitter may be the one to mend that. The grace grows, as looking again costs more.
                     self.grace.set(self.window().max(self.graph.borrow().tasks.live() / 8));
                     break Ok(());
@@ -217,7 +220,7 @@ impl Submitter {
                     break Err(deadlock("has lent their workers; let lend() return first"));
                 }
             }
-            let poll = is_cancelled || is_pauser || is_lender || scheduler.settings.simulated.is_some();
+            let poll = is_cancelled || is_pauser || is_lender || is_unsure || scheduler.settings.simulated.is_some();
             let poll = poll.then(|| flow.bell.doze(after(POLL))).flatten();
             simulation::explain(|| wait.stall());
             let watch = start.and_then(|start| self.keep_watch(start, limit.is_none(), || !wait.is_reached(0, true)));

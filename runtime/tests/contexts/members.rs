@@ -138,6 +138,20 @@ fn losing_the_last_worker_frees_a_submitter_at_its_bound() {
 }
 
 #[test]
+fn the_bound_gives_way_to_tasks_in_another_context_that_has_no_workers() {
+    let runtime = Runtime::builder().workers(2).window(4).helping(false).build().unwrap();
+    let empty = context(&runtime, "empty", &[]);
+    let outcome = runtime.scope(|flow| {
+        let x = flow.own(0);
+        flow.task(x.update()).run(|_| thread::sleep(BRIEFLY));
+        (0..100).for_each(|_| _ = flow.task(x.commute()).context(&empty).run(|x| *x += 1));
+        empty.add(worker(1)).unwrap();
+        *flow.read(x).unwrap()
+    });
+    assert_eq!(outcome.unwrap(), 100);
+}
+
+#[test]
 fn a_cancelled_flow_ends_although_its_context_has_no_workers() {
     let (runtime, drops) = (runtime(1), AtomicUsize::new(0));
     let empty = context(&runtime, "empty", &[]);

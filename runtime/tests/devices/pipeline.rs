@@ -107,7 +107,8 @@ fn a_long_chain_stays_within_a_small_window() {
     let value = flow.own(0_u64);
     for step in 1..=300 {
         raising::<Mock, _>(flow.task(value.update())).submit();
-        assert!(step - flow.context().counters().unwrap().finished <= 2);
+        let counters = flow.context().counters().unwrap();
+        assert!(step - counters.finished <= 2, "{counters:?}");
     }
     assert_eq!(*flow.read(value).unwrap(), 300);
 }

@@ -92,6 +92,7 @@ cases! {
     // These need real time.
     2 failure::a_timed_wait_names_the_rank_and_can_be_repeated,
     2 pressure::messages_move_during_a_long_task,
+    2 pressure::the_window_holds_while_tasks_of_another_context_await_a_transfer,
 }
 
 /// Cases for two ranks that are too long to simulate, or to share one MPI job's time limit.

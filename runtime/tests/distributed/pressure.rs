@@ -5,7 +5,7 @@ use std::{
 };
 
 use tasklane::{
-    Event,
+    Event, WorkerId,
     comm::{Comm, NodeGroup, Rank},
 };
 
@@ -37,6 +37,20 @@ pub fn each_rank_is_late_in_turn(comm: &Comm) -> Outcome {
         })?;
     }
     Ok(())
+}
+
+pub fn the_window_holds_while_tasks_of_another_context_await_a_transfer(comm: &Comm) -> Outcome {
+    let (runtime, ran) = (builder().window(4).build()?, AtomicU64::new(0));
+    let other = runtime.context("other").workers([WorkerId::new(0)]).build()?;
+    Ok(runtime.scope_on(comm, |flow| {
+        let (x, sum) = (flow.declare_on(Rank(0), || 0u64)?, flow.declare_on(Rank(1), || 0u64)?);
+        flow.task(x.update()).run(|_| thread::sleep(Duration::from_millis(50)));
+        for submitted in 1..=100 {
+            flow.task((sum.update(), x.read())).context(&other).run(|_| _ = ran.fetch_add(1, Relaxed));
+            assert!(flow.rank() == Rank(0) || submitted - ran.load(Relaxed) <= 4);
+        }
+        Ok(())
+    })?)
 }
 
 pub fn a_late_receiver_holds_back_300_000_transfers(comm: &Comm) -> Outcome {
