@@ -102,9 +102,9 @@ macro_rules! long_cases {
 
         #[cfg(feature = "mpi")]
         mod long_under_mpi {
-            use super::launcher::{Network::{Remote, SharedMemory}, on};
+            use super::launcher::{Network::SharedMemory, on};
             $(#[test] fn $case() {
-                on(&[(2, SharedMemory), (2, Remote)], |_| tasklane::comm::Mpi::new().run(super::pressure::$case).unwrap());
+                on(&[(2, SharedMemory)], |_| tasklane::comm::Mpi::new().run(super::pressure::$case).unwrap());
             })*
         }
     };

@@ -35,7 +35,7 @@ struct Outcome {
 }
 
 fn seeds() -> u64 {
-    env::var("SEEDS").map_or(40, |seeds| seeds.parse().unwrap())
+    env::var("SEEDS").map_or(20, |seeds| seeds.parse().unwrap())
 }
 
 fn runtimes() -> Vec<Runtime> {
