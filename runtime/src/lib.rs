@@ -34,61 +34,48 @@
 //! | see what a run did, how far it is, and why it is stuck | [`Builder::trace`], [`Monitor`], [`Builder::watchdog`] |
 //! | handle failure | [`Error`] |
 
-pub mod access;
-mod coherence;
-mod context;
-mod data;
-mod distributed;
-mod error;
-mod flow;
-pub mod hypervisor;
-mod model;
-mod offload;
-mod per_worker;
-mod platform;
-pub mod policy;
-mod runtime;
-mod schedule;
-mod settings;
+// The layers, from the bottom up. Each uses only those before it, which `.ci/layers` checks.
+mod base;
+
 mod task;
-mod trace;
+
+mod schedule;
+
+mod data;
+
+mod graph;
+
+mod flow;
+
+mod offload;
+
+mod ranks;
+
+mod observe;
+
+mod builder;
+
+pub mod access;
 
 pub use {
-    access::{list::each, reduce::Reduction},
-    context::{
-        Context, Counters, Deletion, Loan,
-        builder::ContextBuilder,
-        current::current_context,
-        observer::{Observation, Observer, TaskInfo},
-    },
+    base::{BoxError, Error, ErrorKind},
+    builder::Builder,
     data::{
-        datum::Datum,
-        handle::{Handle, ReadOnly, Writable},
-        held::{Held, HeldMut},
-        kept::Kept,
-        matrix::{Matrix, MatrixBuf, MatrixMut, MatrixRef},
-        split::{Split, Tiles},
+        Datum, Handle, Held, HeldMut, Kept, Matrix, MatrixBuf, MatrixMut, MatrixRef, ReadOnly, Split, Tiles, Writable,
     },
-    distributed::{codec::Pack, link::Traffic, owners::Owners},
-    error::{BoxError, Error, ErrorKind},
-    flow::{
-        Flow,
-        bodies::Bodies,
-        builder::{TaskBuilder, TaskId},
-        cancel::Canceller,
-        event::{Event, Trigger},
-        progress::Monitor,
+    flow::{Canceller, Flow, Monitor, TaskBuilder, TaskId},
+    graph::{Reduction, each},
+    observe::hypervisor,
+    offload::{Bodies, DeviceStatus, LinkStatus},
+    ranks::{Owners, Pack, Traffic},
+    schedule::{
+        Context, ContextBuilder, Counters, Deletion, Event, Loan, Observation, Observer, Pause, PerWorker, Runtime,
+        TaskInfo, Trigger, current_context, current_worker, policy,
     },
-    offload::status::{DeviceStatus, LinkStatus},
-    per_worker::PerWorker,
-    runtime::{Pause, Runtime},
-    schedule::running::current_worker,
-    settings::Builder,
     tasklane_collections as collections, tasklane_comm as comm, tasklane_core as primitives,
     tasklane_core::WorkerId,
     tasklane_devices as devices,
 };
-
 #[cfg(target_os = "linux")]
 pub use {tasklane_comm::rank_local, tasklane_shm as shm};
 

@@ -17,16 +17,13 @@ use std::{
 use tasklane_core::AccessMode;
 
 use super::{
+    coherence::directory::{OwnDirectory, Site},
     datum::{Datum, Region},
     held::{Held, HeldMut, Keeper},
     matrix::MatrixBuf,
     record::{Memory, Rectangle, Tenure},
 };
-use crate::{
-    Error, ErrorKind,
-    coherence::directory::{OwnDirectory, Site},
-    platform::simulation,
-};
+use crate::base::{Error, ErrorKind, simulation};
 
 /// What a writer adds to the count. A reader adds one, and there could never be this many.
 const EXCLUSIVE: u64 = 1 << 63;
@@ -87,9 +84,9 @@ impl<T> Keeper for Store<T> {
 }
 
 /// A flow's loan.
-struct Loan<T>(Arc<Store<T>>, u64);
+struct FlowLoan<T>(Arc<Store<T>>, u64);
 
-impl<T> Drop for Loan<T> {
+impl<T> Drop for FlowLoan<T> {
     fn drop(&mut self) {
         self.0.end_claim(self.1);
     }
@@ -135,7 +132,7 @@ impl<D: Datum + ?Sized + 'static> Kept<D> {
     pub(crate) fn lend(&self, exclusively: bool) -> Result<(Memory, Tenure), Error> {
         let amount = if exclusively { EXCLUSIVE } else { 1 };
         self.store.lend(amount)?;
-        let loan = Box::new(Loan(self.store.clone(), amount));
+        let loan = Box::new(FlowLoan(self.store.clone(), amount));
         // SAFETY: the loan keeps the elements alive, and they borrow nothing.
         let memory = unsafe { Memory::new::<D::Element>(self.store.buffer.region(), Some(loan)) };
         Ok((memory, Tenure::Kept(self.store.copies.0.clone())))

@@ -12,7 +12,7 @@ use std::{
 };
 
 use super::datum::Region;
-use crate::{Error, ErrorKind};
+use crate::base::{Error, ErrorKind};
 
 /// A column-major matrix, or a tile of one. Like a slice, it is always behind a reference: [`MatrixBuf`] owns one, and
 /// [`MatrixRef`] and [`MatrixMut`] lay one over a slice.

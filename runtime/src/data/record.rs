@@ -22,16 +22,14 @@ use std::{
 use tasklane_core::AccessMode;
 
 use super::{
+    coherence::directory::{Directory, Site},
     datum::{Layout, Region},
     matrix::MatrixBuf,
 };
 use crate::{
-    Error,
-    coherence::directory::{Directory, Site},
-    error::{Line, contain},
-    platform::{Instant, Mutex},
-    schedule::{bell::Bell, running::Absence},
-    task::ready::Ready,
+    base::{Error, Instant, Line, Mutex, Parker, contain},
+    schedule::SeatRelease,
+    task::Ready,
 };
 
 /// A part's place in its root.
@@ -109,7 +107,7 @@ struct Making {
     /// Tasks that have yet to start, and so need no thread.
     tasks: Vec<Ready>,
     /// Threads that were past that point.
-    threads: Vec<Arc<Bell<()>>>,
+    threads: Vec<Arc<Parker<()>>>,
 }
 
 impl Drop for Source {
@@ -148,15 +146,15 @@ impl Source {
                 error.prefixed(format_args!("needed the datum declared at {}, whose initialiser", Line(self.location)))
             }));
             let Making { tasks, threads, .. } = mem::take(&mut *self.making.lock());
-            tasks.into_iter().for_each(|task| task.share_flow().scheduler.repost(task));
-            threads.iter().for_each(|thread| thread.ring());
+            tasks.into_iter().for_each(|task| task.share_flow().scheduler.queue_again(task));
+            threads.iter().for_each(|thread| thread.unpark());
         } else if self.memory.get().is_none() {
-            let bell = Arc::new(Bell::new());
-            making.threads.push(bell.clone());
+            let parker = Arc::new(Parker::new());
+            making.threads.push(parker.clone());
             drop(making);
             // The initialiser may need this worker to finish.
-            let _absence = Absence::begin();
-            bell.sleep(None);
+            let _released = SeatRelease::begin();
+            parker.park(None);
         }
     }
 }
@@ -172,7 +170,7 @@ pub struct Record {
     source: Option<Box<Source>>,
     pub(crate) rectangle: Rectangle,
     /// The same for the parts of one split, which never overlap, and for no other relative.
-    pub(crate) brood: u32,
+    pub(crate) split: u32,
 }
 
 // SAFETY: the region is shared as rule 2 says, and the rest is immutable or synchronised.
@@ -377,16 +375,16 @@ impl RecordBox {
         Self::new(None, Some(Box::new(source)), Rectangle::whole(rows, columns), u32::MAX)
     }
 
-    pub(crate) fn part(&self, rectangle: Rectangle, brood: u32) -> Self {
+    pub(crate) fn part(&self, rectangle: Rectangle, split: u32) -> Self {
         let Rectangle { rows, columns } = &self.rectangle;
         assert!(rectangle.rows.end <= rows.end && rectangle.columns.end <= columns.end);
-        Self::new(Some(self.root.unwrap_or(self.0)), None, rectangle, brood)
+        Self::new(Some(self.root.unwrap_or(self.0)), None, rectangle, split)
     }
 
-    fn new(root: Option<RecordRef>, source: Option<Box<Source>>, rectangle: Rectangle, brood: u32) -> Self {
+    fn new(root: Option<RecordRef>, source: Option<Box<Source>>, rectangle: Rectangle, split: u32) -> Self {
         let region = UnsafeCell::new(Region::column(NonNull::<u8>::dangling(), 0));
         let roams = AtomicBool::new(root.is_some_and(|root| root.roams()));
-        let record = Record { placed: Once::new(), roams, region, root, source, rectangle, brood };
+        let record = Record { placed: Once::new(), roams, region, root, source, rectangle, split };
         Self(RecordRef(Box::leak(Box::new(record)).into()))
     }
 

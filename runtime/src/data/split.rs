@@ -11,7 +11,7 @@ use super::{
     handle::{Handle, Writable},
     matrix::Matrix,
 };
-use crate::{Error, ErrorKind};
+use crate::base::{Error, ErrorKind};
 
 /// The most parts that one split may make. Each costs a few hundred bytes.
 pub(crate) const MAX_PARTS: usize = 1 << 24;

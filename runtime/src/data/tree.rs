@@ -17,10 +17,9 @@ use super::{
     split::{Split, check_count},
 };
 use crate::{
-    Error, ErrorKind,
-    error::{Line, catch},
-    flow::history::{Group, History},
-    task::slab::Ticket,
+    base::{Error, ErrorKind, Line, catch},
+    graph::{AccessGroup, History},
+    task::Ticket,
 };
 
 /// A datum or a part, by its place in the tree.
@@ -62,7 +61,7 @@ pub(crate) type AnyStash = Arc<dyn Send + Sync>;
 /// The rest of what is known about a node.
 pub(crate) struct Details {
     pub(crate) name: Option<Cow<'static, str>>,
-    pub(crate) group: Option<Group>,
+    pub(crate) group: Option<AccessGroup>,
     pub(crate) scratch: Option<AnyStash>,
     /// For a declared root: the join behind the task that makes it for a timed wait.
     pub(crate) maker: Ticket,
@@ -91,7 +90,7 @@ pub(crate) struct Remains {
     _nodes: Vec<(Option<RecordBox>, Option<AnyStash>)>,
 }
 
-pub(crate) struct Tree {
+pub(crate) struct DataTree {
     /// In every key. No other tree ever has it, not even a later one of the same flow.
     flow: u64,
     nodes: Vec<Node>,
@@ -99,7 +98,7 @@ pub(crate) struct Tree {
     vacant: Vec<NodeId>,
 }
 
-impl Tree {
+impl DataTree {
     pub(crate) fn new() -> Self {
         static IDS: AtomicU64 = AtomicU64::new(0);
         Self { flow: IDS.fetch_add(1, Relaxed), nodes: Vec::new(), details: Vec::new(), vacant: Vec::new() }
@@ -241,12 +240,12 @@ impl Tree {
         }
 
         // The first part's number, which no other split of this root has.
-        let brood = self.vacant.last().map_or(self.nodes.len() as u32, |id| id.0);
+        let split = self.vacant.last().map_or(self.nodes.len() as u32, |id| id.0);
         let places = (0..width).flat_map(|column| (0..height).map(move |row| (row, column)));
         let parts = places.map(|(row, column)| {
             let rectangle = Rectangle { rows: rows[row]..rows[row + 1], columns: columns[column]..columns[column + 1] };
             let origin = Origin::Part { parent, row: row as u32, column: is_matrix.then_some(column as u32) };
-            self.insert(self.record_box(parent).part(rectangle, brood), origin)
+            self.insert(self.record_box(parent).part(rectangle, split), origin)
         });
         let parts: Vec<_> = parts.collect();
         self.details(parent).splits.push(Grid { rows, columns, parts: parts.clone() });
@@ -337,7 +336,7 @@ impl Tree {
     }
 }
 
-impl Index<NodeId> for Tree {
+impl Index<NodeId> for DataTree {
     type Output = History;
 
     #[inline]
@@ -346,7 +345,7 @@ impl Index<NodeId> for Tree {
     }
 }
 
-impl IndexMut<NodeId> for Tree {
+impl IndexMut<NodeId> for DataTree {
     #[inline]
     fn index_mut(&mut self, id: NodeId) -> &mut History {
         &mut self.nodes[id.0 as usize].history

@@ -5,35 +5,24 @@ use std::{borrow::Cow, fmt, marker::PhantomData, panic::Location};
 use tasklane_comm::Rank;
 use tasklane_core::{AccessMode, WorkerId};
 
-use super::{
-    Submitter,
-    binder::Binder,
-    event::Event,
-    extras::Extras,
-    history::{Graph, Rights},
-    ranks::route::{EVERYWHERE, Route, Sequels},
-    shared::Shared,
-};
+use super::{Submitter, extras::Extras};
 use crate::{
-    BoxError, Context, Error,
-    access::{Access, View, bind::Grant},
-    data::record::Record,
-    error::Label,
-    task::{
-        block::{Identity, Job, Plan},
-        links::flag::{self, Flags},
-        slab::Draft,
-    },
+    base::{BoxError, Error, Label},
+    data::Record,
+    graph::{Access, Binder, Grant, Graph, Rights, View},
+    ranks::{EVERYWHERE, Route, Sequels},
+    schedule::{Context, Event, TaskGroup},
+    task::{Draft, Flags, Identity, Job, Plan, flag},
 };
 
 /// Names a submitted task, so that a later one of the same flow can come [`after`](TaskBuilder::after) it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TaskId {
-    pub(super) flow: u64,
-    pub(super) sequence: u64,
-    pub(super) slot: u32,
+    pub(crate) flow: u64,
+    pub(crate) sequence: u64,
+    pub(crate) slot: u32,
     /// Which rank runs it. The other fields mean something only there.
-    pub(super) rank: u32,
+    pub(crate) rank: u32,
 }
 
 /// A task that is yet to be given its body. [`Flow::task`](crate::Flow::task) makes one.
@@ -60,7 +49,7 @@ pub struct TaskBuilder<'f, 's, A> {
 impl<'f, 's, A: Access<'s>> TaskBuilder<'f, 's, A> {
     #[track_caller]
     #[inline]
-    pub(super) fn new(submitter: &'f Submitter, accesses: A) -> Self {
+    pub(crate) fn new(submitter: &'f Submitter, accesses: A) -> Self {
         let label = Label { name: None, location: Location::caller() };
         Self { submitter, accesses, label, priority: 0, flops: 0, extras: None, scope: PhantomData }
     }
@@ -94,7 +83,7 @@ impl<'f, 's, A: Access<'s>> TaskBuilder<'f, 's, A> {
 
     /// Runs in this context instead of the flow's. Dependencies hold across contexts.
     pub fn context(mut self, context: &Context) -> Self {
-        self.extras().context = Some(context.domain.clone());
+        self.extras().context = Some(context.state.clone());
         self
     }
 
@@ -153,14 +142,14 @@ impl<'f, 's, A: Access<'s>> TaskBuilder<'f, 's, A> {
     ///
     /// What the job holds lives for `'s`, and it touches no data but its grant's.
     #[inline(always)]
-    pub(super) unsafe fn submit<T, J: Job>(
+    pub(crate) unsafe fn submit<T, J: Job>(
         self,
         vet: impl FnOnce(Submission<'_>, &mut A::Grant) -> Result<(Flags, T), Error>,
         make: impl FnOnce(A::Grant, T) -> J,
     ) -> TaskId {
         // SAFETY: the caller's promise.
         unsafe {
-            if self.submitter.atlas.is_none() {
+            if self.submitter.distribution.is_none() {
                 self.submit_here(vet, make)
             } else {
                 self.submit_among_ranks(vet, make)
@@ -242,17 +231,17 @@ impl<'f, 's, A: Access<'s>> TaskBuilder<'f, 's, A> {
 }
 
 /// A task that is being submitted, whose accesses are in the graph's `uses`.
-pub(super) struct Submission<'a> {
-    pub(super) submitter: &'a Submitter,
-    pub(super) graph: &'a mut Graph,
-    pub(super) label: &'a Label,
-    pub(super) flops: u64,
-    pub(super) tie: Option<WorkerId>,
+pub(crate) struct Submission<'a> {
+    pub(crate) submitter: &'a Submitter,
+    pub(crate) graph: &'a mut Graph,
+    pub(crate) label: &'a Label,
+    pub(crate) flops: u64,
+    pub(crate) tie: Option<WorkerId>,
 }
 
 impl Graph {
     #[inline(always)]
-    pub(super) fn identify(&self, flow: &Shared, draft: &Draft) -> TaskId {
+    pub(crate) fn identify(&self, flow: &TaskGroup, draft: &Draft) -> TaskId {
         TaskId { flow: flow.id, sequence: self.tasks.sequence(), slot: draft.ticket.slot(), rank: EVERYWHERE }
     }
 
@@ -263,7 +252,7 @@ impl Graph {
     }
 
     #[cold]
-    fn launch_rejection(&mut self, flow: &Shared, label: Label, fault: Error) -> TaskId {
+    fn launch_rejection(&mut self, flow: &TaskGroup, label: Label, fault: Error) -> TaskId {
         let job = self.reject(fault);
         // SAFETY: the job touches no elements, and borrows nothing.
         let draft = unsafe { self.tasks.draft(Plan::chore(label), job) };
@@ -274,7 +263,7 @@ impl Graph {
     }
 
     #[inline(always)]
-    pub(super) fn enter_histories(&mut self, draft: &Draft) {
+    pub(crate) fn enter_histories(&mut self, draft: &Draft) {
         if let Some(journal) = &mut self.tasks.journal {
             let Identity { label, sequence, .. } = draft.identity();
             journal.introduce(&self.data, &self.uses);
@@ -315,7 +304,7 @@ where
     F: for<'a> FnOnce(<A as View<'a>>::Out) -> Result<(), BoxError> + Send,
 {
     #[inline]
-    unsafe fn run(&mut self, _flow: &Shared, worker: WorkerId) -> Result<(), Error> {
+    unsafe fn run(&mut self, _flow: &TaskGroup, worker: WorkerId) -> Result<(), Error> {
         let Some(body) = self.body.take() else { return Ok(()) };
         self.grant.prepare(worker)?;
         // SAFETY: the grant is prepared, and the caller says that it is this task's turn.

@@ -5,7 +5,7 @@ use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
 };
 
-use super::shared::{CANCELLED, Shared};
+use crate::schedule::{CANCELLED, TaskGroup};
 
 /// Cancels a flow from any thread. A long task can also ask it whether to stop early.
 ///
@@ -20,7 +20,7 @@ use super::shared::{CANCELLED, Shared};
 /// # Ok::<(), tasklane::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Canceller(pub(super) Arc<Shared>);
+pub struct Canceller(pub(crate) Arc<TaskGroup>);
 
 impl Canceller {
     /// Does what [`Flow::cancel`](crate::Flow::cancel) does, or nothing if the flow has ended.
@@ -40,12 +40,12 @@ impl fmt::Debug for Canceller {
     }
 }
 
-impl Shared {
+impl TaskGroup {
     pub(crate) fn cancel(&self) {
         self.state.fetch_or(CANCELLED, Relaxed);
         self.open_gates_if_cancelled();
         // Where no worker can come, its waiter and those of the flows nested in it must drop the tasks themselves.
-        self.bell.ring();
-        self.scheduler.rouse_waiters();
+        self.parker.unpark();
+        self.scheduler.wake_waiters();
     }
 }

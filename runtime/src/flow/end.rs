@@ -3,21 +3,24 @@
 use std::{mem, panic::Location, time::Duration};
 
 use super::{Submitter, wait::Awaited};
-use crate::{Error, data::tree::Tree, platform::simulation};
+use crate::{
+    base::{Error, simulation},
+    data::DataTree,
+};
 
 impl Submitter {
     /// Waits for everything, and reports any failure.
     #[track_caller]
-    pub(super) fn drain(&self, limit: Option<Duration>) -> Result<(), Error> {
+    pub(crate) fn drain(&self, limit: Option<Duration>) -> Result<(), Error> {
         simulation::note(Some(Location::caller()));
-        if self.atlas.is_some() {
+        if self.distribution.is_some() {
             return self.drain_together(limit);
         }
         self.settle(limit)?;
         self.shared.report()
     }
 
-    pub(super) fn settle(&self, limit: Option<Duration>) -> Result<(), Error> {
+    pub(crate) fn settle(&self, limit: Option<Duration>) -> Result<(), Error> {
         loop {
             let mut graph = self.graph.borrow_mut();
             graph.close_groups();
@@ -26,7 +29,7 @@ impl Submitter {
             if graph.tasks.live() == 0 {
                 graph.tasks.journal.iter_mut().for_each(|journal| journal.waited(None));
                 graph.shrink(self.window());
-                self.atlas.iter().for_each(|atlas| atlas.borrow_mut().forget_tickets());
+                self.distribution.iter().for_each(|distribution| distribution.borrow_mut().forget_tickets());
                 self.grace.set(0);
                 return Ok(());
             }
@@ -36,7 +39,7 @@ impl Submitter {
     }
 
     /// Waits for everything, whatever it takes, and drops the data. Not from one of the flow's own tasks.
-    pub(super) fn end(&self) -> Result<(), Error> {
+    pub(crate) fn end(&self) -> Result<(), Error> {
         let mut outcome = Ok(());
         // A datum's destructor may reach the flow, and give it more tasks and data.
         loop {
@@ -57,7 +60,7 @@ impl Submitter {
             if graph.data.is_empty() {
                 break;
             }
-            let data = mem::replace(&mut graph.data, Tree::new());
+            let data = mem::replace(&mut graph.data, DataTree::new());
             drop(graph);
             outcome = outcome.and(data.destroy());
         }

@@ -4,32 +4,31 @@
 use std::sync::Arc;
 
 use tasklane_comm::Rank;
+use tasklane_core::WorkerId;
 
-use super::{Submitter, builder::TaskId, event::Event, history::Graph};
+use super::{Submitter, builder::TaskId};
 use crate::{
-    Error, ErrorKind, WorkerId,
-    schedule::domain::Domain,
-    task::{
-        links::flag::{self, Flags},
-        slab::Draft,
-    },
+    base::{Error, ErrorKind},
+    graph::Graph,
+    schedule::{ContextState, Event},
+    task::{Draft, Flags, flag},
 };
 
 #[derive(Default)]
 pub(crate) struct Extras {
-    pub(super) tasks: Vec<TaskId>,
-    pub(super) events: Vec<Event>,
-    pub(super) context: Option<Arc<Domain>>,
-    pub(super) tie: Option<WorkerId>,
-    pub(super) mark: Option<u32>,
+    pub(crate) tasks: Vec<TaskId>,
+    pub(crate) events: Vec<Event>,
+    pub(crate) context: Option<Arc<ContextState>>,
+    pub(crate) tie: Option<WorkerId>,
+    pub(crate) mark: Option<u32>,
     /// A distributed flow takes it before the task is admitted.
-    pub(super) rank: Option<Rank>,
+    pub(crate) rank: Option<Rank>,
 }
 
 impl Submitter {
     /// Checks a task's extras, and has its context count it.
-    pub(super) fn admit_with(&self, extras: &Extras, flags: Flags) -> Result<(), Error> {
-        let (scheduler, domain) = (&self.shared.scheduler, extras.context.as_ref().unwrap_or(&self.shared.home));
+    pub(crate) fn admit_with(&self, extras: &Extras, flags: Flags) -> Result<(), Error> {
+        let (scheduler, context) = (&self.shared.scheduler, extras.context.as_ref().unwrap_or(&self.shared.home));
         if extras.tasks.iter().any(|task| task.flow != self.shared.id) {
             let fault = "comes after a task of another flow; order two flows with an Event";
             return Err(Error::new(ErrorKind::StaleHandle, fault));
@@ -37,7 +36,7 @@ impl Submitter {
         if let Some(rank) = extras.rank.filter(|&rank| rank != Rank(0)) {
             return Err(Error::new(ErrorKind::InvalidArgument, format!("names {rank}, but the flow has 1 rank")));
         }
-        scheduler.check_own(domain).map_err(|error| error.prefixed("can't be placed:"))?;
+        scheduler.check_own(context).map_err(|error| error.prefixed("can't be placed:"))?;
         self.strays.update(|strays| strays || extras.context.is_some() || extras.tie.is_some());
         match extras.tie {
             Some(worker)
@@ -50,19 +49,19 @@ impl Submitter {
                     format!("is tied to {worker}, which is a device; give it a body for that"),
                 ))
             }
-            Some(worker) => scheduler.admit_tied(domain, self.shard, worker),
-            None => scheduler.admit(domain, self.shard),
+            Some(worker) => scheduler.admit_tied(context, self.shard, worker),
+            None => scheduler.admit(context, self.shard),
         }
     }
 
     /// # Safety
     ///
     /// The task was admitted with these extras.
-    pub(super) unsafe fn launch_with(&self, graph: &mut Graph, mut draft: Draft, mut extras: Box<Extras>) {
-        let (flow, context) = (&*self.shared, extras.context.take());
-        let domain = context.as_ref().unwrap_or(&flow.home);
+    pub(crate) unsafe fn launch_with(&self, graph: &mut Graph, mut draft: Draft, mut extras: Box<Extras>) {
+        let (flow, named) = (&*self.shared, extras.context.take());
+        let context = named.as_ref().unwrap_or(&flow.home);
         // SAFETY: the caller's promise.
-        unsafe { draft.place(domain, extras.tie.take(), extras.mark.take()) };
+        unsafe { draft.place(context, extras.tie.take(), extras.mark.take()) };
         for task in extras.tasks.drain(..) {
             graph.tasks.journal.iter_mut().for_each(|journal| journal.after(task.sequence));
             if !graph.tasks.follow_explicitly(task.slot, task.sequence) && flow.has_lost(task.sequence) {
@@ -71,7 +70,7 @@ impl Submitter {
         }
         graph.enter_histories(&draft);
         let holds = graph.tasks.launch(draft, extras.events.len() as u32);
-        extras.events.drain(..).zip(holds).for_each(|(event, hold)| event.detain(flow, domain, hold));
+        extras.events.drain(..).zip(holds).for_each(|(event, hold)| event.detain(flow, context, hold));
         extras.rank = None;
         self.spare_extras.set(Some(extras));
     }

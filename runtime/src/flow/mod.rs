@@ -1,24 +1,18 @@
-//! Flows. [`Flow`] is the public face, [`Submitter`] the part that one thread owns, and [`shared::Shared`] the part
+//! Flows. [`Flow`] is the public face, [`Submitter`] the part that one thread owns, and [`shared::TaskGroup`] the part
 //! that workers see.
 
-pub(crate) mod binder;
-pub(crate) mod bodies;
-pub(crate) mod builder;
-pub(crate) mod cancel;
+mod builder;
+mod cancel;
+mod commute;
 mod end;
-pub(crate) mod event;
 mod extras;
-pub(crate) mod history;
-mod hold;
-mod kinds;
+mod failure;
+mod familiar;
+mod guard;
+mod monitor;
 mod parts;
-pub(crate) mod progress;
-mod ranks;
 mod register;
-pub(crate) mod shared;
 mod stall;
-mod trouble;
-pub(crate) mod turns;
 mod wait;
 
 use std::{
@@ -32,22 +26,25 @@ use std::{
     time::Duration,
 };
 
-use builder::TaskBuilder;
-use cancel::Canceller;
-use extras::Extras;
-use history::Graph;
-use kinds::Kinds;
-use ranks::{Plea, atlas::Atlas};
-use shared::Shared;
-
+use self::familiar::FamiliarTasks;
+pub(crate) use self::{
+    builder::Submission,
+    commute::{Turns, commuted},
+    extras::Extras,
+    failure::FailureLog,
+    guard::Claim,
+    monitor::Counts,
+};
+pub use self::{
+    builder::{TaskBuilder, TaskId},
+    cancel::Canceller,
+    monitor::Monitor,
+};
 use crate::{
-    Context, Error, Runtime,
-    access::Access,
-    context::current,
-    distributed::link::Link,
-    platform,
-    schedule::{registry::Tenancy, running, tally::Shard, watchdog::Watched},
-    trace::journal::Journal,
+    base::{Error, spawn},
+    graph::{Access, Graph, Journal},
+    ranks::{Distribution, Link, PendingReport},
+    schedule::{Context, HomeGuard, Runtime, Shard, TaskGroup, Watched, current, running},
 };
 
 /// One submitter's sequence of tasks: the unit of ordering, waiting, cancelling and failing.
@@ -75,7 +72,7 @@ use crate::{
 /// A flow has a bounded number of unfinished tasks. At the bound, and while it waits, the submitter runs the flow's
 /// tasks itself, unless [helping](Self::set_helping) is off. A body must not wait for its submitter.
 pub struct Flow<'s, 'env: 's> {
-    submitter: Ending,
+    pub(crate) submitter: Ending,
     scope: PhantomData<fn(&'s ()) -> &'s ()>,
     environment: PhantomData<fn(&'env ()) -> &'env ()>,
 }
@@ -83,31 +80,31 @@ pub struct Flow<'s, 'env: 's> {
 /// A flow without its lifetimes. The graph is never borrowed while the user's code runs, since that code could reach
 /// an owned flow through a thread-local.
 pub(crate) struct Submitter {
-    graph: RefCell<Graph>,
-    shared: Arc<Shared>,
+    pub(crate) graph: RefCell<Graph>,
+    pub(crate) shared: Arc<TaskGroup>,
     /// These three are a distributed flow's.
-    atlas: Option<Box<RefCell<Atlas>>>,
-    plea: RefCell<Option<Box<Plea>>>,
+    pub(crate) distribution: Option<Box<RefCell<Distribution>>>,
+    pub(crate) pending_report: RefCell<Option<Box<PendingReport>>>,
     /// How far the program had got when a wait timed out.
-    owed: Cell<Option<(u64, u64)>>,
+    pub(crate) owed: Cell<Option<(u64, u64)>>,
     shard: Shard,
     spare_extras: Cell<Option<Box<Extras>>>,
     /// Whether any task has named a context or a worker, or may go to a device.
-    strays: Cell<bool>,
-    kinds: Kinds,
+    pub(crate) strays: Cell<bool>,
+    kinds: FamiliarTasks,
     helping: Cell<bool>,
     /// How many more tasks may be submitted past the bound.
     grace: Cell<usize>,
     ended: Cell<bool>,
     /// Whether the thread was unwinding already when the flow was opened.
     born_in_panic: bool,
-    _tenancy: Option<Tenancy>,
+    _home: Option<HomeGuard>,
     _watched: Option<Watched>,
     runtime: Runtime,
 }
 
 /// Ends a flow when it is dropped. It has no lifetimes, so that a scope can lend out a flow for the flow's own `'s`.
-struct Ending(ManuallyDrop<Submitter>);
+pub(crate) struct Ending(ManuallyDrop<Submitter>);
 
 impl<'s> Flow<'s, '_> {
     pub(crate) fn scoped(runtime: &Runtime) -> Self {
@@ -119,24 +116,28 @@ impl<'s> Flow<'s, '_> {
         Self::new(runtime, None, None)
     }
 
-    fn new(runtime: &Runtime, parent: Option<(Arc<Shared>, u64)>, ranks: Option<(Link, Atlas)>) -> Self {
-        let (link, atlas) = ranks.unzip();
-        let shared = Shared::new(runtime.scheduler().clone(), current::home(runtime.scheduler()), parent, link);
+    pub(crate) fn new(
+        runtime: &Runtime,
+        parent: Option<(Arc<TaskGroup>, u64)>,
+        ranks: Option<(Link, Distribution)>,
+    ) -> Self {
+        let (link, distribution) = ranks.unzip();
+        let shared = TaskGroup::new(runtime.scheduler().clone(), current::home(runtime.scheduler()), parent, link);
         let (mut graph, tag) = (Graph::new(&shared), shared.link.as_ref().map(|link| (link.tag, link.rank)));
         graph.tasks.journal = shared.scheduler.trace.as_ref().map(|trace| Journal::new(trace, shared.id, tag));
         let submitter = Submitter {
             graph: RefCell::new(graph),
             helping: Cell::new(shared.scheduler.settings.helping),
-            _tenancy: Tenancy::new(&shared.scheduler, &shared.home),
+            _home: HomeGuard::new(&shared.scheduler, &shared.home),
             _watched: Watched::new(&shared),
             shared,
-            atlas: atlas.map(|atlas| Box::new(RefCell::new(atlas))),
-            plea: RefCell::new(None),
+            distribution: distribution.map(|distribution| Box::new(RefCell::new(distribution))),
+            pending_report: RefCell::new(None),
             owed: Cell::new(None),
             shard: Shard::of_this_thread(),
             spare_extras: Cell::new(None),
             strays: Cell::new(false),
-            kinds: Kinds::default(),
+            kinds: FamiliarTasks::default(),
             born_in_panic: thread::panicking(),
             grace: Cell::new(0),
             ended: Cell::new(false),
@@ -232,7 +233,7 @@ impl Drop for Ending {
         let end = move || drop(ManuallyDrop::into_inner(submitter).end());
         if inside {
             // One of its own tasks has dropped it, and can't wait for itself. If there is no thread to be had, it leaks.
-            drop(platform::spawn("tasklane-end", stack_size, end));
+            drop(spawn("tasklane-end", stack_size, end));
         } else {
             end();
         }

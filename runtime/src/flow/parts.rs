@@ -4,8 +4,8 @@ use std::ops::{Bound, RangeBounds};
 
 use super::Flow;
 use crate::{
-    Error, Handle, Matrix, Split, Tiles,
-    data::{handle::Key, tree::NodeId},
+    base::Error,
+    data::{Handle, Key, Matrix, NodeId, Split, Tiles},
 };
 
 impl<'s> Flow<'s, '_> {
@@ -17,7 +17,10 @@ impl<'s> Flow<'s, '_> {
         let graph = &mut *self.submitter.graph.borrow_mut();
         let whole = graph.find(slice.key)?;
         let (parts, ..) = graph.data.split(whole, split, None)?;
-        self.submitter.atlas.iter().for_each(|atlas| atlas.borrow_mut().split(&graph.data, whole, &parts));
+        self.submitter
+            .distribution
+            .iter()
+            .for_each(|distribution| distribution.borrow_mut().split(&graph.data, whole, &parts));
         Ok(parts.into_iter().map(|part| Handle::new(graph.data.key(part))).collect())
     }
 
@@ -45,7 +48,10 @@ impl<'s> Flow<'s, '_> {
         let graph = &mut *self.submitter.graph.borrow_mut();
         let whole = graph.find(matrix.key)?;
         let (parts, rows, columns) = graph.data.split(whole, rows, Some(columns))?;
-        self.submitter.atlas.iter().for_each(|atlas| atlas.borrow_mut().split(&graph.data, whole, &parts));
+        self.submitter
+            .distribution
+            .iter()
+            .for_each(|distribution| distribution.borrow_mut().split(&graph.data, whole, &parts));
         Ok(Tiles { handles: parts.into_iter().map(|part| Handle::new(graph.data.key(part))).collect(), rows, columns })
     }
 

@@ -4,18 +4,13 @@ use std::{borrow::Cow, panic::Location, ptr::NonNull};
 
 use tasklane_core::{AccessMode, WorkerId};
 
-use super::{Flow, history::Graph, shared::Shared};
+use super::Flow;
 use crate::{
-    Datum, Error, ErrorKind, Handle, Kept, Matrix, MatrixBuf, ReadOnly,
-    data::{
-        record::{Memory, Record, RecordBox, Tenure},
-        tree::{NodeId, Remains},
-    },
-    error::Label,
-    task::{
-        block::{Job, Plan},
-        slab::Ticket,
-    },
+    base::{Error, ErrorKind, Label},
+    data::{Datum, Handle, Kept, Matrix, MatrixBuf, Memory, NodeId, ReadOnly, Record, RecordBox, Remains, Tenure},
+    graph::Graph,
+    schedule::TaskGroup,
+    task::{Job, Plan, Ticket},
 };
 
 impl<'s> Flow<'s, '_> {
@@ -164,7 +159,7 @@ impl<'s> Flow<'s, '_> {
 
 impl Graph {
     /// Takes out a root that no guard holds. Returns the task that drops it.
-    pub(super) fn release(&mut self, root: NodeId, location: &'static Location<'static>) -> Ticket {
+    pub(crate) fn release(&mut self, root: NodeId, location: &'static Location<'static>) -> Ticket {
         self.tasks.replenish();
         let family = self.data.family(root);
         family.iter().for_each(|&member| self.close_group(member));
@@ -174,16 +169,16 @@ impl Graph {
             self.vacated[node] = self.tasks.sequence();
         }
         self.tasks.journal.iter_mut().for_each(|journal| journal.introduce(&self.data, &[(root, AccessMode::Update)]));
-        let job = Release(Some(self.data.uproot(&family)));
+        let job = ReleaseJob(Some(self.data.uproot(&family)));
         // SAFETY: it follows every task that names the datum or a part, and borrows no more than the datum does.
         unsafe { self.tasks.spawn(Plan::chore(Label { name: Some("release".into()), location }), job, Some(root)) }
     }
 }
 
-struct Release(Option<Remains>);
+struct ReleaseJob(Option<Remains>);
 
-impl Job for Release {
-    unsafe fn run(&mut self, flow: &Shared, _worker: WorkerId) -> Result<(), Error> {
+impl Job for ReleaseJob {
+    unsafe fn run(&mut self, flow: &TaskGroup, _worker: WorkerId) -> Result<(), Error> {
         self.0.take().map_or(Ok(()), |remains| {
             flow.forget(&remains.root);
             remains.root.let_go().map_err(|error| error.prefixed("found that"))

@@ -4,15 +4,12 @@ use std::fmt::Write;
 
 use rustc_hash::FxHashMap;
 
-use super::{Submitter, history::Graph};
+use super::Submitter;
 use crate::{
-    data::tree::NodeId,
-    error::Tasks,
-    task::{
-        block::Berth,
-        links::flag,
-        slab::{Search, Unfinished},
-    },
+    base::Tasks,
+    data::NodeId,
+    graph::Graph,
+    task::{Placement, Search, Unfinished, flag},
 };
 
 /// How many tasks of each sort are listed.
@@ -40,7 +37,7 @@ impl Graph {
 
 impl Submitter {
     /// The end of a sentence with the count of the tasks that the search's goal needs, or of all, and then lines for the first few.
-    pub(super) fn stall(&self, search: Option<Search>) -> String {
+    pub(crate) fn stall(&self, search: Option<Search>) -> String {
         let (flow, scheduler) = (&*self.shared, &*self.shared.scheduler);
         let sources = flow.link.as_ref().map(|link| link.sources(flow)).unwrap_or_default();
         let (needed, obstacles) = (self.graph.borrow_mut().tasks.needed(search), scheduler.obstacles());
@@ -82,7 +79,7 @@ impl Submitter {
                 _ if task.flags & flag::WANTS_TURN != 0 => {
                     "is waiting for a worker, or for its turn on data that it commutes on".into()
                 }
-                _ if task.whereabouts.berth == Berth::Device => {
+                _ if task.whereabouts.placement == Placement::Device => {
                     "is waiting for its device, or for its data to arrive there".into()
                 }
                 _ => "is waiting for a worker".into(),

@@ -6,28 +6,19 @@ use std::{
     time::Duration,
 };
 
-use super::{Submitter, history::Graph, shared::Shared};
+use super::Submitter;
 use crate::{
-    Error, ErrorKind,
-    platform::{after, now, simulation},
-    schedule::{
-        obstacle::{Obstacle, POLL},
-        running,
-        waiter::{Goal, Waiter},
-        watchdog::Vigil,
-    },
-    task::{
-        links::flag,
-        ready::Ready,
-        slab::{Search, Ticket, Unfinished},
-    },
+    base::{Error, ErrorKind, after, now, simulation},
+    graph::Graph,
+    schedule::{Goal, Obstacle, POLL, TaskGroup, Vigil, Waiter, running},
+    task::{Ready, Search, Ticket, Unfinished, flag},
 };
 
 /// How long a submitter that can't help sleeps in the hope of half the window, before it settles for any room.
 const HOPE: Duration = Duration::from_millis(1);
 
 #[derive(Clone, Copy)]
-pub(super) enum Awaited {
+pub(crate) enum Awaited {
     Room,
     Joins([Ticket; 2]),
     Everything,
@@ -114,7 +105,7 @@ impl Goal for Wait<'_> {
         match self.awaited {
             Awaited::Everything => true,
             // A transfer is short, and another rank may be waiting for it.
-            _ if self.submitter.atlas.is_some() && task.is_chore() => true,
+            _ if self.submitter.distribution.is_some() && task.is_chore() => true,
             Awaited::Room => self.submitter.kinds.is_familiar(task),
             Awaited::Joins(_) => self.leads_to_joins(task),
         }
@@ -123,13 +114,13 @@ impl Goal for Wait<'_> {
 
 impl Submitter {
     #[inline]
-    pub(super) fn window(&self) -> usize {
+    pub(crate) fn window(&self) -> usize {
         self.shared.scheduler.settings.window
     }
 
     /// Queues the tasks that are ready, and then keeps the flow within its bound.
     #[inline]
-    pub(super) fn dispatch(&self, mut graph: RefMut<'_, Graph>) {
+    pub(crate) fn dispatch(&self, mut graph: RefMut<'_, Graph>) {
         let Graph { tasks, pace, .. } = &mut *graph;
         self.shared.scheduler.submit(&self.shared, &mut tasks.ready, pace);
         if graph.tasks.live() >= self.window() {
@@ -138,7 +129,7 @@ impl Submitter {
         }
     }
 
-    pub(super) fn flush(&self, graph: &mut Graph) {
+    pub(crate) fn flush(&self, graph: &mut Graph) {
         self.shared.scheduler.hand_in(&self.shared, &mut graph.tasks.ready, &mut graph.pace);
     }
 
@@ -154,7 +145,7 @@ impl Submitter {
     }
 
     /// Waits, and then takes finished tasks back.
-    pub(super) fn wait(&self, awaited: Awaited, limit: Option<Duration>) -> Result<(), Error> {
+    pub(crate) fn wait(&self, awaited: Awaited, limit: Option<Duration>) -> Result<(), Error> {
         let wait = Wait { submitter: self, awaited, search: Cell::new(None) };
         let outcome = if wait.is_reached(0, true) { Ok(()) } else { self.block(&wait, limit) };
         self.graph.borrow_mut().tasks.reclaim();
@@ -180,10 +171,10 @@ impl Submitter {
             let is_pauser = scheduler.is_paused_by_this_thread();
             if is_pauser {
                 // So that tasks which are waiting say whether they are held back.
-                scheduler.rouse_waiters();
+                scheduler.wake_waiters();
             }
             hope = hope.filter(|&until| now() < until);
-            let (mood, returned, paused) = (scheduler.mood(), flow.returns.count(), scheduler.is_paused());
+            let (wake_epoch, returned, paused) = (scheduler.wake_epoch(), flow.returns.count(), scheduler.is_paused());
             if wait.is_reached(0, hope.is_none()) {
                 break Ok(());
             } else if let Some(limit) = limit.filter(|_| deadline.is_some_and(|deadline| now() >= deadline)) {
@@ -191,7 +182,7 @@ impl Submitter {
             }
 
             let (is_cancelled, is_lender) =
-                (flow.lineage().any(Shared::is_cancelled), scheduler.is_lent_by_this_thread());
+                (flow.lineage().any(TaskGroup::is_cancelled), scheduler.is_lent_by_this_thread());
             let (mut wanted, mut is_unsure) = (wait.returns_wanted(hope.is_none()), false);
             if is_cancelled && (paused || self.any_runnable(|_, is_obstructed| is_obstructed)) {
                 self.discard();
@@ -221,12 +212,12 @@ impl Submitter {
                 }
             }
             let poll = is_cancelled || is_pauser || is_lender || is_unsure || scheduler.settings.simulated.is_some();
-            let poll = poll.then(|| flow.bell.doze(after(POLL))).flatten();
+            let poll = poll.then(|| flow.parker.doze(after(POLL))).flatten();
             simulation::explain(|| wait.stall());
             let watch = start.and_then(|start| self.keep_watch(start, limit.is_none(), || !wait.is_reached(0, true)));
             let guard = vigil.as_ref().and_then(|vigil| vigil.look(|| wait.stall()));
             if flow.returns.wake_at(wanted) {
-                waiter.sleep(mood, hope.or(deadline).into_iter().chain(poll).chain(watch).chain(guard).min());
+                waiter.sleep(wake_epoch, hope.or(deadline).into_iter().chain(poll).chain(watch).chain(guard).min());
             }
         };
         if !for_room {

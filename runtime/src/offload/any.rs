@@ -5,7 +5,7 @@ use std::{any::TypeId, fmt::Debug, sync::Arc};
 use tasklane_devices::{Buffer, Device, DeviceRef, Driver, Error, Properties};
 
 use super::engine::Engine;
-use crate::{coherence::courier::Courier, schedule::Scheduler};
+use crate::{data::CopyQueue, schedule::Scheduler};
 
 pub(crate) trait AnyDevice: Debug + Send + Sync {
     fn driver_id(&self) -> TypeId;
@@ -14,7 +14,7 @@ pub(crate) trait AnyDevice: Debug + Send + Sync {
     fn allocate(&self, bytes: usize) -> Result<Buffer<u8>, Error>;
     /// Whether it can copy straight from the device that has this view.
     fn is_linked_to(&self, peer: DeviceRef<'_, u8>) -> bool;
-    fn run_courier(&self, courier: &Courier);
+    fn run_courier(&self, courier: &CopyQueue);
     fn run_engine(&self, scheduler: Arc<Scheduler>, index: usize);
 }
 
@@ -39,7 +39,7 @@ impl<D: Driver> AnyDevice for Device<D> {
         peer.driver().is_some_and(|peer| self.driver().is_linked_to(peer))
     }
 
-    fn run_courier(&self, courier: &Courier) {
+    fn run_courier(&self, courier: &CopyQueue) {
         courier.run(self);
     }
 

@@ -27,7 +27,7 @@ fn discover(driver: &str) -> Option<Found> {
 }
 
 #[derive(Debug, PartialEq)]
-pub(crate) enum Choice {
+pub(crate) enum DeviceChoice {
     All,
     /// Drivers, each with one of its devices or else with all.
     Listed(Vec<(&'static str, Option<usize>)>),
@@ -40,7 +40,7 @@ pub(crate) struct Chosen {
     pub(crate) absences: Vec<(&'static str, String)>,
 }
 
-impl Choice {
+impl DeviceChoice {
     pub(crate) fn parse(text: &str) -> Result<Self, String> {
         let item = |item: &str| {
             let (name, index) = item.split_once(':').map_or((item, None), |(name, index)| (name, Some(index)));
@@ -90,11 +90,14 @@ mod tests {
 
     #[test]
     fn a_list_may_have_spaces_and_capitals() {
-        assert_eq!(Choice::parse(" OpenCL : 1, cuda\n"), Ok(Choice::Listed(vec![("opencl", Some(1)), ("cuda", None)])));
-        assert_eq!(Choice::parse("ALL"), Ok(Choice::All));
+        assert_eq!(
+            DeviceChoice::parse(" OpenCL : 1, cuda\n"),
+            Ok(DeviceChoice::Listed(vec![("opencl", Some(1)), ("cuda", None)]))
+        );
+        assert_eq!(DeviceChoice::parse("ALL"), Ok(DeviceChoice::All));
         for text in ["", "gpu", "cuda:", "cuda:-1", "cuda,,opencl", "all,cuda", "cuda:0:1", "cuda:99999999999999999999"]
         {
-            assert!(Choice::parse(text).is_err(), "{text:?}");
+            assert!(DeviceChoice::parse(text).is_err(), "{text:?}");
         }
     }
 }

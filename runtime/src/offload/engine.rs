@@ -1,7 +1,7 @@
 //! The thread that feeds one device.
 //!
 //! A task is *staged* while its data arrive, and then *flies* until its event is over. Tasks finish in the order in which
-//! they flew. The engine sleeps on one bell, which transfers, events and the scheduler all ring.
+//! they flew. The engine sleeps on one parker, which transfers, events and the scheduler all ring.
 //!
 //! # Adoption
 //!
@@ -21,16 +21,14 @@ use std::{
 use tasklane_devices::{Device, Driver, Event, Queue};
 
 use super::{
-    fleet::Station,
-    stage::{Blocks, Progress, Stage},
+    devices::DeviceWorker,
+    queue::DeviceQueue,
+    stage::{DeviceBlocks, Progress, Stage},
 };
 use crate::{
-    Error, ErrorKind,
-    error::contain,
-    platform::{Instant, after, now},
-    schedule::{Scheduler, bell::Bell, obstacle::POLL, outpost::Outpost, running},
-    task::{offered::Scout, ready::Ready},
-    trace::{Note, Recorder},
+    base::{Error, ErrorKind, Instant, Note, Parker, Recorder, after, contain, now},
+    schedule::{POLL, Scheduler, running},
+    task::{Ready, Scout},
 };
 
 /// Enough to hide the next tasks' copies behind a kernel, and few enough that an urgent task doesn't wait long.
@@ -49,7 +47,7 @@ struct Staged {
 
 struct Flight<D: Driver> {
     task: Ready,
-    _blocks: Blocks,
+    _blocks: DeviceBlocks,
     /// None if it was never launched.
     event: Option<Event<D>>,
     outcome: Result<(), Error>,
@@ -61,16 +59,16 @@ struct Flight<D: Driver> {
     is_watched: bool,
 }
 
-impl Wake for Bell<()> {
+impl Wake for Parker<()> {
     fn wake(self: Arc<Self>) {
-        self.ring();
+        self.unpark();
     }
 }
 
-pub(super) struct Engine<'a, D: Driver> {
+pub(crate) struct Engine<'a, D: Driver> {
     scheduler: &'a Scheduler,
-    station: &'a Station,
-    outpost: Outpost<'a>,
+    station: &'a DeviceWorker,
+    queues: DeviceQueue<'a>,
     device: &'a Device<D>,
     /// Opened for the first task, so that a device which is never used costs nothing.
     queue: Option<Queue<D>>,
@@ -83,7 +81,7 @@ pub(super) struct Engine<'a, D: Driver> {
     /// The flights' predicted seconds.
     aloft: f64,
     last_landing: Instant,
-    /// A task is waiting for blocks whose release rings no bell.
+    /// A task is waiting for blocks whose release rings no parker.
     is_short_of_room: bool,
     scout: Scout,
     /// How many of the flights the scout has been shown.
@@ -91,13 +89,13 @@ pub(super) struct Engine<'a, D: Driver> {
 }
 
 impl<'a, D: Driver> Engine<'a, D> {
-    pub(super) fn new(scheduler: &'a Scheduler, index: usize, device: &'a Device<D>) -> Self {
-        let (station, outpost) = (&scheduler.fleet.stations[index], Outpost::new(scheduler, index));
+    pub(crate) fn new(scheduler: &'a Scheduler, index: usize, device: &'a Device<D>) -> Self {
+        let (station, queues) = (&scheduler.fleet.stations[index], DeviceQueue::new(scheduler, index));
         let (queue, staged, flights, aloft, is_short_of_room, scout, scouted) = Default::default();
         Self {
             scheduler,
             station,
-            outpost,
+            queues,
             device,
             queue,
             staged,
@@ -112,7 +110,7 @@ impl<'a, D: Driver> Engine<'a, D> {
         }
     }
 
-    pub(super) fn run(mut self) {
+    pub(crate) fn run(mut self) {
         running::become_device(self.station.node.worker);
         while !self.scheduler.fleet.is_closed.load(SeqCst) {
             self.land();
@@ -132,12 +130,12 @@ impl<'a, D: Driver> Engine<'a, D> {
     /// Takes a task that was placed here, or else adopts one. Returns false if there is none.
     fn take(&mut self) -> bool {
         let node = &self.station.node;
-        let Some(mut task) = self.outpost.pop().or_else(|| self.adopt()) else { return false };
+        let Some(mut task) = self.queues.pop().or_else(|| self.adopt()) else { return false };
         if self.queue.is_none() {
             self.queue = self.device.queue().inspect_err(|error| node.lose(error)).ok();
         }
         if node.is_lost() && !task.is_adopted() {
-            self.scheduler.repost(task);
+            self.scheduler.queue_again(task);
             return true;
         }
         let mut stage = mem::take(&mut self.spare);
@@ -155,15 +153,15 @@ impl<'a, D: Driver> Engine<'a, D> {
             unsafe { self.scout.visit(&flight.task) };
         }
         self.scouted = self.flights.len();
-        self.scout.adopt(|task| self.outpost.wants(task))
+        self.scout.adopt(|task| self.queues.wants(task))
     }
 
     /// Moves every staged task on, and launches those whose data are there.
     fn advance(&mut self) {
-        let (Station { node, bell, .. }, mut index) = (self.station, 0);
+        let (DeviceWorker { node, parker, .. }, mut index) = (self.station, 0);
         self.is_short_of_room = false;
         while let Some(Staged { stage, task }) = self.staged.get_mut(index) {
-            let progress = stage.advance(node, bell);
+            let progress = stage.advance(node, parker);
             let is_full = matches!(progress, Ok(Progress::Full));
             task.set_wants_memory(is_full);
             // Nothing but this task holds memory, so the driver has less than the cap promised.
@@ -193,7 +191,7 @@ impl<'a, D: Driver> Engine<'a, D> {
         drop(stage);
         let message = format!("needs {bytes} bytes of device memory at once, and {node} has less free; split its data");
         task.offer().operands(&mut |operand| operand.set_down(node.worker));
-        self.outpost.decline(task, Error::new(ErrorKind::OutOfResources, message));
+        self.queues.decline(task, Error::new(ErrorKind::OutOfResources, message));
     }
 
     fn launch(&mut self, mut task: Ready, mut stage: Stage) {
@@ -266,12 +264,12 @@ impl<'a, D: Driver> Engine<'a, D> {
                 let (seconds, failed) = (took.map_or(seconds, |took| took.as_secs_f64()), outcome.is_err());
                 trace.note(Note::Flew { worker: node.worker, task, launched, seconds, failed });
             }
-            self.outpost.finish(task, outcome, took);
+            self.queues.finish(task, outcome, took);
         }
         if self.flights.len() < before {
             self.last_landing = now();
         }
-        self.outpost.flush();
+        self.queues.flush();
     }
 
     fn sleep(&mut self) {
@@ -289,7 +287,7 @@ impl<'a, D: Driver> Engine<'a, D> {
             let index = self.flights.range(..=index).rposition(|flight| flight.event.is_some()).unwrap_or(0);
             let flight = &mut self.flights[index];
             if let Some(event) = flight.event.as_mut().filter(|_| !mem::replace(&mut flight.is_watched, true)) {
-                let waker = Waker::from(self.station.bell.clone());
+                let waker = Waker::from(self.station.parker.clone());
                 if std::pin::Pin::new(event).poll(&mut std::task::Context::from_waker(&waker)).is_ready() {
                     return;
                 }
@@ -299,10 +297,10 @@ impl<'a, D: Driver> Engine<'a, D> {
                 deadline = deadline.or(after((2 * POLL).max((now() - self.last_landing) / 2)));
             }
         } else if self.staged.is_empty() {
-            deadline = self.outpost.rest();
+            deadline = self.queues.rest();
             self.last_landing = now();
         }
-        self.station.bell.sleep(deadline);
+        self.station.parker.park(deadline);
     }
 }
 

@@ -4,10 +4,31 @@
 //! device of the [`fleet`]. That device's [`engine`] takes it, has it [`stage`]d, launches it, and finishes it when the
 //! device has.
 
-pub(crate) mod any;
-pub(crate) mod choice;
+mod access;
+mod any;
+mod bodies;
+mod booking;
+mod choice;
+mod devices;
 mod engine;
-pub(crate) mod fleet;
-pub(crate) mod offer;
+mod model;
+mod offer;
+pub(crate) mod place;
+mod queue;
 mod stage;
-pub(crate) mod status;
+mod status;
+
+pub use self::{
+    access::{DeviceAccess, DeviceView},
+    bodies::Bodies,
+    status::{DeviceStatus, LinkStatus},
+};
+pub(crate) use self::{
+    access::{Need, Operand},
+    any::AnyDevice,
+    choice::{Chosen, DeviceChoice},
+    devices::{DeviceSet, MAX_DEVICES},
+    model::{Class, Kind, Models},
+    offer::{Offer, Terms},
+    place::Board,
+};

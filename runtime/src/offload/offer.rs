@@ -6,16 +6,18 @@ use std::{
 };
 
 use smallvec::SmallVec;
+use tasklane_core::WorkerId;
 use tasklane_devices::DeviceMut;
 
-use super::fleet::Fleet;
-use crate::{
-    Error, ErrorKind, WorkerId,
-    access::device::Operand,
-    coherence::node::{Node, footprint},
-    error::Label,
+use super::{
+    access::Operand,
+    booking::Booking,
+    devices::DeviceSet,
     model::{Kind, Measure},
-    schedule::load::Booking,
+};
+use crate::{
+    base::{Error, ErrorKind, Label},
+    data::{DeviceMemory, footprint},
 };
 
 pub(crate) trait Offer {
@@ -29,7 +31,12 @@ pub(crate) trait Offer {
     /// # Safety
     ///
     /// There is a buffer for each operand, which is ready for that access and is kept until the commands are over.
-    unsafe fn launch(&mut self, queue: &dyn Any, node: &Node, buffers: &[DeviceMut<'_, u8>]) -> Result<(), Error>;
+    unsafe fn launch(
+        &mut self,
+        queue: &dyn Any,
+        node: &DeviceMemory,
+        buffers: &[DeviceMut<'_, u8>],
+    ) -> Result<(), Error>;
 }
 
 /// Where a task can run, and what has become of it.
@@ -59,7 +66,7 @@ pub(crate) struct Proposal<'a> {
     pub(crate) is_under_device: bool,
 }
 
-impl Fleet {
+impl DeviceSet {
     /// Refuses a task that no worker of the runtime can run. It has no terms if the runtime has no devices.
     pub(crate) fn negotiate(&self, task: &Proposal<'_>) -> Result<Option<Terms>, Error> {
         let bytes = task.buffers.iter().fold(0_usize, |sum, &bytes| sum.saturating_add(bytes));
@@ -67,10 +74,10 @@ impl Fleet {
         let largest = task.buffers.iter().max().map_or(0, |&bytes| footprint(bytes));
 
         let is_free = |index| task.tie.is_none_or(|tie| tie == Ok(index)) && !task.is_under_device;
-        let has_body = |node: &Node| task.drivers.iter().any(|&(driver, _)| driver == node.device.driver_id());
+        let has_body = |node: &DeviceMemory| task.drivers.iter().any(|&(driver, _)| driver == node.device.driver_id());
         let nodes = self.stations.iter().map(|station| &*station.node).enumerate();
         let able = nodes.filter(|&(index, node)| is_free(index) && has_body(node));
-        let fits = |node: &Node| need <= node.cap && largest <= node.device.properties().largest_buffer;
+        let fits = |node: &DeviceMemory| need <= node.cap && largest <= node.device.properties().largest_buffer;
         let devices = able.clone().filter(|(_, node)| fits(node)).fold(0, |set, (index, _)| set | 1 << index);
         let has_cpu = task.has_cpu && task.tie.is_none_or(|tie| tie.is_err());
 

@@ -9,42 +9,35 @@ use smallvec::SmallVec;
 use tasklane_core::AccessMode;
 use tasklane_devices::DeviceMut;
 
-use super::offer::Offer;
+use super::{access::Need, offer::Offer};
 use crate::{
-    Error,
-    access::device::Need,
-    coherence::{
-        directory::{Eviction, Lease},
-        node::{Block, Node},
-        transfer::Waits,
-    },
-    error::contain,
-    schedule::bell::Bell,
+    base::{Error, Parker, contain},
+    data::{BlockLease, DeviceBlock, DeviceMemory, Eviction, PendingCopies},
 };
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Progress {
+pub(crate) enum Progress {
     Ready,
-    /// The bell will ring.
+    /// The parker will ring.
     Waiting,
     /// Every block on the device is in use.
     Full,
 }
 
 /// The memory of one task, which it keeps until its commands are over. An empty operand has no block.
-pub(super) type Blocks = SmallVec<[Option<Arc<Block>>; 4]>;
+pub(crate) type DeviceBlocks = SmallVec<[Option<Arc<DeviceBlock>>; 4]>;
 
 #[derive(Default)]
-pub(super) struct Stage {
+pub(crate) struct Stage {
     needs: Vec<Need>,
     /// For the first needs. One that is settled loses its site.
-    blocks: Blocks,
-    waits: Waits,
+    blocks: DeviceBlocks,
+    waits: PendingCopies,
 }
 
 impl Stage {
     /// This may run the user's initialisers.
-    pub(super) fn open(&mut self, offer: &mut dyn Offer, node: &Node) -> Result<(), Error> {
+    pub(crate) fn open(&mut self, offer: &mut dyn Offer, node: &DeviceMemory) -> Result<(), Error> {
         contain(|| {
             let mut outcome = Ok(());
             offer.operands(&mut |operand| match operand.need(node.worker) {
@@ -56,18 +49,18 @@ impl Stage {
     }
 
     /// Readies it for another task, and returns the last one's memory.
-    pub(super) fn clear(&mut self) -> Blocks {
+    pub(crate) fn clear(&mut self) -> DeviceBlocks {
         self.needs.clear();
-        self.waits = Waits::default();
+        self.waits = PendingCopies::default();
         std::mem::take(&mut self.blocks)
     }
 
-    pub(super) fn has_blocks(&self) -> bool {
+    pub(crate) fn has_blocks(&self) -> bool {
         self.blocks.len() == self.needs.len()
     }
 
     /// The bytes that it holds, and those that it needs in all.
-    pub(super) fn bytes(&self) -> (usize, usize) {
+    pub(crate) fn bytes(&self) -> (usize, usize) {
         let mut blocks: Vec<_> = self.blocks.iter().flatten().map(|block| block.view()).collect();
         blocks.sort_by_key(|view| view.address().0);
         blocks.dedup_by_key(|view| view.address());
@@ -75,12 +68,12 @@ impl Stage {
         (held, held + self.needs[self.blocks.len()..].iter().map(|need| need.bytes).sum::<usize>())
     }
 
-    pub(super) fn advance(&mut self, node: &Arc<Node>, bell: &Arc<Bell<()>>) -> Result<Progress, Error> {
-        while self.waits.are_over(bell)? {
+    pub(crate) fn advance(&mut self, node: &Arc<DeviceMemory>, parker: &Arc<Parker<()>>) -> Result<Progress, Error> {
+        while self.waits.are_over(parker)? {
             if let Some(Need { site, bytes, mode }) = self.needs.get_mut(self.blocks.len()) {
                 let mut lease = |fresh| {
                     let Some(own) = site.as_ref() else { return fresh };
-                    let Lease { block, is_settled } = own.lease(node, *mode, fresh)?;
+                    let BlockLease { block, is_settled } = own.lease(node, *mode, fresh)?;
                     site.take_if(|_| is_settled);
                     Some(block)
                 };
@@ -109,16 +102,16 @@ impl Stage {
         Ok(Progress::Waiting)
     }
 
-    pub(super) fn buffers<'a>(&'a self, node: &'a Node) -> SmallVec<[DeviceMut<'a, u8>; 4]> {
+    pub(crate) fn buffers<'a>(&'a self, node: &'a DeviceMemory) -> SmallVec<[DeviceMut<'a, u8>; 4]> {
         let mut views = SmallVec::new();
         self.blocks
             .iter()
-            .for_each(|block| views.push(block.as_deref().map_or_else(|| node.nothing.view(), Block::view)));
+            .for_each(|block| views.push(block.as_deref().map_or_else(|| node.nothing.view(), DeviceBlock::view)));
         views
     }
 
     /// Must follow the body.
-    pub(super) fn commit(&self, succeeded: bool) {
+    pub(crate) fn commit(&self, succeeded: bool) {
         for (need, block) in self.needs.iter().zip(&self.blocks).filter(|(need, _)| need.mode != AccessMode::Read) {
             need.site.iter().zip(block).for_each(|(site, block)| site.commit(block, succeeded));
         }

@@ -2,12 +2,14 @@
 
 use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
+use tasklane_core::WorkerId;
 use tasklane_devices::Properties;
 
+use super::model::Class;
 use crate::{
-    Error, Runtime, WorkerId,
-    coherence::node::{Link, Node},
-    model::Class,
+    base::Error,
+    data::{DeviceMemory, Direction},
+    schedule::Runtime,
 };
 
 /// One of a runtime's devices, and what it has done so far.
@@ -52,8 +54,8 @@ pub struct LinkStatus {
     pub bytes_per_second: Option<f64>,
 }
 
-fn describe(node: &Node) -> DeviceStatus {
-    let [uploads, downloads, peer_copies] = [Link::In, Link::Out, Link::Peer].map(|link| {
+fn describe(node: &DeviceMemory) -> DeviceStatus {
+    let [uploads, downloads, peer_copies] = [Direction::In, Direction::Out, Direction::Peer].map(|link| {
         let (traffic, (latency, slope)) = (node.traffic(link), node.line(link).unzip());
         LinkStatus {
             copies: traffic.copies.load(Relaxed),

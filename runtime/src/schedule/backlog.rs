@@ -13,73 +13,72 @@ use crossbeam_utils::CachePadded;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
+use super::group::TaskGroup;
 use crate::{
-    flow::shared::Shared,
-    platform::{
-        Mutex,
-        atomic::{AtomicI64, AtomicUsize, Ordering::Relaxed},
+    base::{
+        Builtin, Mutex,
+        sync::atomic::{AtomicI64, AtomicUsize, Ordering::Relaxed},
     },
-    policy::Builtin,
-    task::ready::Ready,
+    task::Ready,
 };
 
 /// Enough to spread the lock's cost, and few enough that the next lane's turn comes soon.
 const BATCH: usize = 32;
 
 /// Tasks taken together, first in line first.
-pub(super) type Batch = SmallVec<[Ready; BATCH]>;
+pub(crate) type Batch = SmallVec<[Ready; BATCH]>;
 
 /// A place in line: higher priorities first, and then earlier arrivals or lower draws.
-type Place = (Reverse<i32>, u64);
+type Position = (Reverse<i32>, u64);
 
 /// Set in the rank of every task but those of pressing flows.
 const ORDINARY: u64 = 1 << 63;
 
 /// Whose tasks may be taken.
-pub(super) struct Filter<'a, F> {
+pub(crate) struct Filter<'a, F> {
     /// None for any flow's.
-    pub(super) flow: Option<&'a Shared>,
+    pub(crate) flow: Option<&'a TaskGroup>,
     /// Whether that flow's tasks may go before those that a strict order puts ahead of them.
-    pub(super) overtakes: bool,
-    pub(super) wanted: F,
+    pub(crate) overtakes: bool,
+    pub(crate) wanted: F,
 }
 
 impl<'a> Filter<'a, ()> {
-    pub(super) fn all_of(flow: Option<&'a Shared>) -> Filter<'a, impl FnMut(&Ready) -> bool> {
+    pub(crate) fn all_of(flow: Option<&'a TaskGroup>) -> Filter<'a, impl FnMut(&Ready) -> bool> {
         Filter { flow, overtakes: true, wanted: |_: &Ready| true }
     }
 }
 
-struct Entry(Place, Ready);
+struct Queued(Position, Ready);
 
-impl Ord for Entry {
+impl Ord for Queued {
     fn cmp(&self, other: &Self) -> Ordering {
         self.0.cmp(&other.0)
     }
 }
 
-impl PartialOrd for Entry {
+impl PartialOrd for Queued {
     fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
         Some(self.cmp(other))
     }
 }
 
-impl PartialEq for Entry {
+impl PartialEq for Queued {
     fn eq(&self, other: &Self) -> bool {
         self.0 == other.0
     }
 }
 
-impl Eq for Entry {}
+impl Eq for Queued {}
 
 #[derive(Default)]
 struct Lane {
-    tasks: BinaryHeap<Reverse<Entry>>,
+    tasks: BinaryHeap<Reverse<Queued>>,
     /// Where the lane stands in the line.
-    place: Option<Place>,
+    place: Option<Position>,
 }
 
-pub(super) struct Backlog {
+pub(crate) struct Backlog {
     /// The best priority here, or less than any. It and the length are for looking at without the lock.
     top: CachePadded<AtomicI64>,
     len: AtomicUsize,
@@ -91,46 +90,46 @@ pub(super) struct Backlog {
 struct Lanes {
     /// Those that have tasks, by flow.
     flows: FxHashMap<u64, Lane>,
-    line: BTreeSet<(Place, u64)>,
+    line: BTreeSet<(Position, u64)>,
     /// The last one to be emptied, kept for its capacity.
     spare: Option<Lane>,
     arrivals: u64,
 }
 
 impl Backlog {
-    pub(super) fn new(order: Builtin) -> Self {
+    pub(crate) fn new(order: Builtin) -> Self {
         Self { top: AtomicI64::new(i64::MIN).into(), len: AtomicUsize::new(0), order, lanes: Mutex::default() }
     }
 
-    pub(super) fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         self.len.load(Relaxed)
     }
 
     #[inline]
-    pub(super) fn top(&self) -> i64 {
+    pub(crate) fn top(&self) -> i64 {
         self.top.load(Relaxed)
     }
 
     /// Whether there is a task of at least this priority.
     #[inline]
-    pub(super) fn reaches(&self, priority: i32) -> bool {
+    pub(crate) fn reaches(&self, priority: i32) -> bool {
         self.top() >= priority.into()
     }
 
     #[inline]
-    pub(super) fn has_tasks(&self) -> bool {
+    pub(crate) fn has_tasks(&self) -> bool {
         self.reaches(i32::MIN)
     }
 
-    pub(super) fn has_tasks_of(&self, flow: &Shared) -> bool {
+    pub(crate) fn has_tasks_of(&self, flow: &TaskGroup) -> bool {
         self.has_tasks() && self.lanes.lock().flows.contains_key(&flow.id)
     }
 
-    pub(super) fn has_tasks_besides_those_of(&self, flow: &Shared) -> bool {
+    pub(crate) fn has_tasks_besides_those_of(&self, flow: &TaskGroup) -> bool {
         self.has_tasks() && self.lanes.lock().line.iter().any(|&(_, other)| other != flow.id)
     }
 
-    pub(super) fn push(&self, task: Ready) {
+    pub(crate) fn push(&self, task: Ready) {
         let (flow, lanes) = (task.flow().id, &mut *self.lanes.lock());
         lanes.arrivals += 1;
         let (priority, rank) = match self.order {
@@ -142,7 +141,7 @@ impl Backlog {
         };
         let place = (priority, if task.flow().is_pressing { ORDINARY - task.flow().depth } else { ORDINARY | rank });
         let lane = lanes.flows.entry(flow).or_insert_with(|| lanes.spare.take().unwrap_or_default());
-        lane.tasks.push(Reverse(Entry(place, task)));
+        lane.tasks.push(Reverse(Queued(place, task)));
         self.len.store(self.len() + 1, Relaxed);
         if lane.place.is_none_or(|listed| place < listed) {
             self.relist(lanes, flow);
@@ -151,7 +150,7 @@ impl Backlog {
 
     /// Takes the first task that the filter allows, if it has at least this priority. Under work stealing, tasks without
     /// a priority bring some of their like along.
-    pub(super) fn take(&self, filter: &mut Filter<'_, impl FnMut(&Ready) -> bool>, priority: i32) -> Batch {
+    pub(crate) fn take(&self, filter: &mut Filter<'_, impl FnMut(&Ready) -> bool>, priority: i32) -> Batch {
         let (mut batch, lanes) = (Batch::new(), &mut *self.lanes.lock());
         let Some(&(_, first)) = lanes.line.first() else { return batch };
         let (flow, relaxed) = (filter.flow.map_or(first, |flow| flow.id), self.order == Builtin::WorkStealing);
@@ -159,7 +158,7 @@ impl Backlog {
             return batch;
         };
         let most = if relaxed { lane.tasks.len().div_ceil(2).min(BATCH) } else { 1 };
-        while let Some(Reverse(Entry((Reverse(next), _), task))) = lane.tasks.peek() {
+        while let Some(Reverse(Queued((Reverse(next), _), task))) = lane.tasks.peek() {
             // An offer stays here, where a replan can find it.
             let plain = batch
                 .first()
@@ -167,7 +166,7 @@ impl Backlog {
             if *next < priority || !plain || batch.len() == most || !(filter.wanted)(task) {
                 break;
             }
-            batch.extend(lane.tasks.pop().map(|Reverse(Entry(_, task))| task));
+            batch.extend(lane.tasks.pop().map(|Reverse(Queued(_, task))| task));
         }
         if !batch.is_empty() {
             self.len.store(self.len() - batch.len(), Relaxed);
@@ -177,14 +176,14 @@ impl Backlog {
     }
 
     /// Takes every task that passes the test.
-    pub(super) fn extract(&self, test: impl Fn(&Ready) -> bool) -> Vec<Ready> {
+    pub(crate) fn extract(&self, test: impl Fn(&Ready) -> bool) -> Vec<Ready> {
         let (mut taken, lanes) = (Vec::new(), &mut *self.lanes.lock());
         let has_any = |lane: &Lane| lane.tasks.iter().any(|entry| test(&entry.0.1));
         let flows: Vec<_> = lanes.flows.iter().filter(|(_, lane)| has_any(lane)).map(|(&flow, _)| flow).collect();
         for flow in flows {
             let tasks = &mut lanes.flows.get_mut(&flow).expect("it was found just now").tasks;
             let mut entries = std::mem::take(tasks).into_vec();
-            taken.extend(entries.extract_if(.., |entry| test(&entry.0.1)).map(|Reverse(Entry(_, task))| task));
+            taken.extend(entries.extract_if(.., |entry| test(&entry.0.1)).map(|Reverse(Queued(_, task))| task));
             *tasks = entries.into();
             self.relist(lanes, flow);
         }
@@ -193,7 +192,7 @@ impl Backlog {
     }
 
     /// Whether any task here passes the test.
-    pub(super) fn any(&self, mut test: impl FnMut(&Ready) -> bool) -> bool {
+    pub(crate) fn any(&self, mut test: impl FnMut(&Ready) -> bool) -> bool {
         self.lanes.lock().flows.values().any(|lane| lane.tasks.iter().any(|entry| test(&entry.0.1)))
     }
 
@@ -205,7 +204,7 @@ impl Backlog {
             lanes.line.remove(&(place, flow));
         }
         lanes.arrivals += 1;
-        lane.place = lane.tasks.peek().map(|&Reverse(Entry((priority, rank), _))| match self.order {
+        lane.place = lane.tasks.peek().map(|&Reverse(Queued((priority, rank), _))| match self.order {
             Builtin::WorkStealing if rank >= ORDINARY => (priority, ORDINARY | lanes.arrivals),
             _ => (priority, rank),
         });
@@ -221,6 +220,6 @@ impl Backlog {
 }
 
 /// A task's place in a shuffle. It depends on nothing but the seed and the order of submission.
-pub(super) fn draw(seed: u64, sequence: u64) -> u64 {
+pub(crate) fn draw(seed: u64, sequence: u64) -> u64 {
     fastrand::Rng::with_seed(fastrand::Rng::with_seed(seed).u64(..) ^ sequence).u64(..)
 }

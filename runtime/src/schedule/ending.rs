@@ -16,83 +16,82 @@ use std::{
 
 use super::{
     Scheduler,
-    bell::Bell,
-    domain::Domain,
+    context::Deletion,
+    context_state::ContextState,
     obstacle::{Obstacle, POLL},
-    running::{self, Absence},
+    running::{self, SeatRelease},
 };
 use crate::{
-    Deletion, Error, ErrorKind,
-    error::Tasks,
-    platform::{after, now},
-    task::{block::Berth, ready::Ready},
+    base::{Error, ErrorKind, Parker, Tasks, after, now},
+    task::{Placement, Ready},
 };
 
 impl Scheduler {
-    /// Must follow any step that may have left a domain with nothing to wait for.
-    pub(super) fn stir(&self, domain: &Domain) {
+    /// Must follow any step that may have left a context with nothing to wait for.
+    pub(crate) fn notify_waiters(&self, context: &ContextState) {
         fence(SeqCst);
-        if domain.watch.waiting.load(Relaxed) != 0 && domain.tally.unfinished() == 0 {
-            domain.watch.waiters.lock().iter().for_each(|bell| bell.ring());
+        if context.watch.waiting.load(Relaxed) != 0 && context.counts.unfinished() == 0 {
+            context.watch.waiters.lock().iter().for_each(|parker| parker.unpark());
         }
-        self.registry.unlist_if_unused(domain);
+        self.registry.unlist_if_unused(context);
     }
 
     /// Waits until a context has no unfinished task.
-    pub(crate) fn await_domain(&self, domain: &Domain, limit: Option<Duration>) -> Result<(), Error> {
-        check_outside(domain)?;
+    pub(crate) fn await_context(&self, context: &ContextState, limit: Option<Duration>) -> Result<(), Error> {
+        check_outside(context)?;
         self.end_lease();
-        if domain.tally.unfinished() == 0 {
+        if context.counts.unfinished() == 0 {
             return Ok(());
         }
-        let (_absence, bell, watch) = (Absence::begin(), Arc::new(Bell::new()), &domain.watch);
-        watch.waiters.lock().push(bell.clone());
+        let (_released, parker, watch) = (SeatRelease::begin(), Arc::new(Parker::new()), &context.watch);
+        watch.waiters.lock().push(parker.clone());
         watch.waiting.fetch_add(1, Relaxed);
         fence(SeqCst);
 
         let deadline = limit.and_then(after);
         let is_lender = self.is_lent_by_this_thread();
         let outcome = loop {
-            if domain.tally.unfinished() == 0 {
+            if context.counts.unfinished() == 0 {
                 break Ok(());
             } else if let Some(limit) = limit.filter(|_| deadline.is_some_and(|deadline| now() >= deadline)) {
                 let message =
-                    format!("timed out after {limit:?} with {}{}", self.backlog_of(domain), self.running_tasks());
+                    format!("timed out after {limit:?} with {}{}", self.backlog_of(context), self.running_tasks());
                 break Err(Error::new(ErrorKind::TimedOut, message));
-            } else if let Some(error) = limit.is_none().then(|| self.self_inflicted(domain)).flatten() {
+            } else if let Some(error) = limit.is_none().then(|| self.self_inflicted(context)).flatten() {
                 break Err(error);
             }
-            bell.sleep(deadline.or_else(|| is_lender.then(|| after(POLL)).flatten()));
+            parker.park(deadline.or_else(|| is_lender.then(|| after(POLL)).flatten()));
         };
         watch.waiting.fetch_sub(1, Relaxed);
-        watch.waiters.lock().retain(|other| !Arc::ptr_eq(other, &bell));
+        watch.waiters.lock().retain(|other| !Arc::ptr_eq(other, &parker));
         outcome
     }
 
     /// The error for a wait that this very thread keeps from ending.
-    fn self_inflicted(&self, domain: &Domain) -> Option<Error> {
+    fn self_inflicted(&self, context: &ContextState) -> Option<Error> {
         let needs_cores =
-            || domain.devices.is_empty() || domain.queues.backlogs().any(|backlog| backlog.any(is_for_cores));
-        let is_lent = |tie| self.obstacle(domain, tie) == Some(Obstacle::Lent) && needs_cores();
+            || context.devices.is_empty() || context.queues.backlogs().any(|backlog| backlog.any(is_for_cores));
+        let is_lent = |tie| self.obstacle(context, tie) == Some(Obstacle::Lent) && needs_cores();
         let cause = if self.is_paused_by_this_thread() {
             "paused the runtime; resume it first"
-        } else if is_lent(None) || self.workers().any(|worker| domain.tally.has_ties(worker) && is_lent(Some(worker))) {
+        } else if is_lent(None) || self.workers().any(|worker| context.counts.has_ties(worker) && is_lent(Some(worker)))
+        {
             "lent its workers; let lend() return first"
         } else {
             return None;
         };
         Some(Error::new(
             ErrorKind::Deadlock,
-            format!("waited for context {:?} on the thread that has {cause}", domain.name),
+            format!("waited for context {:?} on the thread that has {cause}", context.name),
         ))
     }
 
     /// What a context has yet to do, and what holds it back.
-    pub(super) fn backlog_of(&self, domain: &Domain) -> String {
-        let (name, unfinished, ready) = (&domain.name, Tasks(domain.tally.unfinished()), domain.ready());
+    pub(crate) fn backlog_of(&self, context: &ContextState) -> String {
+        let (name, unfinished, ready) = (&context.name, Tasks(context.counts.unfinished()), context.ready());
         let mut message = format!("{unfinished} unfinished in context {name:?}, {ready} ready");
-        let ties = domain.queues.all_tied().map(|(worker, _)| Some(worker));
-        if let Some(obstacle) = [None].into_iter().chain(ties).find_map(|tie| self.obstacle(domain, tie)) {
+        let ties = context.queues.all_tied().map(|(worker, _)| Some(worker));
+        if let Some(obstacle) = [None].into_iter().chain(ties).find_map(|tie| self.obstacle(context, tie)) {
             message += &format!(", and {obstacle}");
         }
         if self.is_paused() {
@@ -101,67 +100,72 @@ impl Scheduler {
         message
     }
 
-    pub(crate) fn delete(&self, domain: &Domain, deletion: Deletion, inheritor: &Domain) -> Result<(), Error> {
-        self.close(domain, deletion, inheritor)?;
+    pub(crate) fn delete(
+        &self,
+        context: &ContextState,
+        deletion: Deletion,
+        inheritor: &ContextState,
+    ) -> Result<(), Error> {
+        self.close(context, deletion, inheritor)?;
         // It can fail only for tasks that raced with the closing, and those are cancelled instead.
-        if deletion == Deletion::Drain && domain.workers().next().is_some() {
+        if deletion == Deletion::Drain && context.workers().next().is_some() {
             // Offers that no member can run are cancelled now.
             self.registry.note_change();
-            self.replan(domain);
-            self.look_back_in([domain]);
-            _ = self.await_domain(domain, None);
+            self.replan(context);
+            self.look_back_in([context]);
+            _ = self.await_context(context, None);
         }
 
         let listed = self.registry.lock();
         let (heir, now) = (if inheritor.is_closed() { &*self.default } else { inheritor }, self.idleness.now());
-        domain.workers().for_each(|worker| _ = self.enrol(heir, worker, now));
-        domain.end(self.workers());
+        context.workers().for_each(|worker| _ = self.enrol(heir, worker, now));
+        context.end(self.workers());
         self.registry.note_change();
         drop(listed);
 
-        domain.host.iter().flat_map(|host| host.close()).for_each(|task| domain.queues.backlog.push(task));
-        domain.take_gated().for_each(|flow| flow.open_gates_if_ended(domain));
-        self.follow_resize([domain, heir].into_iter());
-        self.stir(domain);
+        context.host.iter().flat_map(|host| host.close()).for_each(|task| context.queues.backlog.push(task));
+        context.take_gated().for_each(|flow| flow.open_gates_if_ended(context));
+        self.follow_resize([context, heir].into_iter());
+        self.notify_waiters(context);
         Ok(())
     }
 
     /// Makes a context's handles stale, unless its deletion is a mistake.
-    fn close(&self, domain: &Domain, deletion: Deletion, inheritor: &Domain) -> Result<(), Error> {
-        let refuse = |kind, fault| Err(Error::new(kind, format!("can't delete context {:?}: {fault}", domain.name)));
-        let blocked = self.self_inflicted(domain);
-        self.inspect(&[domain, inheritor], || {
-            if domain.id == self.default.id {
+    fn close(&self, context: &ContextState, deletion: Deletion, inheritor: &ContextState) -> Result<(), Error> {
+        let refuse = |kind, fault| Err(Error::new(kind, format!("can't delete context {:?}: {fault}", context.name)));
+        let blocked = self.self_inflicted(context);
+        self.inspect(&[context, inheritor], || {
+            if context.id == self.default.id {
                 return refuse(ErrorKind::InvalidArgument, "it is the default; remove its workers instead");
-            } else if domain.id == inheritor.id {
+            } else if context.id == inheritor.id {
                 return refuse(ErrorKind::InvalidArgument, "it can't be its own inheritor; name another");
-            } else if deletion == Deletion::Drain && domain.tally.unfinished() > 0 {
-                check_outside(domain)?;
+            } else if deletion == Deletion::Drain && context.counts.unfinished() > 0 {
+                check_outside(context)?;
                 blocked.map_or(Ok(()), Err)?;
-                if domain.members.is_empty() && (domain.devices.is_empty() || domain.queues.any_work()) {
+                if context.members.is_empty() && (context.devices.is_empty() || context.queues.any_work()) {
                     return refuse(
                         ErrorKind::Deadlock,
                         "it has no workers to drain its tasks; add one, or cancel them",
                     );
                 }
             }
-            domain.close();
+            context.close();
             Ok(())
         })?
     }
 }
 
 fn is_for_cores(task: &Ready) -> bool {
-    task.whereabouts().berth == Berth::Cores
+    task.whereabouts().placement == Placement::Cores
 }
 
-fn check_outside(domain: &Domain) -> Result<(), Error> {
-    if !running::is_in(domain) {
+fn check_outside(context: &ContextState) -> Result<(), Error> {
+    if !running::is_in(context) {
         return Ok(());
     }
     let message = format!(
         "a task waited for its own context {:?}, which can't finish before it does; wait from outside the context",
-        domain.name
+        context.name
     );
     Err(Error::new(ErrorKind::Deadlock, message))
 }

@@ -12,27 +12,25 @@ use tasklane_core::WorkerId;
 
 use super::{
     Scheduler, Seat,
-    bell::Bell,
-    desk::Desk,
-    domain::Domain,
-    patience::Patience,
+    backoff::IdleBackoff,
+    context_state::ContextState,
+    group::TaskGroup,
     pool::{Claimant, Want},
     running,
+    seat::WorkerState,
     shelf::{Shelf, Stamp},
     worker::STREAK,
 };
 use crate::{
-    flow::shared::Shared,
-    platform::{
-        Instant, after,
-        atomic::{
+    base::{
+        Instant, Parker, after, now,
+        sync::atomic::{
             AtomicBool,
             Ordering::{Relaxed, SeqCst},
             fence,
         },
-        now,
     },
-    task::ready::Ready,
+    task::Ready,
 };
 
 /// A guest that takes longer than this for each submission is mostly doing something else.
@@ -59,21 +57,21 @@ struct Lease {
     stamp: Stamp,
 }
 
-pub(super) struct Lending {
+pub(crate) struct Lending {
     shelves: Box<[CachePadded<Shelf<Seat>>]>,
     lent: WorkerSet,
-    watcher: Bell<()>,
+    watcher: Parker<()>,
     /// The watcher sleeps until it is rung. It and a new guest each write, fence and read, as in the pool.
     dormant: AtomicBool,
     closed: AtomicBool,
 }
 
 impl Lending {
-    pub(super) fn new(workers: usize) -> Self {
+    pub(crate) fn new(workers: usize) -> Self {
         Self {
             shelves: (0..workers).map(|_| Shelf::new().into()).collect(),
             lent: WorkerSet::new(),
-            watcher: Bell::new(),
+            watcher: Parker::new(),
             dormant: AtomicBool::new(false),
             closed: AtomicBool::new(false),
         }
@@ -84,24 +82,24 @@ impl Lending {
         seat.lent = self.lent.insert(seat.worker).is_ok();
         fence(SeqCst);
         if self.dormant.load(Relaxed) {
-            self.watcher.ring();
+            self.watcher.unpark();
         }
     }
 
-    pub(super) fn has_guests_in(&self, domain: &Domain) -> bool {
-        self.lent.intersection_within(&domain.members, self.shelves.len()).next().is_some()
+    pub(crate) fn has_guests_in(&self, context: &ContextState) -> bool {
+        self.lent.intersection_within(&context.members, self.shelves.len()).next().is_some()
     }
 
     /// Ends the loan of a seat, if it is on one.
-    pub(super) fn settle(&self, seat: &mut Seat) {
+    pub(crate) fn settle(&self, seat: &mut Seat) {
         if std::mem::take(&mut seat.lent) {
             self.lent.remove(seat.worker);
         }
     }
 
-    pub(super) fn close(&self) {
+    pub(crate) fn close(&self) {
         self.closed.store(true, Relaxed);
-        self.watcher.ring();
+        self.watcher.unpark();
     }
 }
 
@@ -130,18 +128,18 @@ impl Pace {
     }
 }
 
-pub(super) fn is_shy() -> bool {
+pub(crate) fn is_shy() -> bool {
     SHY_UNTIL.get().is_some_and(|until| now() < until)
 }
 
-pub(super) fn become_shy() {
+pub(crate) fn become_shy() {
     SHY_UNTIL.set(after(SHYNESS));
 }
 
 impl Scheduler {
     /// Notes one submission, and queues the tasks that it made ready.
     #[inline]
-    pub(crate) fn submit(&self, flow: &Shared, ready: &mut Vec<Ready>, pace: &mut Pace) {
+    pub(crate) fn submit(&self, flow: &TaskGroup, ready: &mut Vec<Ready>, pace: &mut Pace) {
         pace.unreported += 1;
         if !ready.is_empty() || pace.unreported >= BURST {
             self.report(flow, ready, pace);
@@ -149,13 +147,13 @@ impl Scheduler {
     }
 
     /// Queues tasks without counting a submission, so that a thread which only polls doesn't keep its seat.
-    pub(crate) fn hand_in(&self, flow: &Shared, ready: &mut Vec<Ready>, pace: &mut Pace) {
+    pub(crate) fn hand_in(&self, flow: &TaskGroup, ready: &mut Vec<Ready>, pace: &mut Pace) {
         if !ready.is_empty() {
             self.report(flow, ready, pace);
         }
     }
 
-    fn report(&self, flow: &Shared, ready: &mut Vec<Ready>, pace: &mut Pace) {
+    fn report(&self, flow: &TaskGroup, ready: &mut Vec<Ready>, pace: &mut Pace) {
         let progress = std::mem::take(&mut pace.unreported);
         if let Some(mut seat) = running::take_seat(self) {
             self.queue_on(&mut seat, flow, ready);
@@ -168,23 +166,23 @@ impl Scheduler {
                 self.release(seat);
             }
         } else {
-            ready.drain(..).for_each(|task| self.post(task));
+            ready.drain(..).for_each(|task| self.queue(task));
         }
     }
 
     #[inline(always)]
-    fn queue_on(&self, desk: &mut Desk, flow: &Shared, ready: &mut Vec<Ready>) {
-        if !flow.home.members.contains(desk.worker) {
-            return ready.drain(..).for_each(|task| self.post(task));
+    fn queue_on(&self, seat: &mut WorkerState, flow: &TaskGroup, ready: &mut Vec<Ready>) {
+        if !flow.home.members.contains(seat.worker) {
+            return ready.drain(..).for_each(|task| self.queue(task));
         }
-        self.visit(desk, &flow.home);
+        self.visit(seat, &flow.home);
         let mut queued = false;
         for task in ready.drain(..) {
             if task.is_plain_in(&flow.home) {
-                flow.home.queues.push(&mut desk.post.deque, task);
+                flow.home.queues.push(&mut seat.local.deque, task);
                 queued = true;
             } else {
-                self.enqueue(Some(&mut desk.post), task);
+                self.enqueue(Some(&mut seat.local), task);
             }
         }
         if queued {
@@ -193,7 +191,7 @@ impl Scheduler {
     }
 
     #[inline(never)]
-    fn borrow_seat(&self, flow: &Shared, pace: &mut Pace, progress: u32) -> Option<Seat> {
+    fn borrow_seat(&self, flow: &TaskGroup, pace: &mut Pace, progress: u32) -> Option<Seat> {
         let needed = pace.deserves_seat(progress).filter(|_| !flow.defers_to_policy())?;
         let spare = || self.pool.spare(&flow.home.members);
         let worker = spare().nth(needed - 1).and(spare().next())?;
@@ -205,41 +203,41 @@ impl Scheduler {
     }
 
     fn ask_for_seat(&self, want: Want) -> Option<Seat> {
-        let (bell, mut patience) = (Arc::new(Bell::new()), Patience::default());
-        let mut seat = self.pool.claim(&bell, Claimant::Guest, want);
+        let (parker, mut patience) = (Arc::new(Parker::new()), IdleBackoff::default());
+        let mut seat = self.pool.claim(&parker, Claimant::Guest, want);
         while seat.is_none() && patience.pause(SLOWEST_PACE) {
-            seat = bell.take_seat();
+            seat = parker.take_seat();
         }
-        seat.or_else(|| self.pool.withdraw(&bell))
+        seat.or_else(|| self.pool.withdraw(&parker))
     }
 
     /// Whether the seat is one of the flow's context, and nothing else needs it.
     #[inline(always)]
-    fn may_keep(&self, desk: &mut Desk, flow: &Shared, progress: u32) -> bool {
-        desk.streak += progress;
-        let is_tied = flow.home.queues.tied_to(desk.worker).is_some();
+    fn may_keep(&self, seat: &mut WorkerState, flow: &TaskGroup, progress: u32) -> bool {
+        seat.streak += progress;
+        let is_tied = flow.home.queues.tied_to(seat.worker).is_some();
         if is_tied
-            || desk.streak >= STREAK && {
-                desk.streak = 0;
-                self.is_contested(desk)
+            || seat.streak >= STREAK && {
+                seat.streak = 0;
+                self.is_contested(seat)
             }
         {
             become_shy();
             return false;
         }
-        flow.home.members.contains(desk.worker) && !flow.defers_to_policy()
+        flow.home.members.contains(seat.worker) && !flow.defers_to_policy()
     }
 
     /// Takes up this thread's borrowed seat, if it still has one.
     #[inline]
-    pub(super) fn unshelve(&self) -> Option<Seat> {
+    pub(crate) fn unshelve(&self) -> Option<Seat> {
         let lease = LEASE.get().filter(|lease| lease.scheduler == self.id)?;
         LEASE.set(None);
         self.lending.shelves[lease.worker.index()].take(lease.stamp)
     }
 
     #[inline]
-    pub(super) fn shelve(&self, mut seat: Seat, progress: u32) {
+    pub(crate) fn shelve(&self, mut seat: Seat, progress: u32) {
         if !seat.lent {
             // Submitting takes no simulated time, so it needs no core.
             if self.settings.simulated.is_some() {
@@ -259,7 +257,7 @@ impl Scheduler {
     }
 
     /// The watcher's thread.
-    pub(super) fn watch(self: Arc<Self>) {
+    pub(crate) fn watch(self: Arc<Self>) {
         let lending = &self.lending;
         let mut seen = vec![Stamp::default(); lending.shelves.len()];
         let mut period = LAST_PERIOD;
@@ -268,7 +266,7 @@ impl Scheduler {
                 lending.dormant.store(true, Relaxed);
                 fence(SeqCst);
                 if lending.lent.is_empty() {
-                    lending.watcher.sleep(None);
+                    lending.watcher.park(None);
                 }
                 lending.dormant.store(false, Relaxed);
                 period = FIRST_PERIOD;
@@ -276,7 +274,7 @@ impl Scheduler {
             }
 
             seen.iter_mut().zip(&lending.shelves).for_each(|(seen, shelf)| *seen = shelf.stamp());
-            lending.watcher.sleep(after(period));
+            lending.watcher.park(after(period));
             for worker in lending.lent.iter() {
                 let shelf = &lending.shelves[worker.index()];
                 let stamp = shelf.stamp();

@@ -8,16 +8,16 @@ use std::{
 use crossbeam_utils::CachePadded;
 use tasklane_core::WorkerId;
 
-use crate::platform::{Instant, now};
+use crate::base::{Instant, now};
 
 const RUNNING: i64 = 1;
 
 pub(crate) struct IdleClocks {
     origin: Instant,
-    clocks: Box<[CachePadded<Clock>]>,
+    clocks: Box<[CachePadded<IdleClock>]>,
 }
 
-struct Clock {
+struct IdleClock {
     /// One word, so that a reader needs no lock: twice the total in nanoseconds or, while it is `RUNNING`, twice what has
     /// to be added to the present time to give the total.
     reading: AtomicI64,
@@ -27,17 +27,17 @@ struct Clock {
 
 impl IdleClocks {
     /// Every worker starts idle.
-    pub(super) fn new(workers: usize) -> Self {
-        let clock = |_| Clock { reading: AtomicI64::new(RUNNING), since: AtomicI64::new(0) }.into();
+    pub(crate) fn new(workers: usize) -> Self {
+        let clock = |_| IdleClock { reading: AtomicI64::new(RUNNING), since: AtomicI64::new(0) }.into();
         Self { origin: now(), clocks: (0..workers).map(clock).collect() }
     }
 
-    pub(super) fn now(&self) -> i64 {
+    pub(crate) fn now(&self) -> i64 {
         (now() - self.origin).as_nanos() as i64
     }
 
     /// Returns whether that changed anything.
-    pub(super) fn set_idle(&self, worker: WorkerId, idle: bool) -> bool {
+    pub(crate) fn set_idle(&self, worker: WorkerId, idle: bool) -> bool {
         let clock = &self.clocks[worker.index()];
         let reading = clock.reading.load(Relaxed);
         let changes = (reading & RUNNING != 0) != idle;
@@ -50,7 +50,7 @@ impl IdleClocks {
     }
 
     /// In nanoseconds.
-    pub(super) fn total(&self, worker: WorkerId, now: i64) -> i64 {
+    pub(crate) fn total(&self, worker: WorkerId, now: i64) -> i64 {
         let reading = self.clocks[worker.index()].reading.load(Relaxed);
         (reading >> 1) + if reading & RUNNING != 0 { now } else { 0 }
     }

@@ -5,8 +5,8 @@ use std::cell::RefCell;
 use tasklane_collections::WorkerSet;
 use tasklane_core::WorkerId;
 
-use super::{Scheduler, Seat, affinity::Affinity, pool::Want, running::Absence};
-use crate::{Error, ErrorKind};
+use super::{Scheduler, Seat, pool::Want, running::SeatRelease};
+use crate::base::{Affinity, Error, ErrorKind};
 
 thread_local! {
     /// The scheduler whose seats this thread holds, and which they are. It needs no destructor, so it can always be read.
@@ -14,11 +14,11 @@ thread_local! {
 }
 
 /// If so, this thread runs no tasks, which would take its loan for their own.
-pub(super) fn is_held() -> bool {
+pub(crate) fn is_held() -> bool {
     LOAN.with_borrow(Option::is_some)
 }
 
-pub(super) fn includes(scheduler: &Scheduler, worker: WorkerId) -> bool {
+pub(crate) fn includes(scheduler: &Scheduler, worker: WorkerId) -> bool {
     LOAN.with_borrow(|loan| loan.as_ref().is_some_and(|(id, workers)| *id == scheduler.id && workers.contains(worker)))
 }
 
@@ -27,7 +27,7 @@ pub(crate) struct Seats<'a> {
     scheduler: &'a Scheduler,
     seats: Vec<Seat>,
     _affinity: Option<Affinity>,
-    _absence: Absence,
+    _released: SeatRelease,
 }
 
 impl Scheduler {
@@ -44,7 +44,7 @@ impl Scheduler {
             return Err(Error::new(ErrorKind::Deadlock, message));
         }
         self.end_lease();
-        let (_absence, held) = (Absence::begin(), WorkerSet::new());
+        let (_released, held) = (SeatRelease::begin(), WorkerSet::new());
         let seats = workers.iter().map(|&worker| {
             _ = held.insert(worker);
             self.await_seat(Want { among: None, or: Some(worker) })
@@ -53,7 +53,7 @@ impl Scheduler {
         LOAN.set(Some((self.id, held)));
         let cpus = workers.iter().filter_map(|&worker| self.cpu(worker));
         let _affinity = self.settings.pin.then(|| Affinity::confine(cpus));
-        Ok(Seats { scheduler: self, seats, _affinity, _absence })
+        Ok(Seats { scheduler: self, seats, _affinity, _released })
     }
 }
 

@@ -4,37 +4,39 @@
 //! [`pool`] when there is work. A submitter borrows one as a [`guest`], so that no more threads are busy than there
 //! are workers, and a [`waiter`] uses its seat to run the tasks that it is waiting for.
 //!
-//! Each context is a [`domain`], with its own members and [`queues`]. The [`registry`] lists them and moves workers, and
-//! a seat's [`desk`] says which of them it is serving.
+//! Each context is a [`context`], with its own members and [`queues`]. The [`registry`] lists them and moves workers, and
+//! a seat's [`seat`] says which of them it is serving.
 //!
 //! Devices are workers too, but have no seats. A task that may go to one is [`place`]d by the [`load`] that each has, and
-//! the device's thread gets it through an [`outpost`].
+//! the device's thread gets it through an [`queues`].
 
-pub(crate) mod affinity;
 mod backlog;
-pub(crate) mod bell;
-mod desk;
-pub(crate) mod domain;
+mod backoff;
+mod context;
+mod context_state;
+mod counts;
 mod ending;
-pub(crate) mod guest;
+mod event;
+mod execute;
+mod group;
+mod guest;
 mod idle;
-pub(crate) mod load;
 mod loan;
-pub(crate) mod obstacle;
-pub(crate) mod outpost;
-mod patience;
-mod place;
+mod obstacle;
+mod per_worker;
+pub mod policy;
 mod pool;
 mod queues;
-pub(crate) mod registry;
+mod registry;
 mod route;
 pub(crate) mod running;
+mod runtime;
+mod seat;
 mod shelf;
-pub(crate) mod tally;
 mod threads;
-pub(crate) mod topology;
-pub(crate) mod waiter;
-pub(crate) mod watchdog;
+mod topology;
+mod waiter;
+mod watchdog;
 mod worker;
 
 use std::{
@@ -45,30 +47,52 @@ use std::{
     thread::{self, ThreadId},
 };
 
-use affinity::Affinity;
-use bell::Bell;
-use desk::Desk;
-use domain::Domain;
-use guest::Lending;
-use idle::IdleClocks;
-use pool::{Claimant, Mood, Pool, Want};
-use registry::Registry;
 use tasklane_collections::WorkerCollection;
 use tasklane_core::WorkerId;
-use threads::Threads;
-use topology::Topology;
-use watchdog::Watchdog;
 
-use crate::{
-    offload::fleet::Fleet,
-    platform::{Locals, Mutex},
+pub(crate) use self::{
+    backlog::{Backlog, Filter, draw},
+    context::current,
+    context_state::ContextState,
+    counts::Shard,
+    group::{CANCELLED, FAILED, SPECIAL, TaskGroup},
+    guest::Pace,
+    obstacle::{Obstacle, POLL},
+    registry::{HomeGuard, Listed, Ties},
+    running::SeatRelease,
+    waiter::{Goal, Waiter},
+    watchdog::{Vigil, Watched},
+};
+pub use self::{
+    context::{
+        Context, Counters, Deletion, Loan,
+        builder::ContextBuilder,
+        current::current_context,
+        observer::{Observation, Observer, TaskInfo},
+    },
+    event::{Event, Trigger},
+    per_worker::PerWorker,
+    running::current_worker,
+    runtime::{Pause, Runtime},
+};
+use self::{
+    guest::Lending,
+    idle::IdleClocks,
+    pool::{Claimant, Pool, WakeEpoch, Want},
+    registry::Registry,
     runtime::WeakRuntime,
-    settings::Settings,
-    trace::{Recorder, log::Log},
+    seat::WorkerState,
+    threads::Threads,
+    topology::Topology,
+    watchdog::Watchdog,
+};
+use crate::{
+    base::{Affinity, Locals, Log, Mutex, Parker, Recorder, Settings},
+    offload::DeviceSet,
 };
 
 /// The right to run tasks as one worker.
-pub(crate) type Seat = Box<Desk>;
+pub(crate) type Seat = Box<WorkerState>;
 
 pub(crate) struct Scheduler {
     pub(crate) settings: Settings,
@@ -78,13 +102,13 @@ pub(crate) struct Scheduler {
     /// Those of the rank that built it, which its threads have.
     pub(crate) locals: Locals,
     pub(crate) runtime: WeakRuntime,
-    pub(crate) default: Arc<Domain>,
-    pub(crate) fleet: Fleet,
+    pub(crate) default: Arc<ContextState>,
+    pub(crate) fleet: DeviceSet,
     pub(crate) trace: Option<Arc<Recorder>>,
     pub(crate) watchdog: Option<Watchdog>,
-    registry: Registry,
-    house: OnceLock<Arc<Domain>>,
-    pool: Pool<Seat>,
+    pub(crate) registry: Registry,
+    house: OnceLock<Arc<ContextState>>,
+    pub(crate) pool: Pool<Seat>,
     pub(crate) idleness: IdleClocks,
     lending: Lending,
     threads: Threads,
@@ -98,18 +122,18 @@ pub(crate) struct Scheduler {
 impl Scheduler {
     pub(crate) fn new(
         settings: Settings,
-        fleet: Fleet,
+        fleet: DeviceSet,
         trace: Option<Arc<Recorder>>,
         runtime: WeakRuntime,
     ) -> Arc<Self> {
         static IDS: AtomicU64 = AtomicU64::new(0);
         let (id, (topology, cpus)) = (IDS.fetch_add(1, Relaxed), topology::discover(&settings));
-        let default = Domain::new(id, &settings, "default".into(), settings.policy, None);
+        let default = ContextState::new(id, &settings, "default".into(), settings.policy, None);
         fleet.stations.iter().for_each(|station| _ = default.devices.insert(station.node.worker));
         let seats = (0..settings.workers as u16).map(WorkerId::new).map(|worker| {
             _ = default.members.insert(worker);
             let log = trace.as_ref().map(|trace| Log::new(trace, worker));
-            Box::new(Desk::new(worker, topology.iter_from(worker).skip(1).collect(), &default, log))
+            Box::new(WorkerState::new(worker, topology.iter_from(worker).skip(1).collect(), &default, log))
         });
         trace
             .iter()
@@ -169,23 +193,24 @@ impl Scheduler {
 
     /// Waits for a seat, ahead of any guest.
     fn await_seat(&self, want: Want) -> Seat {
-        let bell = Arc::new(Bell::new());
-        let mut seat = self.pool.claim(&bell, Claimant::Task, want);
+        let parker = Arc::new(Parker::new());
+        let mut seat = self.pool.claim(&parker, Claimant::Task, want);
         loop {
             if let Some(seat) = seat {
                 return self.occupy(seat);
             }
-            bell.sleep(None);
-            seat = bell.take_seat();
+            parker.park(None);
+            seat = parker.take_seat();
         }
     }
 
     /// Notes that a worker has nothing to do.
-    fn rest(&self, desk: &mut Desk) {
-        desk.stop_charging();
-        if self.idleness.set_idle(desk.worker, true) {
-            let observed = desk.domains().filter(|domain| domain.is_observed() && domain.members.contains(desk.worker));
-            observed.for_each(|domain| domain.observers.audience().tell(|observer| observer.idle(desk.worker)));
+    fn rest(&self, seat: &mut WorkerState) {
+        seat.stop_charging();
+        if self.idleness.set_idle(seat.worker, true) {
+            let observed =
+                seat.contexts().filter(|context| context.is_observed() && context.members.contains(seat.worker));
+            observed.for_each(|context| context.observers.audience().tell(|observer| observer.idle(seat.worker)));
         }
     }
 
@@ -195,8 +220,8 @@ impl Scheduler {
     }
 
     /// Clears a seat of what belongs to its holder, and gives it up.
-    fn vacate(&self, mut seat: Seat, thread: Option<&Arc<Bell<Seat>>>) {
-        self.leave_post(&mut seat);
+    fn vacate(&self, mut seat: Seat, thread: Option<&Arc<Parker<Seat>>>) {
+        self.leave_context(&mut seat);
         seat.retired.clear();
         self.lending.settle(&mut seat);
         self.refresh(&mut seat);
@@ -218,7 +243,7 @@ impl Scheduler {
         }
         self.pool.set_paused(!pausers.is_empty());
         drop(pausers);
-        self.fleet.ring();
+        self.fleet.unpark();
         self.look_back();
     }
 
@@ -231,12 +256,12 @@ impl Scheduler {
     }
 
     /// A waiter reads this before it thinks about whether to sleep.
-    pub(crate) fn mood(&self) -> Mood {
-        self.pool.mood()
+    pub(crate) fn wake_epoch(&self) -> WakeEpoch {
+        self.pool.wake_epoch()
     }
 
     /// Makes every waiter think again.
-    pub(crate) fn rouse_waiters(&self) {
-        self.pool.rouse_waiters();
+    pub(crate) fn wake_waiters(&self) {
+        self.pool.wake_waiters();
     }
 }

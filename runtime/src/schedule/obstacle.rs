@@ -4,14 +4,8 @@ use std::{fmt, ptr, sync::Arc, time::Duration};
 
 use tasklane_core::WorkerId;
 
-use super::{Scheduler, domain::Domain, loan, running, waiter::Goal};
-use crate::{
-    flow::shared::Shared,
-    task::{
-        block::{Berth, Whereabouts},
-        retired::Retired,
-    },
-};
+use super::{Scheduler, context_state::ContextState, group::TaskGroup, loan, running, waiter::Goal};
+use crate::task::{Placement, Retired, Whereabouts};
 
 /// How often a waiter looks again when an obstacle means that no worker may wake it.
 pub(crate) const POLL: Duration = Duration::from_millis(1);
@@ -43,62 +37,63 @@ impl fmt::Display for Obstacle {
 }
 
 impl Scheduler {
-    /// What holds back one task of this domain.
-    pub(crate) fn obstacle_to(&self, domain: &Domain, task: Whereabouts) -> Option<Obstacle> {
-        match task.berth {
-            Berth::Cores => self.obstacle(domain, task.tie),
-            Berth::Device => None,
-            Berth::Stranded => Some(task.tie.map_or(Obstacle::NoneAble, Obstacle::TiedToAbsentee)),
+    /// What holds back one task of this context.
+    pub(crate) fn obstacle_to(&self, context: &ContextState, task: Whereabouts) -> Option<Obstacle> {
+        match task.placement {
+            Placement::Cores => self.obstacle(context, task.tie),
+            Placement::Device => None,
+            Placement::Stranded => Some(task.tie.map_or(Obstacle::NoneAble, Obstacle::TiedToAbsentee)),
         }
     }
 
     /// What would hold back a task for the cores.
-    pub(crate) fn obstacle(&self, domain: &Domain, tie: Option<WorkerId>) -> Option<Obstacle> {
-        let members = || domain.members.iter_within(self.settings.workers);
-        let mut able = members().filter(|&worker| domain.has_ended() || tie.is_none_or(|tie| tie == worker)).peekable();
+    pub(crate) fn obstacle(&self, context: &ContextState, tie: Option<WorkerId>) -> Option<Obstacle> {
+        let members = || context.members.iter_within(self.settings.workers);
+        let mut able =
+            members().filter(|&worker| context.has_ended() || tie.is_none_or(|tie| tie == worker)).peekable();
         if able.peek().is_none() {
-            let lack = if domain.devices.is_empty() { Obstacle::NoWorkers } else { Obstacle::NoCores };
+            let lack = if context.devices.is_empty() { Obstacle::NoWorkers } else { Obstacle::NoCores };
             Some(tie.map_or(lack, Obstacle::TiedToAbsentee))
         } else if able.all(|worker| loan::includes(self, worker)) {
             Some(Obstacle::Lent)
         } else {
-            domain.host.as_ref().filter(|host| tie.is_none() && host.is_stuck()).map(|_| Obstacle::Policy)
+            context.host.as_ref().filter(|host| tie.is_none() && host.is_stuck()).map(|_| Obstacle::Policy)
         }
     }
 
-    /// A way to learn what holds a task back, and in which context. The task may finish meanwhile, so its domain is looked
+    /// A way to learn what holds a task back, and in which context. The task may finish meanwhile, so its context is looked
     /// up and not followed.
-    pub(crate) fn obstacles(&self) -> impl Fn(Whereabouts) -> Option<(Obstacle, Arc<Domain>)> {
+    pub(crate) fn obstacles(&self) -> impl Fn(Whereabouts) -> Option<(Obstacle, Arc<ContextState>)> {
         let listed = self.registry.listed();
         move |task| {
-            let domain = listed.iter().find(|domain| ptr::eq(Arc::as_ptr(domain), task.domain))?;
-            Some((self.obstacle_to(domain, task)?, domain.clone()))
+            let context = listed.iter().find(|context| ptr::eq(Arc::as_ptr(context), task.context))?;
+            Some((self.obstacle_to(context, task)?, context.clone()))
         }
     }
 
     /// Whether a task that the goal needs is queued, while the runtime is paused.
-    pub(crate) fn is_holding_back(&self, flow: &Shared, goal: &impl Goal) -> bool {
+    pub(crate) fn is_holding_back(&self, flow: &TaskGroup, goal: &impl Goal) -> bool {
         let listed = self.registry.listed();
         let found =
-            listed.iter().any(|domain| domain.any_queued(|task| task.flow().is_within(flow) && goal.needs(task)));
+            listed.iter().any(|context| context.any_queued(|task| task.flow().is_within(flow) && goal.needs(task)));
         self.look_back();
         found
     }
 
     /// Drops the ready tasks of a cancelled flow, which takes no seat since no body runs.
-    pub(crate) fn discard(&self, flow: &Shared) {
+    pub(crate) fn discard(&self, flow: &TaskGroup) {
         assert!(flow.is_cancelled() && ptr::eq(&*flow.scheduler, self));
-        let mut tasks: Vec<_> = self.registry.listed().iter().flat_map(|domain| domain.extract(flow)).collect();
-        let (mut retired, mut domains) = (Retired::default(), Vec::<Arc<Domain>>::new());
+        let mut tasks: Vec<_> = self.registry.listed().iter().flat_map(|context| context.extract(flow)).collect();
+        let (mut retired, mut contexts) = (Retired::default(), Vec::<Arc<ContextState>>::new());
         while let Some(task) = tasks.pop() {
-            if domains.iter().all(|domain| domain.id != task.domain().id) {
-                domains.push(task.share_domain());
+            if contexts.iter().all(|context| context.id != task.context().id) {
+                contexts.push(task.share_context());
             }
             if let Some(task) = task.take_turn() {
                 running::execute(task, None).0.finish(None, &mut retired, |task| tasks.push(task));
             }
         }
-        domains.iter().for_each(|domain| self.stir(domain));
+        contexts.iter().for_each(|context| self.notify_waiters(context));
         retired.flush();
         self.look_back();
     }

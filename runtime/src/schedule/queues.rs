@@ -6,19 +6,19 @@ use crossbeam_deque::{Steal, Stealer, Worker};
 use tasklane_collections::WorkerSet;
 use tasklane_core::WorkerId;
 
-use super::{
-    backlog::{Backlog, Filter},
-    place::Board,
-};
+use super::backlog::{Backlog, Filter};
 use crate::{
-    platform::atomic::{AtomicBool, Ordering::Relaxed},
-    policy::Builtin,
-    task::ready::Ready,
+    base::{
+        Builtin,
+        sync::atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    offload::Board,
+    task::Ready,
 };
 
 /// One worker's end of its deque in one context. It takes the newest task, whose data are warm, and thieves take the
 /// oldest. They go on doing so after it has left the context, so nothing has to be moved then.
-pub(super) struct Deque {
+pub(crate) struct Deque {
     worker: WorkerId,
     /// Made at the first use, since most workers never serve most contexts.
     tasks: Option<Worker<Ready>>,
@@ -27,18 +27,18 @@ pub(super) struct Deque {
 }
 
 impl Deque {
-    pub(super) fn new(worker: WorkerId) -> Self {
+    pub(crate) fn new(worker: WorkerId) -> Self {
         Self { worker, tasks: None, stocked: false }
     }
 
     #[inline]
-    pub(super) fn newest(&self) -> Option<Ready> {
+    pub(crate) fn newest(&self) -> Option<Ready> {
         self.tasks.as_ref()?.pop()
     }
 }
 
-pub(super) struct Queues {
-    pub(super) backlog: Backlog,
+pub(crate) struct Queues {
+    pub(crate) backlog: Backlog,
     stealers: Box<[OnceLock<Stealer<Ready>>]>,
     /// The workers whose deques may have tasks, so that a mostly idle machine is quick to search.
     stocked: WorkerSet,
@@ -46,11 +46,11 @@ pub(super) struct Queues {
     tied: Box<[OnceLock<Box<Backlog>>]>,
     ever_tied: AtomicBool,
     /// Only in a runtime with devices.
-    pub(super) board: Option<Box<Board>>,
+    pub(crate) board: Option<Box<Board>>,
 }
 
 impl Queues {
-    pub(super) fn new(workers: usize, order: Builtin, board: Option<Box<Board>>) -> Self {
+    pub(crate) fn new(workers: usize, order: Builtin, board: Option<Box<Board>>) -> Self {
         Self {
             board,
             backlog: Backlog::new(order),
@@ -77,7 +77,7 @@ impl Queues {
         deque.stocked = self.stocked.insert(deque.worker).is_ok();
     }
 
-    pub(super) fn close(&self, deque: &mut Deque) {
+    pub(crate) fn close(&self, deque: &mut Deque) {
         if deque.stocked && deque.tasks.as_ref().is_none_or(Worker::is_empty) {
             deque.stocked = !self.stocked.remove(deque.worker);
         }
@@ -85,14 +85,14 @@ impl Queues {
 
     /// For a task without a priority, under work stealing.
     #[inline]
-    pub(super) fn push(&self, deque: &mut Deque, task: Ready) {
+    pub(crate) fn push(&self, deque: &mut Deque, task: Ready) {
         match self.open(deque) {
             Some(tasks) => tasks.push(task),
             None => self.backlog.push(task),
         }
     }
 
-    pub(super) fn push_tied(&self, worker: WorkerId, task: Ready) {
+    pub(crate) fn push_tied(&self, worker: WorkerId, task: Ready) {
         self.tied[worker.index()].get_or_init(|| Box::new(Backlog::new(Builtin::Priority))).push(task);
         if !self.ever_tied.load(Relaxed) {
             self.ever_tied.store(true, Relaxed);
@@ -101,7 +101,7 @@ impl Queues {
 
     /// The tasks that are tied to this worker, if there are any.
     #[inline]
-    pub(super) fn tied_to(&self, worker: WorkerId) -> Option<&Backlog> {
+    pub(crate) fn tied_to(&self, worker: WorkerId) -> Option<&Backlog> {
         self.ever_tied
             .load(Relaxed)
             .then(|| self.tied[worker.index()].get())?
@@ -110,12 +110,12 @@ impl Queues {
     }
 
     /// The same for every worker.
-    pub(super) fn all_tied(&self) -> impl Iterator<Item = (WorkerId, &Backlog)> {
+    pub(crate) fn all_tied(&self) -> impl Iterator<Item = (WorkerId, &Backlog)> {
         let workers = if self.ever_tied.load(Relaxed) { self.tied.len() as u16 } else { 0 };
         (0..workers).map(WorkerId::new).filter_map(|worker| Some((worker, self.tied_to(worker)?)))
     }
 
-    pub(super) fn backlogs(&self) -> impl Iterator<Item = &Backlog> {
+    pub(crate) fn backlogs(&self) -> impl Iterator<Item = &Backlog> {
         self.all_tied()
             .map(|(_, tied)| tied)
             .chain([&self.backlog])
@@ -129,22 +129,22 @@ impl Queues {
 
     /// Whether there is a task that any member may take.
     #[inline]
-    pub(super) fn any_work(&self) -> bool {
+    pub(crate) fn any_work(&self) -> bool {
         self.backlog.has_tasks() || self.stocked().any(|stealer| !stealer.is_empty())
     }
 
-    pub(super) fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         self.backlogs().map(Backlog::len).chain(self.stocked().map(Stealer::len)).sum()
     }
 
     /// The oldest task of this worker.
-    pub(super) fn oldest(&self, deque: &Deque) -> Option<Ready> {
+    pub(crate) fn oldest(&self, deque: &Deque) -> Option<Ready> {
         self.stealers[deque.worker.index()].get()?.steal().success()
     }
 
     /// A task of at least this priority from the backlog. More may land on the deque.
     #[inline(always)]
-    pub(super) fn draw(
+    pub(crate) fn draw(
         &self,
         deque: &mut Deque,
         filter: &mut Filter<'_, impl FnMut(&Ready) -> bool>,
@@ -167,7 +167,7 @@ impl Queues {
     }
 
     /// A task from the first of the `victims` that has any. More may land on the deque.
-    pub(super) fn steal(&self, deque: &mut Deque, victims: &[WorkerId]) -> Option<Ready> {
+    pub(crate) fn steal(&self, deque: &mut Deque, victims: &[WorkerId]) -> Option<Ready> {
         let victims = victims.iter().filter(|&&victim| self.stocked.contains(victim));
         let stealers = victims.filter_map(|victim| self.stealers[victim.index()].get());
         stealers.filter(|stealer| !stealer.is_empty()).find_map(|stealer| match self.open(deque) {
@@ -177,7 +177,7 @@ impl Queues {
     }
 
     /// Moves every task from the deques to the backlog.
-    pub(super) fn sweep(&self) {
+    pub(crate) fn sweep(&self) {
         for stealer in self.stocked() {
             loop {
                 match stealer.steal() {

@@ -17,89 +17,84 @@ use std::{
 use crossbeam_utils::CachePadded;
 use tasklane_core::WorkerId;
 
-use super::{Scheduler, domain::Domain, running, tally::Shard};
-use crate::{
-    Error, ErrorKind,
-    platform::{Mutex, MutexGuard},
-    policy::{Builtin, Choice},
-    trace::Note,
-};
+use super::{Scheduler, context_state::ContextState, counts::Shard, policy::PolicyChoice, running};
+use crate::base::{Builtin, Error, ErrorKind, Mutex, MutexGuard, Note};
 
 /// A worker that has run out of work looks into each of its contexts, so there can't be any number.
 const MAX_CONTEXTS: usize = 1024;
 
-pub(super) type Listed = Arc<[Arc<Domain>]>;
+pub(crate) type Listed = Arc<[Arc<ContextState>]>;
 
-pub(super) struct Registry {
+pub(crate) struct Registry {
     /// Rises with every change of the list or of any members.
     epoch: CachePadded<AtomicU64>,
     listed: Mutex<Listed>,
 }
 
 impl Registry {
-    pub(super) fn new(default: &Arc<Domain>) -> Self {
+    pub(crate) fn new(default: &Arc<ContextState>) -> Self {
         Self { epoch: AtomicU64::new(0).into(), listed: Mutex::new(Arc::new([default.clone()])) }
     }
 
     #[inline]
-    pub(super) fn epoch(&self) -> u64 {
+    pub(crate) fn epoch(&self) -> u64 {
         self.epoch.load(Acquire)
     }
 
-    pub(super) fn listed(&self) -> Listed {
+    pub(crate) fn listed(&self) -> Listed {
         self.listed.lock().clone()
     }
 
-    pub(super) fn lock(&self) -> MutexGuard<'_, Listed> {
+    pub(crate) fn lock(&self) -> MutexGuard<'_, Listed> {
         self.listed.lock()
     }
 
-    pub(super) fn note_change(&self) {
+    pub(crate) fn note_change(&self) {
         self.epoch.fetch_add(1, Release);
     }
 
-    fn list(&self, listed: &mut Listed, domain: &Arc<Domain>) {
-        *listed = listed.iter().chain([domain]).cloned().collect();
+    fn list(&self, listed: &mut Listed, context: &Arc<ContextState>) {
+        *listed = listed.iter().chain([context]).cloned().collect();
         self.note_change();
     }
 
-    /// Forgets a domain that has ended, if nothing depends on it any more.
-    pub(super) fn unlist_if_unused(&self, domain: &Domain) {
-        let is_unused = || domain.watch.tenants.load(SeqCst) == 0 && domain.tally.unfinished() == 0;
-        if domain.has_ended() && is_unused() {
+    /// Forgets a context that has ended, if nothing depends on it any more.
+    pub(crate) fn unlist_if_unused(&self, context: &ContextState) {
+        let is_unused = || context.watch.tenants.load(SeqCst) == 0 && context.counts.unfinished() == 0;
+        if context.has_ended() && is_unused() {
             let mut listed = self.lock();
             if is_unused() {
-                *listed = listed.iter().filter(|other| other.id != domain.id).cloned().collect();
+                *listed = listed.iter().filter(|other| other.id != context.id).cloned().collect();
                 self.note_change();
             }
         }
     }
 }
 
-/// Keeps a domain listed for as long as it is a flow's home, even if it has been deleted.
-pub(crate) struct Tenancy(Arc<Scheduler>, Arc<Domain>);
+/// Keeps a context listed for as long as it is a flow's home, even if it has been deleted.
+pub(crate) struct HomeGuard(Arc<Scheduler>, Arc<ContextState>);
 
-impl Tenancy {
-    pub(crate) fn new(scheduler: &Arc<Scheduler>, domain: &Arc<Domain>) -> Option<Self> {
+impl HomeGuard {
+    pub(crate) fn new(scheduler: &Arc<Scheduler>, context: &Arc<ContextState>) -> Option<Self> {
         // The default context is always listed, so its flows needn't share a count.
-        if Arc::ptr_eq(domain, &scheduler.default) {
+        if Arc::ptr_eq(context, &scheduler.default) {
             return None;
         }
-        domain.watch.tenants.fetch_add(1, SeqCst);
-        if domain.is_closed() {
+        context.watch.tenants.fetch_add(1, SeqCst);
+        if context.is_closed() {
             let mut listed = scheduler.registry.lock();
-            if listed.iter().all(|other| other.id != domain.id) {
-                scheduler.registry.list(&mut listed, domain);
+            if listed.iter().all(|other| other.id != context.id) {
+                scheduler.registry.list(&mut listed, context);
             }
         }
-        Some(Self(scheduler.clone(), domain.clone()))
+        Some(Self(scheduler.clone(), context.clone()))
     }
 }
 
-impl Drop for Tenancy {
+impl Drop for HomeGuard {
     fn drop(&mut self) {
         self.1.watch.tenants.fetch_sub(1, SeqCst);
-        self.0.stir(&self.1);
+        self.0.notify_waiters(&self.1);
     }
 }
 
@@ -112,8 +107,8 @@ pub(crate) enum Ties {
 
 impl Scheduler {
     /// The contexts that haven't been deleted, oldest first.
-    pub(crate) fn domains(&self) -> Vec<Arc<Domain>> {
-        self.registry.lock().iter().filter(|domain| !domain.is_closed()).cloned().collect()
+    pub(crate) fn contexts(&self) -> Vec<Arc<ContextState>> {
+        self.registry.lock().iter().filter(|context| !context.is_closed()).cloned().collect()
     }
 
     pub(crate) fn check_worker(&self, worker: WorkerId) -> Result<(), Error> {
@@ -127,40 +122,45 @@ impl Scheduler {
         ))
     }
 
-    pub(crate) fn check_own(&self, domain: &Domain) -> Result<(), Error> {
-        if domain.scheduler == self.id {
+    pub(crate) fn check_own(&self, context: &ContextState) -> Result<(), Error> {
+        if context.scheduler == self.id {
             return Ok(());
         }
-        let message = format!("context {:?} belongs to another runtime; use one of this runtime's", domain.name);
+        let message = format!("context {:?} belongs to another runtime; use one of this runtime's", context.name);
         Err(Error::new(ErrorKind::StaleHandle, message))
     }
 
-    pub(crate) fn create(&self, name: String, policy: Choice, workers: &[WorkerId]) -> Result<Arc<Domain>, Error> {
+    pub(crate) fn create(
+        &self,
+        name: String,
+        policy: PolicyChoice,
+        workers: &[WorkerId],
+    ) -> Result<Arc<ContextState>, Error> {
         workers.iter().try_for_each(|&worker| self.check_worker(worker))?;
         let (order, host) = match policy {
-            Choice::Builtin(order) => (order, None),
-            Choice::Own(make) => (Builtin::EarliestFinish, Some(make(&self.topology))),
+            PolicyChoice::Builtin(order) => (order, None),
+            PolicyChoice::Own(make) => (Builtin::EarliestFinish, Some(make(&self.topology))),
         };
-        let domain = Domain::new(self.id, &self.settings, name, order, host);
+        let context = ContextState::new(self.id, &self.settings, name, order, host);
         let mut listed = self.registry.lock();
         if listed.iter().filter(|other| !other.is_closed()).count() == MAX_CONTEXTS {
             let message = format!("a runtime has at most {MAX_CONTEXTS} contexts at once; delete one first");
             return Err(Error::new(ErrorKind::OutOfResources, message));
         }
         let now = self.idleness.now();
-        workers.iter().for_each(|&worker| _ = self.enrol(&domain, worker, now));
-        self.registry.list(&mut listed, &domain);
+        workers.iter().for_each(|&worker| _ = self.enrol(&context, worker, now));
+        self.registry.list(&mut listed, &context);
         drop(listed);
-        domain.host.iter().for_each(|host| host.catch_up());
-        self.note_size(&domain);
-        Ok(domain)
+        context.host.iter().for_each(|host| host.catch_up());
+        self.note_size(&context);
+        Ok(context)
     }
 
     /// Where the chores of a flow go while its home has no workers, since its tasks may all be in other contexts. It is
     /// like a deleted context that is never forgotten.
-    pub(super) fn house(&self) -> &Arc<Domain> {
+    pub(crate) fn house(&self) -> &Arc<ContextState> {
         self.house.get_or_init(|| {
-            let house = Domain::new(self.id, &self.settings, "chores".into(), Builtin::Central, None);
+            let house = ContextState::new(self.id, &self.settings, "chores".into(), Builtin::Central, None);
             house.watch.tenants.store(1, SeqCst);
             house.close();
             house.end(self.workers());
@@ -170,17 +170,17 @@ impl Scheduler {
     }
 
     /// Adds a member, under the lock. Returns false if it is one already.
-    pub(super) fn enrol(&self, domain: &Domain, worker: WorkerId, now: i64) -> bool {
-        if domain.peers(worker).contains(worker) {
+    pub(crate) fn enrol(&self, context: &ContextState, worker: WorkerId, now: i64) -> bool {
+        if context.peers(worker).contains(worker) {
             return false;
         }
-        domain.idle_base.fetch_sub(self.idleness.total(worker, now), Relaxed);
-        self.tell_host(domain, worker, true);
-        domain.peers(worker).insert(worker).is_ok()
+        context.idle_base.fetch_sub(self.idleness.total(worker, now), Relaxed);
+        self.tell_host(context, worker, true);
+        context.peers(worker).insert(worker).is_ok()
     }
 
-    fn tell_host(&self, domain: &Domain, worker: WorkerId, joins: bool) {
-        domain.host.iter().filter(|_| self.device_index(worker).is_none()).for_each(|host| host.note(worker, joins));
+    fn tell_host(&self, context: &ContextState, worker: WorkerId, joins: bool) {
+        context.host.iter().filter(|_| self.device_index(worker).is_none()).for_each(|host| host.note(worker, joins));
     }
 
     /// Takes a worker out of one context, puts it into another, or both. Returns false, and changes nothing, if it isn't
@@ -188,19 +188,19 @@ impl Scheduler {
     pub(crate) fn shift(
         &self,
         worker: WorkerId,
-        from: Option<&Domain>,
-        to: Option<&Domain>,
+        from: Option<&ContextState>,
+        to: Option<&ContextState>,
         ties: Ties,
     ) -> Result<bool, Error> {
         self.check_worker(worker)?;
         let listed = self.registry.lock();
-        for domain in from.into_iter().chain(to) {
-            self.check_own(domain).and_then(|()| domain.check_open())?;
+        for context in from.into_iter().chain(to) {
+            self.check_own(context).and_then(|()| context.check_open())?;
         }
-        let stays = |from: &Domain| {
+        let stays = |from: &ContextState| {
             !from.peers(worker).contains(worker)
                 || to.is_some_and(|to| to.id == from.id)
-                || ties == Ties::Respect && from.tally.has_ties(worker)
+                || ties == Ties::Respect && from.counts.has_ties(worker)
         };
         let now = self.idleness.now();
         if from.is_some_and(stays) || !to.is_some_and(|to| self.enrol(to, worker, now)) && from.is_none() {
@@ -216,74 +216,74 @@ impl Scheduler {
 
         self.follow_resize(from.into_iter().chain(to));
         // A submitter at its bound may now be waiting for tasks that can't run.
-        if from.is_some_and(|from| from.members.is_empty() || from.tally.has_ties(worker)) {
-            self.pool.rouse_waiters();
+        if from.is_some_and(|from| from.members.is_empty() || from.counts.has_ties(worker)) {
+            self.pool.wake_waiters();
         }
         Ok(true)
     }
 
     /// Must follow every change of members, once the lock is free.
-    pub(super) fn follow_resize<'a>(&self, domains: impl Iterator<Item = &'a Domain> + Clone) {
-        domains.clone().flat_map(|domain| &domain.host).for_each(|host| host.catch_up());
-        domains.clone().for_each(|domain| self.note_size(domain));
+    pub(crate) fn follow_resize<'a>(&self, contexts: impl Iterator<Item = &'a ContextState> + Clone) {
+        contexts.clone().flat_map(|context| &context.host).for_each(|host| host.catch_up());
+        contexts.clone().for_each(|context| self.note_size(context));
         self.pool.review_claims();
-        domains.clone().for_each(|domain| self.replan(domain));
-        self.look_back_in(domains);
+        contexts.clone().for_each(|context| self.replan(context));
+        self.look_back_in(contexts);
     }
 
-    pub(super) fn note_size(&self, domain: &Domain) {
+    pub(crate) fn note_size(&self, context: &ContextState) {
         if let Some(trace) = &self.trace {
             // So that the last note has the last size.
             let _listed = self.registry.lock();
-            let workers = if domain.has_ended() { 0 } else { domain.workers().count() };
-            trace.note(Note::Resized { context: domain.name.clone(), workers });
+            let workers = if context.has_ended() { 0 } else { context.workers().count() };
+            trace.note(Note::Resized { context: context.name.clone(), workers });
         }
     }
 
-    /// Counts a task that is being submitted to a domain of this scheduler, or refuses it.
+    /// Counts a task that is being submitted to a context of this scheduler, or refuses it.
     #[inline(always)]
-    pub(crate) fn admit(&self, domain: &Domain, shard: Shard) -> Result<(), Error> {
-        if domain.tally.submit(shard) { Ok(()) } else { self.admit_late(domain, shard) }
+    pub(crate) fn admit(&self, context: &ContextState, shard: Shard) -> Result<(), Error> {
+        if context.counts.submit(shard) { Ok(()) } else { self.admit_late(context, shard) }
     }
 
     /// A task that is draining may still have work of its own to do, and keeps its context listed meanwhile.
     #[cold]
-    fn admit_late(&self, domain: &Domain, shard: Shard) -> Result<(), Error> {
-        if running::is_in(domain) {
+    fn admit_late(&self, context: &ContextState, shard: Shard) -> Result<(), Error> {
+        if running::is_in(context) {
             return Ok(());
         }
-        domain.tally.retract(shard);
-        self.stir(domain);
-        let message = format!("was submitted to context {:?}, which has been deleted; use another", domain.name);
+        context.counts.retract(shard);
+        self.notify_waiters(context);
+        let message = format!("was submitted to context {:?}, which has been deleted; use another", context.name);
         Err(Error::new(ErrorKind::StaleHandle, message))
     }
 
     /// [`admit`](Self::admit) for a task that is tied to a worker. The lock keeps a hypervisor from taking that away.
-    pub(crate) fn admit_tied(&self, domain: &Domain, shard: Shard, worker: WorkerId) -> Result<(), Error> {
+    pub(crate) fn admit_tied(&self, context: &ContextState, shard: Shard, worker: WorkerId) -> Result<(), Error> {
         self.check_worker(worker).map_err(|error| error.prefixed("can't be tied:"))?;
         let listed = self.registry.lock();
-        if !domain.peers(worker).contains(worker) && !domain.is_closed() {
-            let message = format!("is tied to {worker}, which is not in context {:?}; add it first", domain.name);
+        if !context.peers(worker).contains(worker) && !context.is_closed() {
+            let message = format!("is tied to {worker}, which is not in context {:?}; add it first", context.name);
             return Err(Error::new(ErrorKind::InvalidArgument, message));
         }
-        domain.tally.tie(worker);
+        context.counts.tie(worker);
         drop(listed);
-        self.admit(domain, shard).inspect_err(|_| domain.tally.untie(worker))
+        self.admit(context, shard).inspect_err(|_| context.counts.untie(worker))
     }
 
     /// Looks at open contexts, whose members don't change meanwhile.
-    pub(crate) fn inspect<R>(&self, domains: &[&Domain], look: impl FnOnce() -> R) -> Result<R, Error> {
+    pub(crate) fn inspect<R>(&self, contexts: &[&ContextState], look: impl FnOnce() -> R) -> Result<R, Error> {
         let _listed = self.registry.lock();
-        domains.iter().try_for_each(|domain| self.check_own(domain).and_then(|()| domain.check_open()))?;
+        contexts.iter().try_for_each(|context| self.check_own(context).and_then(|()| context.check_open()))?;
         Ok(look())
     }
 
     /// How long a context's workers have had nothing to do, while they were its.
-    pub(crate) fn idle_time(&self, domain: &Domain) -> Result<Duration, Error> {
-        self.inspect(&[domain], || {
+    pub(crate) fn idle_time(&self, context: &ContextState) -> Result<Duration, Error> {
+        self.inspect(&[context], || {
             let now = self.idleness.now();
-            let clocks: i64 = domain.workers().map(|worker| self.idleness.total(worker, now)).sum();
-            Duration::from_nanos((domain.idle_base.load(Relaxed) + clocks).max(0) as u64)
+            let clocks: i64 = context.workers().map(|worker| self.idleness.total(worker, now)).sum();
+            Duration::from_nanos((context.idle_base.load(Relaxed) + clocks).max(0) as u64)
         })
     }
 }

@@ -2,93 +2,93 @@
 
 use std::ptr;
 
-use super::{Scheduler, desk::Post, domain::Domain, place};
-use crate::{policy::Builtin, task::ready::Ready};
+use super::{Scheduler, context_state::ContextState, seat::LocalQueue};
+use crate::{base::Builtin, offload::place, task::Ready};
 
 impl Scheduler {
-    /// Queues a task that has just become ready, from any thread. A thread with a seat passes its `post`.
+    /// Queues a task that has just become ready, from any thread. A thread with a seat passes its `local`.
     #[inline(never)]
-    pub(super) fn enqueue(&self, post: Option<&mut Post>, task: Ready) {
+    pub(crate) fn enqueue(&self, local: Option<&mut LocalQueue>, task: Ready) {
         task.note_ready();
         if task.roams() && !task.is_offer() {
             place::prefetch(place::sites(&task), None);
         }
-        self.requeue(post, task);
+        self.requeue(local, task);
     }
 
     /// Queues a task that has been queued before.
     #[inline(never)]
-    pub(super) fn requeue(&self, post: Option<&mut Post>, task: Ready) {
+    pub(crate) fn requeue(&self, local: Option<&mut LocalQueue>, task: Ready) {
         let Some(task) = (if task.is_offer() { self.place(task) } else { Some(task) }) else { return };
         // A context that is being drained may have only devices, and can't be given a core.
         let needs_no_member = task.is_chore() || task.is_hopeless();
-        let is_homeless = (needs_no_member || task.domain().is_closed()) && task.domain().members.is_empty();
+        let is_homeless = (needs_no_member || task.context().is_closed()) && task.context().members.is_empty();
         let task = if is_homeless && !needs_no_member { task.evict() } else { task };
-        let domain = &*if is_homeless { self.house().clone() } else { task.share_domain() };
+        let context = &*if is_homeless { self.house().clone() } else { task.share_context() };
         if let Some(worker) = task.tie().filter(|&worker| self.device_index(worker).is_none()) {
-            domain.queues.push_tied(worker, task);
-            self.look_back_in([domain]);
-        } else if let Some(host) = domain.host.as_ref().filter(|_| task.obeys_policy()) {
-            host.push(task).into_iter().for_each(|refused| domain.queues.backlog.push(refused));
-            self.look_back_in([domain]);
+            context.queues.push_tied(worker, task);
+            self.look_back_in([context]);
+        } else if let Some(host) = context.host.as_ref().filter(|_| task.obeys_policy()) {
+            host.push(task).into_iter().for_each(|refused| context.queues.backlog.push(refused));
+            self.look_back_in([context]);
         } else {
-            let steals = domain.order == Builtin::WorkStealing && task.priority() == 0 && !task.is_offer();
-            match post.filter(|post| steals && ptr::eq(&*post.domain, domain)) {
-                Some(post) => domain.queues.push(&mut post.deque, task),
-                None => domain.queues.backlog.push(task),
+            let steals = context.order == Builtin::WorkStealing && task.priority() == 0 && !task.is_offer();
+            match local.filter(|local| steals && ptr::eq(&*local.context, context)) {
+                Some(local) => context.queues.push(&mut local.deque, task),
+                None => context.queues.backlog.push(task),
             }
-            self.announce(domain);
+            self.announce(context);
         }
     }
 
     /// [`enqueue`](Self::enqueue) without a seat.
-    pub(crate) fn post(&self, task: Ready) {
+    pub(crate) fn queue(&self, task: Ready) {
         self.enqueue(None, task);
     }
 
     /// [`requeue`](Self::requeue) without a seat.
-    pub(crate) fn repost(&self, task: Ready) {
+    pub(crate) fn queue_again(&self, task: Ready) {
         self.requeue(None, task);
     }
 
     /// Must follow every push of a task that any member may take, so that one will find it.
     #[inline]
-    pub(super) fn announce(&self, domain: &Domain) {
+    pub(crate) fn announce(&self, context: &ContextState) {
         if self.pool.has_free_seat() {
-            self.wake(domain, |_| true);
+            self.wake(context, |_| true);
         }
     }
 
     /// Must follow giving up a seat or a search, in case an announcement counted on this thread.
-    pub(super) fn look_back(&self) {
+    pub(crate) fn look_back(&self) {
         if self.pool.has_free_seat() {
-            self.wake_for_work(self.registry.listed().iter().map(|domain| &**domain));
+            self.wake_for_work(self.registry.listed().iter().map(|context| &**context));
         }
     }
 
     /// [`look_back`](Self::look_back), where only these contexts can be concerned.
     #[inline]
-    pub(super) fn look_back_in<'a>(&self, domains: impl IntoIterator<Item = &'a Domain>) {
+    pub(crate) fn look_back_in<'a>(&self, contexts: impl IntoIterator<Item = &'a ContextState>) {
         if self.pool.has_free_seat() {
-            self.wake_for_work(domains);
+            self.wake_for_work(contexts);
         }
     }
 
-    pub(super) fn wake_for_work<'a>(&self, domains: impl IntoIterator<Item = &'a Domain>) {
-        for domain in domains {
+    pub(crate) fn wake_for_work<'a>(&self, contexts: impl IntoIterator<Item = &'a ContextState>) {
+        for context in contexts {
             // Ties and a user's policy make it a question for each worker.
-            if domain.queues.all_tied().next().is_some() || domain.host.is_some() {
-                self.wake(domain, |worker| domain.offers(worker));
-            } else if domain.queues.any_work() {
-                self.wake(domain, |_| true);
+            if context.queues.all_tied().next().is_some() || context.host.is_some() {
+                self.wake(context, |worker| context.offers(worker));
+            } else if context.queues.any_work() {
+                self.wake(context, |_| true);
             }
         }
     }
 
     #[inline(never)]
-    fn wake(&self, domain: &Domain, suitable: impl Fn(tasklane_core::WorkerId) -> bool) {
-        if self.pool.needs_waking(&domain.members, &suitable).is_some()
-            && let Some(unstaffed) = self.pool.wake(&domain.members, suitable)
+    fn wake(&self, context: &ContextState, suitable: impl Fn(tasklane_core::WorkerId) -> bool) {
+        if self.pool.needs_waking(&context.members, &suitable).is_some()
+            && let Some(unstaffed) = self.pool.wake(&context.members, suitable)
         {
             self.spawn_spare(unstaffed);
         }

@@ -5,14 +5,10 @@ use std::{cell::Cell, iter, ptr, sync::Arc};
 
 use tasklane_core::WorkerId;
 
-use super::{Scheduler, Seat, domain::Domain, pool::Want};
+use super::{Scheduler, Seat, context_state::ContextState, execute::Done, group::TaskGroup, pool::Want};
 use crate::{
-    flow::shared::Shared,
-    task::{
-        execute::Done,
-        ready::{Ready, Running},
-    },
-    trace::log::{Log, Point},
+    base::{Log, Point},
+    task::{Ready, Running},
 };
 
 struct Frame {
@@ -39,14 +35,14 @@ thread_local! {
 
 /// Looks at this thread's frames, innermost first.
 #[inline]
-fn with_frames<R>(look: impl for<'a> FnOnce(&mut dyn Iterator<Item = (&'a Frame, &'a Shared)>) -> R) -> R {
+fn with_frames<R>(look: impl for<'a> FnOnce(&mut dyn Iterator<Item = (&'a Frame, &'a TaskGroup)>) -> R) -> R {
     // SAFETY: `execute` links a frame only while it is alive, and that call is further up this stack.
     let open = |frame: *const Frame| unsafe { frame.as_ref().map(|frame| (frame, frame.task.flow())) };
     look(&mut iter::successors(open(INNERMOST.get()), |(frame, _)| open(frame.outer)))
 }
 
 #[inline]
-fn with_innermost<R>(look: impl FnOnce(&Frame, &Shared) -> Option<R>) -> Option<R> {
+fn with_innermost<R>(look: impl FnOnce(&Frame, &TaskGroup) -> Option<R>) -> Option<R> {
     // SAFETY: as above.
     let (frame, flow) = unsafe { INNERMOST.get().as_ref().map(|frame| (frame, frame.task.flow())) }?;
     look(frame, flow)
@@ -54,7 +50,7 @@ fn with_innermost<R>(look: impl FnOnce(&Frame, &Shared) -> Option<R>) -> Option<
 
 /// Runs a task inside a frame.
 #[inline]
-pub(super) fn execute(task: Ready, seat: Option<Seat>) -> (Done, Option<Seat>) {
+pub(crate) fn execute(task: Ready, seat: Option<Seat>) -> (Done, Option<Seat>) {
     let worker = seat.as_ref().map(|seat| seat.worker);
     // SAFETY: the frame is gone before the task is finished.
     let running = unsafe { task.running() };
@@ -80,7 +76,7 @@ pub(crate) fn inside<R>(task: &mut Ready, part: impl FnOnce(&mut Ready) -> R) ->
 }
 
 /// Has a task that a device is done with report its outcome.
-pub(super) fn conclude(task: Ready, worker: WorkerId) -> Done {
+pub(crate) fn conclude(task: Ready, worker: WorkerId) -> Done {
     // SAFETY: the frame is gone before the task is finished.
     framed(unsafe { task.running() }, || task.execute(Some(worker)))
 }
@@ -116,8 +112,8 @@ pub fn current_worker() -> Option<WorkerId> {
 }
 
 /// The flow of the calling task, and the id of its context.
-pub(crate) fn current_flow() -> Option<(Arc<Shared>, u64)> {
-    with_innermost(|frame, flow| Some((flow.this.upgrade()?, frame.task.domain().id)))
+pub(crate) fn current_flow() -> Option<(Arc<TaskGroup>, u64)> {
+    with_innermost(|frame, flow| Some((flow.this.upgrade()?, frame.task.context().id)))
 }
 
 /// Where the calling task has got to. In a traced run it then goes on in a new span, if `cuts` says so.
@@ -135,8 +131,8 @@ pub(crate) fn mark(cuts: impl FnOnce(&Log) -> bool) -> Option<Point> {
 }
 
 /// The calling task's context, if its scheduler is `wanted`, and that scheduler's answer.
-pub(crate) fn current_domain<R>(wanted: impl FnOnce(&Scheduler) -> Option<R>) -> Option<(R, Arc<Domain>)> {
-    with_innermost(|frame, flow| Some((wanted(&flow.scheduler)?, frame.task.share_domain())))
+pub(crate) fn running_context<R>(wanted: impl FnOnce(&Scheduler) -> Option<R>) -> Option<(R, Arc<ContextState>)> {
+    with_innermost(|frame, flow| Some((wanted(&flow.scheduler)?, frame.task.share_context())))
 }
 
 /// Notes whether the calling task, if it is one of this scheduler's, is waiting for tasks that a pause holds back.
@@ -149,41 +145,41 @@ pub(crate) fn current_frame() -> usize {
     INNERMOST.get().addr()
 }
 
-/// Whether a task of `domain` can't finish before the calling task does.
-pub(crate) fn is_in(domain: &Domain) -> bool {
-    let is_ours = |(frame, flow): (&Frame, &Shared)| frame.task.domain().id == domain.id || flow.is_under(domain);
+/// Whether a task of `context` can't finish before the calling task does.
+pub(crate) fn is_in(context: &ContextState) -> bool {
+    let is_ours = |(frame, flow): (&Frame, &TaskGroup)| frame.task.context().id == context.id || flow.is_under(context);
     with_frames(|mut frames| Iterator::any(&mut frames, is_ours))
 }
 
 /// Whether `flow` can't finish before the calling task does.
-pub(crate) fn is_inside(flow: &Shared) -> bool {
+pub(crate) fn is_inside(flow: &TaskGroup) -> bool {
     with_frames(|mut frames| Iterator::any(&mut frames, |(_, running)| running.is_within(flow)))
 }
 
 /// Takes the calling task's seat, if it is one of this scheduler's. It must be put back before the task goes on.
 #[inline]
-pub(super) fn take_seat(scheduler: &Scheduler) -> Option<Seat> {
+pub(crate) fn take_seat(scheduler: &Scheduler) -> Option<Seat> {
     with_innermost(|frame, flow| ptr::eq(&*flow.scheduler, scheduler).then(|| frame.seat.take())?)
 }
 
 #[inline]
-pub(super) fn put_seat(seat: Seat) {
+pub(crate) fn put_seat(seat: Seat) {
     with_innermost(|frame, _| frame.seat.replace(Some(seat)));
 }
 
 /// Gives the calling task a seat to go on with, after a wait that it began as worker `origin`: the one at hand if that
 /// will do, or else any of its context. Its first will always do, even if it has left the context, since going on is no
 /// new claim. For a tied task no other will.
-pub(super) fn resume(scheduler: &Scheduler, mut seat: Option<Seat>, origin: WorkerId) {
+pub(crate) fn resume(scheduler: &Scheduler, mut seat: Option<Seat>, origin: WorkerId) {
     while seat.as_ref().is_none_or(|seat| seat.worker != origin) {
         // A context that has ended has members that were never really its own.
-        let is_free = |frame: &Frame| frame.task.tie().is_none() && !frame.task.domain().has_ended();
-        let has = |frame: &Frame, seat: &Seat| frame.task.domain().members.contains(seat.worker);
+        let is_free = |frame: &Frame| frame.task.tie().is_none() && !frame.task.context().has_ended();
+        let has = |frame: &Frame, seat: &Seat| frame.task.context().members.contains(seat.worker);
         if with_innermost(|frame, _| Some(has(frame, seat.as_ref()?) && is_free(frame))) == Some(true) {
             break;
         }
         seat.into_iter().for_each(|seat| scheduler.release(seat));
-        let among = with_innermost(|frame, _| is_free(frame).then(|| frame.task.share_domain() as _));
+        let among = with_innermost(|frame, _| is_free(frame).then(|| frame.task.share_context() as _));
         seat = Some(scheduler.await_seat(Want { among, or: Some(origin) }));
     }
     if let Some(mut seat) = seat {
@@ -194,9 +190,9 @@ pub(super) fn resume(scheduler: &Scheduler, mut seat: Option<Seat>, origin: Work
 }
 
 /// While this lives, the calling task's seat is free for others.
-pub(crate) struct Absence(Option<(Arc<Scheduler>, WorkerId)>);
+pub(crate) struct SeatRelease(Option<(Arc<Scheduler>, WorkerId)>);
 
-impl Absence {
+impl SeatRelease {
     pub(crate) fn begin() -> Self {
         Self(with_innermost(|frame, flow| {
             let mut seat = frame.seat.take()?;
@@ -208,7 +204,7 @@ impl Absence {
     }
 }
 
-impl Drop for Absence {
+impl Drop for SeatRelease {
     fn drop(&mut self) {
         self.0.iter().for_each(|(scheduler, origin)| resume(scheduler, None, *origin));
     }

@@ -5,7 +5,7 @@
 //! 3. While it is odd, the cell goes to whoever first advances it by compare-and-swap. So a stamp is a receipt that works
 //!    once, and a guest that has lost its seat can't take it from a later one.
 
-use crate::platform::{
+use crate::base::sync::{
     UnsafeCell,
     atomic::{
         AtomicU64,
@@ -13,7 +13,7 @@ use crate::platform::{
     },
 };
 
-pub(super) struct Shelf<S> {
+pub(crate) struct Shelf<S> {
     stamp: AtomicU64,
     seat: UnsafeCell<Option<S>>,
 }
@@ -22,17 +22,17 @@ pub(super) struct Shelf<S> {
 unsafe impl<S: Send> Sync for Shelf<S> {}
 
 #[derive(Clone, Copy, Default)]
-pub(super) struct Stamp(u64);
+pub(crate) struct Stamp(u64);
 
 impl Stamp {
     /// The progress that guests have declared since `earlier`.
-    pub(super) fn progress_since(self, earlier: Self) -> u64 {
+    pub(crate) fn progress_since(self, earlier: Self) -> u64 {
         (self.0 - earlier.0) / 2
     }
 }
 
 impl<S> Shelf<S> {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self { stamp: AtomicU64::new(0), seat: UnsafeCell::new(None) }
     }
 
@@ -40,7 +40,7 @@ impl<S> Shelf<S> {
     ///
     /// This is the only seat that is ever put on this shelf.
     #[inline]
-    pub(super) unsafe fn put(&self, seat: S, progress: u32) -> Stamp {
+    pub(crate) unsafe fn put(&self, seat: S, progress: u32) -> Stamp {
         // SAFETY: we hold the seat, so it isn't on the shelf, and the cell is ours (rule 2).
         self.seat.with_mut(|cell| unsafe { cell.write(Some(seat)) });
         let stamp = self.stamp.load(Relaxed) + 2 * u64::from(progress) + 1;
@@ -48,13 +48,13 @@ impl<S> Shelf<S> {
         Stamp(stamp)
     }
 
-    pub(super) fn stamp(&self) -> Stamp {
+    pub(crate) fn stamp(&self) -> Stamp {
         Stamp(self.stamp.load(Relaxed))
     }
 
     /// Takes the seat if it was on the shelf at `stamp`, and hasn't moved since.
     #[inline]
-    pub(super) fn take(&self, Stamp(stamp): Stamp) -> Option<S> {
+    pub(crate) fn take(&self, Stamp(stamp): Stamp) -> Option<S> {
         if stamp % 2 == 0 || self.stamp.compare_exchange(stamp, stamp + 1, Acquire, Relaxed).is_err() {
             return None;
         }

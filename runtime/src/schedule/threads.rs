@@ -9,12 +9,8 @@ use std::{
     time::Duration,
 };
 
-use super::{Scheduler, Seat, bell::Bell, pool::Unstaffed, watchdog::Watchdog};
-use crate::{
-    Error, ErrorKind,
-    error::warn,
-    platform::{self, JoinHandle, Mutex, simulation},
-};
+use super::{Scheduler, Seat, pool::Unstaffed, watchdog::Watchdog};
+use crate::base::{Error, ErrorKind, JoinHandle, Mutex, Parker, after, simulation, spawn, warn};
 
 /// How long a spare thread stays idle before it ends.
 const SPARE_LIFE: Duration = Duration::from_secs(2);
@@ -24,7 +20,7 @@ const SPARE_LIFE: Duration = Duration::from_secs(2);
 const MANY_WAITING: usize = 64;
 
 #[derive(Default)]
-pub(super) struct Threads {
+pub(crate) struct Threads {
     handles: Mutex<Vec<JoinHandle>>,
     /// How many tasks are asleep in a wait, each on a thread of its own.
     waiting: AtomicUsize,
@@ -33,7 +29,7 @@ pub(super) struct Threads {
 }
 
 impl Threads {
-    pub(super) fn are_short(&self) -> bool {
+    pub(crate) fn are_short(&self) -> bool {
         self.short.load(Relaxed)
     }
 }
@@ -75,23 +71,23 @@ impl Scheduler {
     }
 
     /// Counts a task that has given up its seat to wait, or one that has a seat again.
-    pub(super) fn count_waiting(&self, waits: bool) {
+    pub(crate) fn count_waiting(&self, waits: bool) {
         _ = if waits { self.threads.waiting.fetch_add(1, Relaxed) } else { self.threads.waiting.fetch_sub(1, Relaxed) };
     }
 
-    pub(super) fn spawn_spare(&self, Unstaffed(bell): Unstaffed<Seat>) {
-        let refused = self.spawn_worker(bell.clone(), Some(SPARE_LIFE)).is_err();
+    pub(crate) fn spawn_spare(&self, Unstaffed(parker): Unstaffed<Seat>) {
+        let refused = self.spawn_worker(parker.clone(), Some(SPARE_LIFE)).is_err();
         self.threads.short.store(refused, Relaxed);
         if refused {
-            bell.take_seat().into_iter().for_each(|seat| self.pool.release(seat.worker, seat, None));
-            self.pool.rouse_waiters();
+            parker.take_seat().into_iter().for_each(|seat| self.pool.release(seat.worker, seat, None));
+            self.pool.wake_waiters();
         }
     }
 
-    fn spawn_worker(&self, bell: Arc<Bell<Seat>>, idle_life: Option<Duration>) -> io::Result<()> {
+    fn spawn_worker(&self, parker: Arc<Parker<Seat>>, idle_life: Option<Duration>) -> io::Result<()> {
         self.spawn("tasklane", move |scheduler| {
-            while let Some(seat) = scheduler.pool.await_seat(&bell, idle_life.and_then(platform::after)) {
-                scheduler.work(seat, &bell);
+            while let Some(seat) = scheduler.pool.await_seat(&parker, idle_life.and_then(|life| after(life))) {
+                scheduler.work(seat, &parker);
             }
         })
     }
@@ -108,7 +104,7 @@ impl Scheduler {
         let mut handles = self.threads.handles.lock();
         handles.retain(|handle| !handle.is_finished());
         // A spare may be started by a thread of another rank, or of none.
-        handles.push(self.locals.enter(|| platform::spawn(name, self.settings.stack_size, move || main(scheduler)))?);
+        handles.push(self.locals.enter(|| spawn(name, self.settings.stack_size, move || main(scheduler)))?);
         Ok(())
     }
 }

@@ -5,8 +5,7 @@ use std::{collections::HashMap, fs};
 use tasklane_collections::{GroupId, TopologyTree};
 use tasklane_core::WorkerId;
 
-use super::affinity::allowed_cpus;
-use crate::settings::{MAX_WORKERS, Settings};
+use crate::base::{MAX_WORKERS, Settings, allowed_cpus};
 
 /// Files in a CPU's folder that list the CPUs with which it shares a socket, a last-level cache and a core.
 const LEVELS: [&str; 3] = ["topology/package_cpus_list", "cache/index3/shared_cpu_list", "topology/core_cpus_list"];
@@ -14,10 +13,10 @@ const LEVELS: [&str; 3] = ["topology/package_cpus_list", "cache/index3/shared_cp
 pub type Topology = TopologyTree<MAX_WORKERS, { LEVELS.len() * MAX_WORKERS }>;
 
 /// With whom a CPU shares each of the levels, where the system says.
-type Place = [Option<String>; LEVELS.len()];
+type CpuPlace = [Option<String>; LEVELS.len()];
 
 /// The tree of the workers, and the CPUs of the inherited mask in the order in which workers are placed on them.
-pub(super) fn discover(
+pub(crate) fn discover(
     &Settings { workers, first_cpu: first, simulated, .. }: &Settings,
 ) -> (Box<Topology>, Vec<usize>) {
     if simulated.is_some() {
@@ -32,7 +31,7 @@ pub(super) fn discover(
 }
 
 /// Puts one thread of every core before the second of any, and keeps those of a socket, and of a cache, together.
-fn arrange(cpus: impl Iterator<Item = (usize, Place)>) -> Vec<(usize, Place)> {
+fn arrange(cpus: impl Iterator<Item = (usize, CpuPlace)>) -> Vec<(usize, CpuPlace)> {
     let (mut firsts, mut threads) = (HashMap::new(), HashMap::new());
     let mut cpus: Vec<_> = cpus
         .map(|(cpu, place)| {
@@ -45,7 +44,7 @@ fn arrange(cpus: impl Iterator<Item = (usize, Place)>) -> Vec<(usize, Place)> {
     cpus.into_iter().map(|((.., cpu), place)| (cpu, place)).collect()
 }
 
-fn build(workers: usize, places: &[Place]) -> Box<Topology> {
+fn build(workers: usize, places: &[CpuPlace]) -> Box<Topology> {
     let (mut tree, mut groups) = (Box::<Topology>::default(), HashMap::new());
     let mut places = places.iter().cycle();
     for worker in (0..workers as u16).map(WorkerId::new) {

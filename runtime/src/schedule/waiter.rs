@@ -9,20 +9,19 @@ use tasklane_core::WorkerId;
 
 use super::{
     Seat,
-    affinity::Affinity,
     backlog::Filter,
+    backoff::IdleBackoff,
+    group::TaskGroup,
     guest, loan,
     obstacle::POLL,
-    patience::Patience,
-    pool::{Claimant, Mood, Want},
-    running::{self, Absence},
+    pool::{Claimant, WakeEpoch, Want},
+    running::{self, SeatRelease},
     worker::STREAK,
 };
 use crate::{
-    distributed::link::VIGIL,
-    flow::shared::Shared,
-    platform::{Instant, after},
-    task::ready::Ready,
+    base::{Affinity, Instant, after},
+    ranks::VIGIL,
+    task::Ready,
 };
 
 /// What a wait is for.
@@ -35,7 +34,7 @@ pub(crate) trait Goal {
 }
 
 pub(crate) struct Waiter<'a> {
-    flow: &'a Arc<Shared>,
+    flow: &'a Arc<TaskGroup>,
     seat: Option<Seat>,
     /// The worker that it came as, if it came with the seat of a task, and so must leave with one.
     origin: Option<WorkerId>,
@@ -47,7 +46,7 @@ pub(crate) struct Waiter<'a> {
     /// The mask of a guest that has been pinned.
     affinity: Option<Affinity>,
     /// A task of another runtime leaves that one's seat free.
-    _absence: Absence,
+    _released: SeatRelease,
 }
 
 enum Stop {
@@ -58,14 +57,14 @@ enum Stop {
 }
 
 impl<'a> Waiter<'a> {
-    pub(crate) fn new(flow: &'a Arc<Shared>, helps: bool, resumes: bool) -> Self {
+    pub(crate) fn new(flow: &'a Arc<TaskGroup>, helps: bool, resumes: bool) -> Self {
         let mut own = running::take_seat(&flow.scheduler);
         own.iter_mut().flat_map(|seat| &mut seat.log).for_each(|log| log.suspend());
-        let (origin, _absence) = (own.as_ref().map(|seat| seat.worker), Absence::begin());
+        let (origin, _released) = (own.as_ref().map(|seat| seat.worker), SeatRelease::begin());
         let (seat, helps) =
             (own.or_else(|| flow.scheduler.unshelve()), helps && !flow.defers_to_policy() && !loan::is_held());
         let eager = helps && origin.is_none() && !guest::is_shy();
-        Self { flow, seat, origin, eager, helps, resumes, affinity: None, _absence }
+        Self { flow, seat, origin, eager, helps, resumes, affinity: None, _released }
     }
 
     fn want(&self) -> Want {
@@ -115,8 +114,8 @@ impl<'a> Waiter<'a> {
             }
             // A guest has to share with all comers. A task does so only with other contexts, as its worker would.
             if !is_guest && let Some(rival) = scheduler.rival_of_task(&mut seat) {
-                next.take().into_iter().for_each(|task| scheduler.requeue(Some(&mut seat.post), task));
-                scheduler.turn(&mut seat, rival);
+                next.take().into_iter().for_each(|task| scheduler.requeue(Some(&mut seat.local), task));
+                scheduler.switch_context(&mut seat, rival);
                 break Stop::Crowded;
             } else if is_guest && scheduler.is_contested(&mut seat) {
                 break Stop::Crowded;
@@ -143,7 +142,7 @@ impl<'a> Waiter<'a> {
                 }
                 Some(task) => {
                     let foreign = !task.flow().is_within(flow);
-                    scheduler.repost(task);
+                    scheduler.queue_again(task);
                     if foreign && !backlog.has_tasks_of(flow) {
                         break Stop::Crowded;
                     }
@@ -162,33 +161,33 @@ impl<'a> Waiter<'a> {
                     // With tasks queued that it won't run, it stays only for the first short spins.
                     let spin = scheduler.settings.spin.max(if flow.link.is_some() { VIGIL } else { Duration::ZERO });
                     let limit = if had_tasks { Duration::ZERO } else { spin };
-                    if !patience.get_or_insert_with(Patience::default).pause(limit) {
+                    if !patience.get_or_insert_with(IdleBackoff::default).pause(limit) {
                         break Stop::Idle;
                     }
                 }
             }
         };
-        next.into_iter().for_each(|task| scheduler.requeue(Some(&mut seat.post), task));
+        next.into_iter().for_each(|task| scheduler.requeue(Some(&mut seat.local), task));
         (seat, stop)
     }
 
-    /// Sleeps until the flow's bell rings, the deadline passes, or the waiters have been roused since the `mood` was read.
+    /// Sleeps until the flow's parker rings, the deadline passes, or the waiters have been roused since the `wake_epoch` was read.
     /// If it has yet to help, it asks for a seat meanwhile.
-    pub(crate) fn sleep(&mut self, mood: Mood, deadline: Option<Instant>) {
-        let (scheduler, bell) = (&*self.flow.scheduler, &self.flow.bell);
+    pub(crate) fn sleep(&mut self, wake_epoch: WakeEpoch, deadline: Option<Instant>) {
+        let (scheduler, parker) = (&*self.flow.scheduler, &self.flow.parker);
         // With no thread to be had for its work, it has to look for itself.
         let retry = scheduler.threads.are_short().then(|| after(POLL)).flatten();
         let deadline = deadline.into_iter().chain(retry).min();
         if self.origin.is_some() {
             scheduler.count_waiting(true);
-            scheduler.pool.block(bell, mood, deadline);
+            scheduler.pool.block(parker, wake_epoch, deadline);
             return scheduler.count_waiting(false);
         } else if !self.eager || scheduler.is_paused() {
-            return scheduler.pool.block(bell, mood, deadline);
+            return scheduler.pool.block(parker, wake_epoch, deadline);
         }
-        let seat = scheduler.pool.claim(bell, Claimant::Guest, self.want()).or_else(|| {
-            scheduler.pool.block(bell, mood, deadline);
-            scheduler.pool.withdraw(bell)
+        let seat = scheduler.pool.claim(parker, Claimant::Guest, self.want()).or_else(|| {
+            scheduler.pool.block(parker, wake_epoch, deadline);
+            scheduler.pool.withdraw(parker)
         });
         self.seat = seat.map(|seat| scheduler.occupy(seat));
     }

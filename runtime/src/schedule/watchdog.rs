@@ -14,12 +14,10 @@ use std::{
 use rustc_hash::FxHashMap;
 use tasklane_core::WorkerId;
 
-use super::{Scheduler, bell::Bell};
+use super::{Scheduler, group::TaskGroup};
 use crate::{
-    error::{Label, Tasks, warn},
-    flow::shared::Shared,
-    platform::{Instant, Mutex, after, now},
-    task::block::Identity,
+    base::{Instant, Label, Mutex, Parker, Tasks, after, now, warn},
+    task::Identity,
 };
 
 /// The tasks that one worker has begun, by address.
@@ -29,13 +27,13 @@ pub(crate) struct Watchdog {
     patience: Duration,
     running: Box<[Mutex<Begun>]>,
     /// By id.
-    flows: Mutex<FxHashMap<u64, Watch>>,
+    flows: Mutex<FxHashMap<u64, WatchedGroup>>,
     is_closed: AtomicBool,
-    bell: Bell<()>,
+    parker: Parker<()>,
 }
 
-struct Watch {
-    flow: Arc<Shared>,
+struct WatchedGroup {
+    flow: Arc<TaskGroup>,
     /// How many waits of its submitter are under way.
     vigils: usize,
     stall: Option<Stall>,
@@ -48,7 +46,7 @@ struct Stall {
     allowed: Duration,
 }
 
-impl Watch {
+impl WatchedGroup {
     /// How long the flow has been stalled, if it is time to say so.
     fn look(&mut self, patience: Duration) -> Option<Duration> {
         let finished = self.flow.counts.finished();
@@ -61,12 +59,12 @@ impl Watch {
 }
 
 /// Keeps a flow watched.
-pub(crate) struct Watched(Arc<Shared>);
+pub(crate) struct Watched(Arc<TaskGroup>);
 
 impl Watched {
-    pub(crate) fn new(flow: &Arc<Shared>) -> Option<Self> {
+    pub(crate) fn new(flow: &Arc<TaskGroup>) -> Option<Self> {
         let flows = &flow.scheduler.watchdog.as_ref()?.flows;
-        flows.lock().insert(flow.id, Watch { flow: flow.clone(), vigils: 0, stall: None });
+        flows.lock().insert(flow.id, WatchedGroup { flow: flow.clone(), vigils: 0, stall: None });
         Some(Self(flow.clone()))
     }
 }
@@ -80,17 +78,17 @@ impl Drop for Watched {
 /// A submitter's watch over its flow during one wait. A stall outlasts it, since a wait with a time limit may be one of many.
 pub(crate) struct Vigil<'a> {
     watchdog: &'a Watchdog,
-    flow: &'a Shared,
+    flow: &'a TaskGroup,
 }
 
 impl<'a> Vigil<'a> {
-    pub(crate) fn new(flow: &'a Shared) -> Option<Self> {
+    pub(crate) fn new(flow: &'a TaskGroup) -> Option<Self> {
         let vigil = Self { watchdog: flow.scheduler.watchdog.as_ref()?, flow };
         vigil.with(|watch| watch.vigils += 1);
         Some(vigil)
     }
 
-    fn with<R>(&self, act: impl FnOnce(&mut Watch) -> R) -> Option<R> {
+    fn with<R>(&self, act: impl FnOnce(&mut WatchedGroup) -> R) -> Option<R> {
         self.watchdog.flows.lock().get_mut(&self.flow.id).map(act)
     }
 
@@ -119,9 +117,9 @@ fn speak(title: &str, time: Duration, rest: &str) {
 }
 
 impl Watchdog {
-    pub(super) fn new(patience: Duration, seats: usize) -> Self {
+    pub(crate) fn new(patience: Duration, seats: usize) -> Self {
         let (running, (flows, is_closed)) = ((0..seats).map(|_| Mutex::default()).collect(), Default::default());
-        Self { patience, running, flows, is_closed, bell: Bell::new() }
+        Self { patience, running, flows, is_closed, parker: Parker::new() }
     }
 
     /// Lists a task as running meanwhile. `run` doesn't unwind.
@@ -131,9 +129,9 @@ impl Watchdog {
         (run(), running.lock().remove(&key)).0
     }
 
-    pub(super) fn close(&self) {
+    pub(crate) fn close(&self) {
         self.is_closed.store(true, Relaxed);
-        self.bell.ring();
+        self.parker.unpark();
     }
 
     /// Of the flows that are due a word and whose submitters are elsewhere, the one that has been stalled longest: that time, its
@@ -151,18 +149,18 @@ impl Watchdog {
 
 impl Scheduler {
     /// The watchdog's thread.
-    pub(super) fn keep_guard(self: Arc<Self>) {
+    pub(crate) fn keep_guard(self: Arc<Self>) {
         let Some(watchdog) = &self.watchdog else { return };
         while !watchdog.is_closed.load(Relaxed) {
             if let Some((time, title, unfinished)) = watchdog.patrol() {
                 let mut rest = format!("with {} unfinished and its submitter elsewhere", Tasks(unfinished));
                 let listed = self.registry.listed().to_vec();
-                for domain in listed.iter().filter(|domain| domain.tally.unfinished() > 0) {
-                    _ = write!(rest, "\n  {}", self.backlog_of(domain));
+                for context in listed.iter().filter(|context| context.counts.unfinished() > 0) {
+                    _ = write!(rest, "\n  {}", self.backlog_of(context));
                 }
                 speak(&title, time, &(rest + &self.running_tasks()));
             }
-            watchdog.bell.sleep(after(watchdog.patience / 4));
+            watchdog.parker.park(after(watchdog.patience / 4));
         }
     }
 

@@ -5,21 +5,24 @@ use std::sync::Arc;
 use super::{
     Scheduler, Seat,
     backlog::Filter,
-    bell::Bell,
-    desk::{Desk, Post},
-    patience::{self, Patience, Stint},
+    backoff::{self, IdleBackoff, Stint},
     running,
+    seat::{LocalQueue, WorkerState},
 };
-use crate::{distributed::link::URGENT, policy::Builtin, task::ready::Ready};
+use crate::{
+    base::{Builtin, Parker},
+    ranks::URGENT,
+    task::Ready,
+};
 
 /// How many tasks a worker runs from its newest work before it serves older work once, so that nothing starves.
-pub(super) const STREAK: u32 = 64;
+pub(crate) const STREAK: u32 = 64;
 
 impl Scheduler {
     /// Runs tasks, starting as a searcher, until there are none or the seat is wanted.
-    pub(super) fn work(&self, mut seat: Seat, thread: &Arc<Bell<Seat>>) {
+    pub(crate) fn work(&self, mut seat: Seat, thread: &Arc<Parker<Seat>>) {
         let mut filter = Filter::all_of(None);
-        let (mut search, mut stint, mut next) = (Some(Patience::default()), Stint::default(), None);
+        let (mut search, mut stint, mut next) = (Some(IdleBackoff::default()), Stint::default(), None);
         self.sit(&seat);
         while !self.pool.wants_back(seat.worker) {
             self.refresh(&mut seat);
@@ -28,18 +31,18 @@ impl Scheduler {
             } else if seat.has_rivals()
                 && let Some(rival) = seat.due()
             {
-                next.take().into_iter().for_each(|task| self.requeue(Some(&mut seat.post), task));
-                self.turn(&mut seat, rival);
+                next.take().into_iter().for_each(|task| self.requeue(Some(&mut seat.local), task));
+                self.switch_context(&mut seat, rival);
             }
             if seat.streak >= STREAK {
                 seat.streak = 0;
                 self.serve_older(&mut seat, &mut next, &mut filter);
             }
             if next.is_none() && seat.is_member() {
-                next = seat.post.deque.newest();
-                if next.is_none() && stint.end_was_brisk() && self.lending.has_guests_in(&seat.post.domain) {
+                next = seat.local.deque.newest();
+                if next.is_none() && stint.end_was_brisk() && self.lending.has_guests_in(&seat.local.context) {
                     self.flush(&mut seat);
-                    patience::let_submitter_lead(self.settings.spin);
+                    backoff::let_submitter_lead(self.settings.spin);
                 }
             }
 
@@ -59,134 +62,134 @@ impl Scheduler {
                 let patience = search.get_or_insert_with(|| {
                     self.rest(&mut seat);
                     self.pool.start_searching(seat.worker);
-                    Patience::default()
+                    IdleBackoff::default()
                 });
                 if !patience.pause(self.settings.spin) {
                     break;
                 }
             }
         }
-        next.into_iter().for_each(|task| self.requeue(Some(&mut seat.post), task));
+        next.into_iter().for_each(|task| self.requeue(Some(&mut seat.local), task));
         self.vacate(seat, Some(thread));
     }
 
-    fn end_search(&self, desk: &mut Desk) {
-        self.pool.stop_searching(desk.worker);
-        self.idleness.set_idle(desk.worker, false);
+    fn end_search(&self, seat: &mut WorkerState) {
+        self.pool.stop_searching(seat.worker);
+        self.idleness.set_idle(seat.worker, false);
         if self.pool.has_free_seat() {
             // After the fence, so that it knows of every context whose pushers have counted on it.
-            self.refresh(desk);
-            self.wake_for_work(desk.domains());
+            self.refresh(seat);
+            self.wake_for_work(seat.contexts());
         }
     }
 
     /// A worker that took each task as it came would leave nothing to shuffle.
-    fn let_shuffles_fill(&self, desk: &Desk) {
-        let mut shuffles = desk.domains().filter(|domain| matches!(domain.order, Builtin::Shuffle { .. }));
-        if let Some(domain) = shuffles.find(|domain| domain.queues.backlog.has_tasks()) {
-            patience::await_lull(|| domain.queues.backlog.len());
+    fn let_shuffles_fill(&self, seat: &WorkerState) {
+        let mut shuffles = seat.contexts().filter(|context| matches!(context.order, Builtin::Shuffle { .. }));
+        if let Some(context) = shuffles.find(|context| context.queues.backlog.has_tasks()) {
+            backoff::await_lull(|| context.queues.backlog.len());
         }
     }
 
     /// Puts an older task before the next one.
-    pub(super) fn serve_older(
+    pub(crate) fn serve_older(
         &self,
-        desk: &mut Desk,
+        seat: &mut WorkerState,
         next: &mut Option<Ready>,
         filter: &mut Filter<'_, impl FnMut(&Ready) -> bool>,
     ) {
-        if desk.is_member() && desk.post.domain.order == Builtin::WorkStealing {
-            let Post { domain, deque, .. } = &mut desk.post;
-            let older = domain.queues.draw(deque, filter, 0).or_else(|| domain.queues.oldest(deque));
-            self.prefer(desk, older, next);
+        if seat.is_member() && seat.local.context.order == Builtin::WorkStealing {
+            let LocalQueue { context, deque, .. } = &mut seat.local;
+            let older = context.queues.draw(deque, filter, 0).or_else(|| context.queues.oldest(deque));
+            self.prefer(seat, older, next);
         }
     }
 
     /// Makes `better`, if there is one, the next task, and queues the one that it displaces.
     #[inline]
-    fn prefer(&self, desk: &mut Desk, better: Option<Ready>, next: &mut Option<Ready>) {
+    fn prefer(&self, seat: &mut WorkerState, better: Option<Ready>, next: &mut Option<Ready>) {
         if let Some(better) = better {
             match next.replace(better) {
-                Some(displaced) => self.requeue(Some(&mut desk.post), displaced),
+                Some(displaced) => self.requeue(Some(&mut seat.local), displaced),
                 // A batch is in no queue while it moves, so a searcher may have missed it.
-                None => self.look_back_in([&*desk.post.domain]),
+                None => self.look_back_in([&*seat.local.context]),
             }
         }
     }
 
-    /// Claims the best task of the desk's context: an urgent one, the one handed on, its own, the backlog's,
+    /// Claims the best task of the seat's context: an urgent one, the one handed on, its own, the backlog's,
     /// a stolen one, one of negative priority, and last the choice of the user's policy. Tied ones take turns with these.
     #[inline(always)]
-    pub(super) fn find(
+    pub(crate) fn find(
         &self,
-        desk: &mut Desk,
+        seat: &mut WorkerState,
         mut next: Option<Ready>,
         filter: &mut Filter<'_, impl FnMut(&Ready) -> bool>,
     ) -> Option<Ready> {
-        let queues = &desk.post.domain.queues;
-        if next.is_none() || queues.backlog.reaches(1) || queues.tied_to(desk.worker).is_some() {
-            next = self.search(desk, next, filter);
+        let queues = &seat.local.context.queues;
+        if next.is_none() || queues.backlog.reaches(1) || queues.tied_to(seat.worker).is_some() {
+            next = self.search(seat, next, filter);
         }
         let task = next?;
-        if desk.is_member() {
+        if seat.is_member() {
             return Some(task);
         }
-        self.requeue(Some(&mut desk.post), task);
+        self.requeue(Some(&mut seat.local), task);
         None
     }
 
     #[inline(never)]
     fn search(
         &self,
-        desk: &mut Desk,
+        seat: &mut WorkerState,
         mut next: Option<Ready>,
         filter: &mut Filter<'_, impl FnMut(&Ready) -> bool>,
     ) -> Option<Ready> {
-        if !desk.is_member() {
+        if !seat.is_member() {
             return next;
         }
-        let Post { domain, deque, .. } = &mut desk.post;
+        let LocalQueue { context, deque, .. } = &mut seat.local;
         let above = next.as_ref().map_or(0, Ready::priority).saturating_add(1);
-        let tied = domain.queues.tied_to(desk.worker).filter(|tied| {
-            let lead = tied.top() - domain.queues.backlog.top().max(i64::from(above) - 1);
-            desk.favours_ties ^= lead == 0;
-            lead > 0 || lead == 0 && !desk.favours_ties
+        let tied = context.queues.tied_to(seat.worker).filter(|tied| {
+            let lead = tied.top() - context.queues.backlog.top().max(i64::from(above) - 1);
+            seat.favours_ties ^= lead == 0;
+            lead > 0 || lead == 0 && !seat.favours_ties
         });
         let tied = tied.and_then(|tied| tied.take(filter, i32::MIN).pop());
-        let urgent = tied.or_else(|| domain.queues.draw(deque, filter, above));
-        self.prefer(desk, urgent, &mut next);
+        let urgent = tied.or_else(|| context.queues.draw(deque, filter, above));
+        self.prefer(seat, urgent, &mut next);
 
-        let Desk { post: Post { domain, deque, .. }, victims, worker, .. } = desk;
+        let WorkerState { local: LocalQueue { context, deque, .. }, victims, worker, .. } = seat;
         next.or_else(|| deque.newest()).or_else(|| {
-            let queues = &domain.queues;
+            let queues = &context.queues;
             let task = queues.draw(deque, filter, 0).or_else(|| queues.steal(deque, victims));
             let task = task.or_else(|| queues.draw(deque, filter, i32::MIN));
-            let task = task.or_else(|| Some(domain.orphans()?.take(filter, i32::MIN).pop()?.evict()));
+            let task = task.or_else(|| Some(context.orphans()?.take(filter, i32::MIN).pop()?.evict()));
             let host =
-                domain.host.as_ref().filter(|host| task.is_none() && filter.flow.is_none() && host.offers(*worker));
-            let task = task.or_else(|| host?.pop(*worker, &domain.members));
+                context.host.as_ref().filter(|host| task.is_none() && filter.flow.is_none() && host.offers(*worker));
+            let task = task.or_else(|| host?.pop(*worker, &context.members));
             let task = task.or_else(|| queues.tied_to(*worker)?.take(filter, i32::MIN).pop());
             if host.is_some_and(|host| host.is_stuck()) {
-                self.pool.rouse_waiters();
+                self.pool.wake_waiters();
             }
             // A batch is in no queue while it moves, and a policy may have kept a task for another worker.
             if task.is_some() || host.is_some() {
-                self.look_back_in([&**domain]);
+                self.look_back_in([&**context]);
             }
             task
         })
     }
 
-    fn find_elsewhere(&self, desk: &mut Desk) -> Option<Ready> {
-        let other = desk.has_rivals().then(|| desk.alternative())??;
-        self.turn(desk, other);
-        self.find(desk, None, &mut Filter::all_of(None))
+    fn find_elsewhere(&self, seat: &mut WorkerState) -> Option<Ready> {
+        let other = seat.has_rivals().then(|| seat.alternative())??;
+        self.switch_context(seat, other);
+        self.find(seat, None, &mut Filter::all_of(None))
     }
 
     /// Runs a task, and hands on the earliest of the successors that it made ready, where the context allows. The seat
     /// that comes back is another if the task gave this one up to wait.
     #[inline(always)]
-    pub(super) fn run(&self, mut seat: Seat, task: Ready) -> (Seat, Option<Ready>) {
+    pub(crate) fn run(&self, mut seat: Seat, task: Ready) -> (Seat, Option<Ready>) {
         let Some(task) = task.take_turn() else { return (seat, None) };
         seat.retired.turn_to(&task);
         task.note_start(seat.worker);
@@ -194,23 +197,23 @@ impl Scheduler {
         let (done, seat) = running::execute(task, Some(seat));
         let mut seat = seat.expect("a wait inside a task ends with a seat");
         seat.log.iter_mut().for_each(|log| log.end(done.failed));
-        self.visit(&mut seat, done.domain());
+        self.visit(&mut seat, done.context());
         (seat.streak, seat.has_news) = (seat.streak + 1, true);
 
-        let (Desk { retired, post, worker, .. }, mut next, mut queued) = (&mut *seat, None, false);
+        let (WorkerState { retired, local, worker, .. }, mut next, mut queued) = (&mut *seat, None, false);
         done.finish(Some(*worker), retired, |task| {
-            if !task.is_plain_in(&post.domain) {
-                self.enqueue(Some(post), task);
+            if !task.is_plain_in(&local.context) {
+                self.enqueue(Some(local), task);
             } else if let Some(later) = next.replace(task) {
-                post.domain.queues.push(&mut post.deque, later);
+                local.context.queues.push(&mut local.deque, later);
                 queued = true;
             }
         });
         if queued {
-            self.announce(&post.domain);
+            self.announce(&local.context);
         }
         if let Some((link, flow)) = retired.link() {
-            link.tend(flow, post.domain.queues.backlog.reaches(URGENT));
+            link.tend(flow, local.context.queues.backlog.reaches(URGENT));
         }
         (seat, next)
     }

@@ -4,7 +4,7 @@
 //! 2. From then until it is retired, the label and the header are read-only, and the job belongs to the holder of the
 //!    task's only [`Ready`](super::ready::Ready). An engine that has [adopted](super::offered) a task has that early, and
 //!    drops the one that its last predecessor yields.
-//! 3. A flow frees its blocks, and lets go of its [`Shared`], only when every block has been retired.
+//! 3. A flow frees its blocks, and lets go of its [`TaskGroup`], only when every block has been retired.
 
 use std::{
     cell::UnsafeCell,
@@ -21,13 +21,10 @@ use super::links::{
     flag::{self, Flags},
 };
 use crate::{
-    Error,
-    data::record::Record,
-    error::Label,
-    flow::shared::Shared,
-    offload::offer::{Offer, Terms},
-    platform::prefetch_to_write,
-    schedule::domain::Domain,
+    base::{Error, Label, prefetch_to_write},
+    data::Record,
+    offload::{Offer, Terms},
+    schedule::{ContextState, TaskGroup},
 };
 
 /// What a task does, with the data that it was granted.
@@ -37,7 +34,7 @@ pub(crate) trait Job: Send {
     /// # Safety
     ///
     /// No conflicting access to those data is under way.
-    unsafe fn run(&mut self, flow: &Shared, worker: WorkerId) -> Result<(), Error>;
+    unsafe fn run(&mut self, flow: &TaskGroup, worker: WorkerId) -> Result<(), Error>;
 
     /// Visits its accesses.
     fn touches(&self, visit: &mut dyn FnMut(&Record, AccessMode));
@@ -53,11 +50,11 @@ pub(crate) trait Job: Send {
 }
 
 /// Room for a job inside its block: what is left of four cache lines.
-pub(super) type Payload = MaybeUninit<[u128; 6]>;
+pub(crate) type Payload = MaybeUninit<[u128; 6]>;
 
 /// Ordered so that a worker touches as few lines as it can, and the label only after a failure.
 #[repr(C)]
-pub(super) struct Block {
+pub(crate) struct Block {
     links: Links,
     header: UnsafeCell<Header>,
     payload: UnsafeCell<Payload>,
@@ -66,15 +63,15 @@ pub(super) struct Block {
 
 const _: () = assert!(size_of::<Block>() == 256);
 
-pub(super) struct Header {
+pub(crate) struct Header {
     /// Points at the payload, or else at a box. A join has none.
-    pub(super) job: Option<NonNull<dyn Job>>,
-    pub(super) flow: *const Shared,
+    pub(crate) job: Option<NonNull<dyn Job>>,
+    pub(crate) flow: *const TaskGroup,
     /// It came from an `Arc`, which is alive until the task is counted as finished.
-    pub(super) domain: *const Domain,
-    pub(super) flops: u64,
+    pub(crate) context: *const ContextState,
+    pub(crate) flops: u64,
     slot: u32,
-    pub(super) priority: i32,
+    pub(crate) priority: i32,
 }
 
 /// Which task a block holds.
@@ -84,7 +81,7 @@ pub(crate) struct Identity {
     pub(crate) label: Label,
     /// These two mean something only with their flags.
     tie: WorkerId,
-    pub(super) mark: u32,
+    pub(crate) mark: u32,
 }
 
 /// What a new task is, apart from its job.
@@ -102,17 +99,17 @@ impl Plan {
     }
 }
 
-/// Where a task may run. The domain is an address to compare, not to follow.
+/// Where a task may run. The context is an address to compare, not to follow.
 #[derive(Clone, Copy)]
 pub(crate) struct Whereabouts {
-    pub(crate) domain: *const Domain,
+    pub(crate) context: *const ContextState,
     pub(crate) tie: Option<WorkerId>,
-    pub(crate) berth: Berth,
+    pub(crate) placement: Placement,
 }
 
 /// Which of its context's workers a task depends on.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Berth {
+pub(crate) enum Placement {
     Cores,
     /// A device has it, or would take it if the cores didn't.
     Device,
@@ -121,13 +118,13 @@ pub(crate) enum Berth {
 }
 
 impl Block {
-    pub(super) fn new(flow: &Arc<Shared>, slot: u32) -> Self {
+    pub(crate) fn new(flow: &Arc<TaskGroup>, slot: u32) -> Self {
         Self {
             links: Links::new(),
             header: UnsafeCell::new(Header {
                 job: None,
                 flow: Arc::as_ptr(flow),
-                domain: ptr::null(),
+                context: ptr::null(),
                 flops: 0,
                 slot,
                 priority: 0,
@@ -145,61 +142,61 @@ impl Block {
 
 /// A block's address. Only the slab and the rights in [`ready`](super::ready) hold one, each no longer than rule 3 keeps it valid.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) struct Task(pub(super) NonNull<Block>);
+pub(crate) struct Task(pub(crate) NonNull<Block>);
 
 // SAFETY: jobs are `Send`, and the rules above say which thread may touch what.
 unsafe impl Send for Task {}
 
 impl Task {
     #[inline]
-    pub(super) fn links(&self) -> &Links {
+    pub(crate) fn links(&self) -> &Links {
         // SAFETY: the block is valid (rule 3), and its links are atomic.
         unsafe { &(*self.0.as_ptr()).links }
     }
 
     #[inline]
-    pub(super) fn header(&self) -> &Header {
+    pub(crate) fn header(&self) -> &Header {
         // SAFETY: only the submitter writes it, through the methods below, while no such reference exists.
         unsafe { &*(*self.0.as_ptr()).header.get() }
     }
 
     #[inline]
-    pub(super) fn slot(self) -> u32 {
+    pub(crate) fn slot(self) -> u32 {
         self.header().slot
     }
 
-    pub(super) fn identity(&self) -> &Identity {
+    pub(crate) fn identity(&self) -> &Identity {
         // SAFETY: as for the header.
         unsafe { &*(*self.0.as_ptr()).identity.get() }
     }
 
-    pub(super) fn whereabouts(&self) -> Whereabouts {
+    pub(crate) fn whereabouts(&self) -> Whereabouts {
         let has = |flag| self.links().flags() & flag != 0;
-        let usual = if has(flag::ON_DEVICE) { Berth::Device } else { Berth::Cores };
-        let berth = if has(flag::STRANDED) { Berth::Stranded } else { usual };
-        Whereabouts { domain: self.header().domain, tie: has(flag::TIED).then(|| self.identity().tie), berth }
+        let usual = if has(flag::ON_DEVICE) { Placement::Device } else { Placement::Cores };
+        let placement = if has(flag::STRANDED) { Placement::Stranded } else { usual };
+        Whereabouts { context: self.header().context, tie: has(flag::TIED).then(|| self.identity().tie), placement }
     }
 
     #[inline]
-    pub(super) fn payload(self) -> *mut Payload {
+    pub(crate) fn payload(self) -> *mut Payload {
         // SAFETY: the block is valid (rule 3).
         unsafe { (*self.0.as_ptr()).payload.get() }
     }
 
     /// Fetches the lines that hold the links, the header and a small job.
     #[inline]
-    pub(super) fn prefetch(self) {
+    pub(crate) fn prefetch(self) {
         (0..3).for_each(|line| prefetch_to_write(self.0.as_ptr().wrapping_byte_add(64 * line)));
     }
 
     /// Fetches all of it, for the submitter.
     #[inline]
-    pub(super) fn prefetch_whole(self) {
+    pub(crate) fn prefetch_whole(self) {
         (0..4).for_each(|line| prefetch_to_write(self.0.as_ptr().wrapping_byte_add(64 * line)));
     }
 
     /// Fetches the label, and the first lines of a job that is in a box.
-    pub(super) fn prefetch_job(self) {
+    pub(crate) fn prefetch_job(self) {
         prefetch_to_write(self.0.as_ptr().wrapping_byte_add(192));
         let Some(job) = self.header().job else { return };
         (0..4).for_each(|line| prefetch_to_write(job.as_ptr().cast::<u8>().wrapping_add(64 * line)));
@@ -209,7 +206,7 @@ impl Task {
     ///
     /// The block is unused (rule 1), and the task will be over before anything that the job borrows is.
     #[inline(always)]
-    pub(super) unsafe fn fill<'s, J: Job + 's>(self, job: J, plan: Plan, domain: &Arc<Domain>, sequence: u64) {
+    pub(crate) unsafe fn fill<'s, J: Job + 's>(self, job: J, plan: Plan, context: &Arc<ContextState>, sequence: u64) {
         let place: *mut J = if size_of::<J>() <= size_of::<Payload>() && align_of::<J>() <= align_of::<Payload>() {
             self.payload().cast()
         } else {
@@ -220,7 +217,7 @@ impl Task {
             place.write(job);
             let job = mem::transmute::<NonNull<dyn Job + 's>, NonNull<dyn Job>>(NonNull::new_unchecked(place));
             let (header, identity) = (&mut *self.0.as_ref().header.get(), &mut *self.0.as_ref().identity.get());
-            (header.job, header.domain) = (Some(job), Arc::as_ptr(domain));
+            (header.job, header.context) = (Some(job), Arc::as_ptr(context));
             (header.priority, header.flops) = (plan.priority, plan.flops);
             (identity.sequence, identity.label) = (sequence, plan.label);
         }
@@ -230,12 +227,12 @@ impl Task {
     ///
     /// # Safety
     ///
-    /// The block is filled but not yet linked (rule 1), and the domain has counted the task.
-    pub(super) unsafe fn place(self, domain: &Arc<Domain>, tie: Option<WorkerId>, mark: Option<u32>) -> Flags {
+    /// The block is filled but not yet linked (rule 1), and the context has counted the task.
+    pub(crate) unsafe fn place(self, context: &Arc<ContextState>, tie: Option<WorkerId>, mark: Option<u32>) -> Flags {
         // SAFETY: the block is ours to write.
         let (header, identity) = unsafe { (&mut *self.0.as_ref().header.get(), &mut *self.0.as_ref().identity.get()) };
-        (header.domain, identity.tie, identity.mark) =
-            (Arc::as_ptr(domain), tie.unwrap_or(identity.tie), mark.unwrap_or(0));
+        (header.context, identity.tie, identity.mark) =
+            (Arc::as_ptr(context), tie.unwrap_or(identity.tie), mark.unwrap_or(0));
         tie.map_or(0, |_| flag::TIED) | mark.map_or(0, |_| flag::MARKED)
     }
 }

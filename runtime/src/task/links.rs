@@ -10,9 +10,8 @@
 
 use std::ptr::{self, NonNull};
 
-use flag::Flags;
-
-use crate::platform::atomic::{
+use self::flag::Flags;
+use crate::base::sync::atomic::{
     AtomicPtr, AtomicU32,
     Ordering::{AcqRel, Acquire, Relaxed, Release},
 };
@@ -61,7 +60,7 @@ pub(crate) mod flag {
     pub(crate) const ROAMS: Flags = 1 << 13;
     /// Its job is an offer, which the planner places.
     pub(crate) const OFFER: Flags = 1 << 14;
-    /// Its berth, unless that is the cores.
+    /// Its placement, unless that is the cores.
     pub(crate) const ON_DEVICE: Flags = 1 << 15;
     pub(crate) const STRANDED: Flags = 1 << 16;
     /// An engine took it before it was ready.

@@ -1,9 +1,17 @@
 //! Tasks: the blocks that hold them, the edges between them, and their life from submission to reuse.
 
-pub(crate) mod block;
-pub(crate) mod execute;
-pub(crate) mod links;
-pub(crate) mod offered;
-pub(crate) mod ready;
-pub(crate) mod retired;
-pub(crate) mod slab;
+mod adoption;
+mod block;
+mod links;
+mod ready;
+mod retired;
+mod slab;
+
+pub(crate) use self::{
+    adoption::Scout,
+    block::{Identity, Job, Placement, Plan, Whereabouts},
+    links::flag::{self, Flags},
+    ready::{Hold, Ready, Running},
+    retired::{Retired, Returns},
+    slab::{Draft, Search, Slab, Ticket, Unfinished},
+};

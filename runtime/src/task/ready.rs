@@ -14,19 +14,19 @@ use super::{
     links::flag::{self, Flags},
     retired::Retired,
 };
-use crate::{TaskInfo, flow::shared::Shared, schedule::domain::Domain};
+use crate::schedule::{ContextState, TaskGroup, TaskInfo};
 
 /// One count of a task's `pending`, held on behalf of an event.
 #[must_use = "a dropped `Hold` is a task that never runs"]
-pub(crate) struct Hold(pub(super) Task);
+pub(crate) struct Hold(pub(crate) Task);
 
 impl Hold {
     pub(crate) fn sequence(&self) -> u64 {
         self.0.identity().sequence
     }
 
-    pub(crate) fn is_in(&self, domain: &Domain) -> bool {
-        ptr::eq(self.0.header().domain, domain)
+    pub(crate) fn is_in(&self, context: &ContextState) -> bool {
+        ptr::eq(self.0.header().context, context)
     }
 
     pub(crate) fn release(self, abandoned: bool) -> Option<Ready> {
@@ -51,7 +51,7 @@ impl Deref for Running {
 
 /// The right to run a task whose predecessors have all finished.
 #[must_use = "a dropped `Ready` is a task that never runs"]
-pub(crate) struct Ready(pub(super) Task);
+pub(crate) struct Ready(pub(crate) Task);
 
 impl Ready {
     #[inline]
@@ -60,13 +60,13 @@ impl Ready {
     }
 
     #[inline]
-    pub(crate) fn flow(&self) -> &Shared {
+    pub(crate) fn flow(&self) -> &TaskGroup {
         // SAFETY: this task is not retired (rule 3).
         unsafe { &*self.0.header().flow }
     }
 
     /// The flow, for use after this task has gone.
-    pub(crate) fn share_flow(&self) -> Arc<Shared> {
+    pub(crate) fn share_flow(&self) -> Arc<TaskGroup> {
         let flow = self.0.header().flow;
         // SAFETY: the pointer came from an `Arc`, which is alive while this task is not retired (rule 3).
         unsafe {
@@ -76,28 +76,28 @@ impl Ready {
     }
 
     #[inline]
-    pub(crate) fn domain(&self) -> &Domain {
-        // SAFETY: this task has yet to be counted as finished, or is a chore of a flow that has the domain as its home.
-        unsafe { &*self.0.header().domain }
+    pub(crate) fn context(&self) -> &ContextState {
+        // SAFETY: this task has yet to be counted as finished, or is a chore of a flow that has the context as its home.
+        unsafe { &*self.0.header().context }
     }
 
-    /// The domain, for use after this task has gone.
-    pub(crate) fn share_domain(&self) -> Arc<Domain> {
-        let domain = self.0.header().domain;
+    /// The context, for use after this task has gone.
+    pub(crate) fn share_context(&self) -> Arc<ContextState> {
+        let context = self.0.header().context;
         // SAFETY: as above, and the pointer came from an `Arc`.
         unsafe {
-            Arc::increment_strong_count(domain);
-            Arc::from_raw(domain)
+            Arc::increment_strong_count(context);
+            Arc::from_raw(context)
         }
     }
 
     #[inline]
-    pub(super) fn flags(&self) -> Flags {
+    pub(crate) fn flags(&self) -> Flags {
         self.0.links().flags()
     }
 
     #[inline]
-    pub(super) fn flops(&self) -> u64 {
+    pub(crate) fn flops(&self) -> u64 {
         self.0.header().flops
     }
 
@@ -131,13 +131,13 @@ impl Ready {
         self.flags() & flag::CHORE != 0
     }
 
-    /// Whether it can go on a deque of this domain, or straight to a worker that is serving it.
+    /// Whether it can go on a deque of this context, or straight to a worker that is serving it.
     #[inline(always)]
-    pub(crate) fn is_plain_in(&self, domain: &Domain) -> bool {
-        ptr::eq(self.0.header().domain, domain)
+    pub(crate) fn is_plain_in(&self, context: &ContextState) -> bool {
+        ptr::eq(self.0.header().context, context)
             && self.priority() == 0
             && self.flags() & (flag::TIED | flag::CHORE | flag::ROAMS | flag::OFFER) == 0
-            && domain.is_plain()
+            && context.is_plain()
     }
 
     /// Whether it goes through the user's policy, if its context has one.
@@ -186,7 +186,7 @@ impl Ready {
 
     /// The job, which is valid until [`drop_job`](Self::drop_job).
     #[inline]
-    pub(super) fn job(&self) -> NonNull<dyn Job> {
+    pub(crate) fn job(&self) -> NonNull<dyn Job> {
         self.0.header().job.expect("only joins have no job, and they are never handed out")
     }
 
@@ -194,7 +194,7 @@ impl Ready {
     ///
     /// This is the last use of the job.
     #[inline]
-    pub(super) unsafe fn drop_job(&self) {
+    pub(crate) unsafe fn drop_job(&self) {
         let job = self.job().as_ptr();
         // SAFETY: the job is ours (rule 2), and `fill` put it in the payload or else in a box. A box of no size has a
         // dangling address, which could equal the payload's by chance, but has nothing to free either.
@@ -209,7 +209,7 @@ impl Ready {
 
     /// Releases the successors, passing on those that became ready, latest first. Joins finish here, in a loop.
     #[inline(always)]
-    pub(super) fn finish(self, failed: bool, retired: &mut Retired, mut ready: impl FnMut(Ready)) {
+    pub(crate) fn finish(self, failed: bool, retired: &mut Retired, mut ready: impl FnMut(Ready)) {
         retired.turn_to(&self);
         let (mut task, mut failed) = (self.0, failed);
         loop {

@@ -5,12 +5,12 @@ use std::{mem, ptr, sync::Arc};
 
 use super::{block::Task, ready::Ready};
 use crate::{
-    distributed::link::Link,
-    flow::shared::Shared,
-    platform::{
+    base::{
         Mutex,
-        atomic::{AtomicUsize, Ordering::Relaxed},
+        sync::atomic::{AtomicUsize, Ordering::Relaxed},
     },
+    ranks::Link,
+    schedule::TaskGroup,
 };
 
 /// One worker's finished tasks, all of one flow, that it has yet to give back. It must flush them before it turns to
@@ -18,12 +18,12 @@ use crate::{
 #[derive(Default)]
 pub(crate) struct Retired {
     /// Keeps the flow alive through the flush that lets it end.
-    flow: Option<Arc<Shared>>,
+    flow: Option<Arc<TaskGroup>>,
     slots: Vec<u32>,
     /// How many of those are the user's.
     tasks: u64,
     /// Ready joins, while a task is being finished. Kept here for its capacity.
-    pub(super) joins: Vec<Task>,
+    pub(crate) joins: Vec<Task>,
 }
 
 impl Retired {
@@ -41,36 +41,36 @@ impl Retired {
     }
 
     #[inline]
-    fn is_for(&self, flow: &Shared) -> bool {
+    fn is_for(&self, flow: &TaskGroup) -> bool {
         self.flow.as_deref().is_some_and(|ours| ptr::eq(ours, flow))
     }
 
     /// The flow that this worker last ran a task of, if that is a distributed one.
     #[inline(always)]
-    pub(crate) fn link(&self) -> Option<(&Link, &Shared)> {
+    pub(crate) fn link(&self) -> Option<(&Link, &TaskGroup)> {
         let flow = self.flow.as_deref()?;
         Some((flow.link.as_deref()?, flow))
     }
 
     /// How many tasks of `flow` are here.
     #[inline]
-    pub(crate) fn count(&self, flow: &Shared) -> usize {
+    pub(crate) fn count(&self, flow: &TaskGroup) -> usize {
         if self.is_for(flow) { self.slots.len() } else { 0 }
     }
 
     /// Comes before the task is finished.
     #[inline]
-    pub(super) fn count_task(&mut self, task: &Ready) {
+    pub(crate) fn count_task(&mut self, task: &Ready) {
         self.turn_to(task);
         self.tasks += 1;
     }
 
     #[inline]
-    pub(super) fn push(&mut self, slot: u32, awaited: bool) {
+    pub(crate) fn push(&mut self, slot: u32, awaited: bool) {
         self.slots.push(slot);
         let Some(flow) = &self.flow else { unreachable!("`turn_to` comes first") };
         if awaited {
-            flow.bell.ring();
+            flow.parker.unpark();
         }
         if self.slots.len() >= flow.batch.load(Relaxed) {
             self.flush();
@@ -81,7 +81,7 @@ impl Retired {
         if let Some(flow) = self.flow.as_ref().filter(|_| !self.slots.is_empty()) {
             flow.counts.finish(mem::take(&mut self.tasks));
             if flow.returns.give(&self.slots) {
-                flow.bell.ring();
+                flow.parker.unpark();
             }
             self.slots.clear();
         }
@@ -116,7 +116,7 @@ impl Returns {
     }
 
     /// Returns whether the submitter should be woken.
-    pub(super) fn give(&self, slots: &[u32]) -> bool {
+    pub(crate) fn give(&self, slots: &[u32]) -> bool {
         let pile = &mut *self.pile.lock();
         pile.slots.extend_from_slice(slots);
         self.count.store(pile.slots.len(), Relaxed);
@@ -124,7 +124,7 @@ impl Returns {
     }
 
     /// Swaps the pile for an empty list. The caller then sees all that those tasks did.
-    pub(super) fn take(&self, empty: &mut Vec<u32>) {
+    pub(crate) fn take(&self, empty: &mut Vec<u32>) {
         let mut pile = self.pile.lock();
         mem::swap(&mut pile.slots, empty);
         pile.wanted = None;

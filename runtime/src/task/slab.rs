@@ -4,6 +4,7 @@
 use std::{collections::hash_map::Entry, ptr::NonNull, sync::Arc};
 
 use rustc_hash::FxHashMap;
+use tasklane_core::{AccessMode, WorkerId};
 
 use super::{
     block::{Block, Identity, Job, Plan, Task, Whereabouts},
@@ -13,9 +14,11 @@ use super::{
     },
     ready::{Hold, Ready},
 };
-use tasklane_core::AccessMode;
-
-use crate::{WorkerId, data::tree::NodeId, flow::shared::Shared, schedule::domain::Domain, trace::journal::Journal};
+use crate::{
+    data::NodeId,
+    graph::Journal,
+    schedule::{ContextState, TaskGroup},
+};
 
 /// Few, so that a short flow is cheap to open. Each later chunk doubles the total.
 const FIRST_CHUNK: usize = 4;
@@ -75,10 +78,10 @@ impl Draft {
 
     /// # Safety
     ///
-    /// This domain, and not the flow's home, has counted the task.
-    pub(crate) unsafe fn place(&mut self, domain: &Arc<Domain>, tie: Option<WorkerId>, mark: Option<u32>) {
+    /// This context, and not the flow's home, has counted the task.
+    pub(crate) unsafe fn place(&mut self, context: &Arc<ContextState>, tie: Option<WorkerId>, mark: Option<u32>) {
         // SAFETY: a draft is filled and not linked, and the rest is the caller's promise.
-        self.flags |= unsafe { self.task.place(domain, tie, mark) };
+        self.flags |= unsafe { self.task.place(context, tie, mark) };
     }
 }
 
@@ -103,7 +106,7 @@ pub(crate) struct Search {
 }
 
 pub(crate) struct Slab {
-    flow: Arc<Shared>,
+    flow: Arc<TaskGroup>,
     chunks: Vec<NonNull<[Block]>>,
     slots: Vec<Slot>,
     free: Vec<u32>,
@@ -124,7 +127,7 @@ pub(crate) struct Slab {
 unsafe impl Send for Slab {}
 
 impl Slab {
-    pub(crate) fn new(flow: Arc<Shared>) -> Self {
+    pub(crate) fn new(flow: Arc<TaskGroup>) -> Self {
         Self {
             flow,
             chunks: Vec::new(),

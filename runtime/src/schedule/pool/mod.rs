@@ -16,7 +16,7 @@
 //! # Why nothing is lost
 //!
 //! Each side writes, passes the fence in [`Pool::has_free_seat`], and then reads what the other side writes. So either
-//! the pusher sees the free member and the absence of searchers, or the other sees the task. A pusher that sees a
+//! the pusher sees the free member and the released of searchers, or the other sees the task. A pusher that sees a
 //! searcher does nothing, rightly: that one has yet to stop or to be removed, and there will be another look then. One
 //! thread is woken at a time, and wakes the next when it finds work, so a burst spreads without the pusher paying for it.
 //!
@@ -27,62 +27,61 @@
 //! A thread that needs a seat when none of those that it [`Want`]s is free leaves a claim, which *calls* them all. Their
 //! holders look for a call between tasks, and a released seat goes to the first claimant that wants it.
 
-#[cfg(all(test, loom))]
-mod models;
-
 use std::{collections::VecDeque, sync::Arc};
 
 use crossbeam_utils::CachePadded;
 use tasklane_collections::WorkerSet;
 use tasklane_core::WorkerId;
 
-use super::bell::{Bell, Sleeper};
-use crate::platform::{
-    Instant, Mutex, MutexGuard,
-    atomic::{
+use crate::base::{
+    Instant, Mutex, MutexGuard, Parker, PendingWake,
+    sync::atomic::{
         AtomicU8, AtomicU64,
         Ordering::{Acquire, Relaxed, Release, SeqCst},
         fence,
     },
 };
 
+#[cfg(all(test, loom))]
+mod models;
+
 /// Bits of `Pool::signals`.
 const PAUSED: u8 = 1;
 const SEAT_FREE: u8 = 2;
 const CLAIMS: u8 = 4;
 
-pub(super) struct Pool<S> {
+pub(crate) struct Pool<S> {
     /// These four sum up `state` for the hot paths, and are written under its lock.
     signals: CachePadded<AtomicU8>,
     free: CachePadded<WorkerSet>,
     /// For each worker, the [`Claimant`] bits of the claims that want it.
     calls: Box<[AtomicU8]>,
-    mood: AtomicU64,
+    wake_epoch: AtomicU64,
     searching: CachePadded<WorkerSet>,
-    state: Mutex<State<S>>,
+    state: Mutex<PoolState<S>>,
 }
 
-struct State<S> {
+struct PoolState<S> {
     /// The free seats, by worker.
     seats: Vec<Option<S>>,
     /// Pool threads without a seat, each with the worker that it was last. The last one is the warmest.
-    idle: Vec<(Arc<Bell<S>>, WorkerId)>,
+    idle: Vec<(Arc<Parker<S>>, WorkerId)>,
     /// Tasks come before guests.
-    claims: VecDeque<Claim<S>>,
-    /// Waiters asleep, who must hear of a change of mood.
-    blocked: Vec<Arc<Bell<S>>>,
+    claims: VecDeque<SeatClaim<S>>,
+    /// Waiters asleep, who must hear of a change of wake_epoch.
+    blocked: Vec<Arc<Parker<S>>>,
     paused: bool,
     closed: bool,
 }
 
-struct Claim<S> {
-    bell: Arc<Bell<S>>,
+struct SeatClaim<S> {
+    parker: Arc<Parker<S>>,
     claimant: Claimant,
     want: Want,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Claimant {
+pub(crate) enum Claimant {
     /// A task that gave up its seat to wait, or a loan. It can't go on without one.
     Task = 1,
     /// A submitter that would like to help.
@@ -90,9 +89,9 @@ pub(super) enum Claimant {
 }
 
 /// The seats that would do: the members of a context, one given worker, or either.
-pub(super) struct Want {
-    pub(super) among: Option<Arc<dyn AsRef<WorkerSet> + Send + Sync>>,
-    pub(super) or: Option<WorkerId>,
+pub(crate) struct Want {
+    pub(crate) among: Option<Arc<dyn AsRef<WorkerSet> + Send + Sync>>,
+    pub(crate) or: Option<WorkerId>,
 }
 
 impl Want {
@@ -103,15 +102,15 @@ impl Want {
 
 /// What waiters had been told when one of them last thought about whether to sleep.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) struct Mood(u64);
+pub(crate) struct WakeEpoch(u64);
 
-/// A seat that was handed out when no thread was idle. It is in the bell, on which a new thread must start.
+/// A seat that was handed out when no thread was idle. It is in the parker, on which a new thread must start.
 #[must_use]
-pub(super) struct Unstaffed<S>(pub(super) Arc<Bell<S>>);
+pub(crate) struct Unstaffed<S>(pub(crate) Arc<Parker<S>>);
 
 impl<S> Pool<S> {
     /// The seats are in the order of their workers.
-    pub(super) fn new(seats: Vec<S>) -> Self {
+    pub(crate) fn new(seats: Vec<S>) -> Self {
         let (idle, claims, blocked, free): (_, _, _, WorkerSet) = Default::default();
         (0..seats.len() as u16).for_each(|worker| _ = free.insert(WorkerId::new(worker)));
         let calls = seats.iter().map(|_| AtomicU8::new(0)).collect();
@@ -120,9 +119,9 @@ impl<S> Pool<S> {
             signals: AtomicU8::new(SEAT_FREE).into(),
             free: free.into(),
             calls,
-            mood: AtomicU64::new(0),
+            wake_epoch: AtomicU64::new(0),
             searching: CachePadded::default(),
-            state: Mutex::new(State { seats, idle, claims, blocked, paused: false, closed: false }),
+            state: Mutex::new(PoolState { seats, idle, claims, blocked, paused: false, closed: false }),
         }
     }
 
@@ -131,7 +130,7 @@ impl<S> Pool<S> {
         self.calls.len()
     }
 
-    fn publish(&self, state: &State<S>) {
+    fn publish(&self, state: &PoolState<S>) {
         if self.signals(CLAIMS) != 0 || !state.claims.is_empty() {
             for (worker, call) in (0..).map(WorkerId::new).zip(&self.calls) {
                 let wanting = state.claims.iter().filter(|claim| claim.want.admits(worker));
@@ -150,54 +149,54 @@ impl<S> Pool<S> {
     }
 
     #[inline]
-    pub(super) fn is_paused(&self) -> bool {
+    pub(crate) fn is_paused(&self) -> bool {
         self.signals(PAUSED) != 0
     }
 
     /// Whether a pool thread should give up this seat.
     #[inline]
-    pub(super) fn wants_back(&self, worker: WorkerId) -> bool {
+    pub(crate) fn wants_back(&self, worker: WorkerId) -> bool {
         self.signals(PAUSED | CLAIMS) != 0 && (self.is_paused() || self.calls[worker.index()].load(Relaxed) != 0)
     }
 
     #[inline]
-    pub(super) fn is_claimed_by_task(&self, worker: WorkerId) -> bool {
+    pub(crate) fn is_claimed_by_task(&self, worker: WorkerId) -> bool {
         self.signals(CLAIMS) != 0 && self.calls[worker.index()].load(Relaxed) & Claimant::Task as u8 != 0
     }
 
     /// The members that have nothing to do.
-    pub(super) fn spare(&self, members: &WorkerSet) -> impl Iterator<Item = WorkerId> {
+    pub(crate) fn spare(&self, members: &WorkerSet) -> impl Iterator<Item = WorkerId> {
         [&self.free, &self.searching].into_iter().flat_map(|set| set.intersection_within(members, self.workers()))
     }
 
     /// The protocol's fence, and its quick way out.
     #[inline]
-    pub(super) fn has_free_seat(&self) -> bool {
+    pub(crate) fn has_free_seat(&self) -> bool {
         fence(SeqCst);
         self.signals(SEAT_FREE | PAUSED) == SEAT_FREE
     }
 
     /// A free member that is `suitable`, unless one is searching. It must come after [`has_free_seat`](Self::has_free_seat).
     #[inline]
-    pub(super) fn needs_waking(&self, members: &WorkerSet, suitable: impl Fn(WorkerId) -> bool) -> Option<WorkerId> {
+    pub(crate) fn needs_waking(&self, members: &WorkerSet, suitable: impl Fn(WorkerId) -> bool) -> Option<WorkerId> {
         let first = |set: &WorkerSet| set.intersection_within(members, self.workers()).find(|&worker| suitable(worker));
         first(&self.free).filter(|_| first(&self.searching).is_none())
     }
 
     /// Sets a thread searching on such a member, unless there is no longer a need.
-    pub(super) fn wake(&self, members: &WorkerSet, suitable: impl Fn(WorkerId) -> bool) -> Option<Unstaffed<S>> {
+    pub(crate) fn wake(&self, members: &WorkerSet, suitable: impl Fn(WorkerId) -> bool) -> Option<Unstaffed<S>> {
         let mut state = self.state.lock();
         let worker = self.needs_waking(members, suitable).filter(|_| !state.paused)?;
         self.start_searching(worker);
         let seat = self.remove_free(&mut state, worker);
         // A thread that has been this worker before is on the right core, if it is pinned.
         let index = state.idle.iter().rposition(|&(_, last)| last == worker).or(state.idle.len().checked_sub(1));
-        let bell = index.map_or_else(|| Arc::new(Bell::new()), |index| state.idle.remove(index).0);
-        self.hand_over(state, seat, &bell);
-        index.is_none().then(|| Unstaffed(bell))
+        let parker = index.map_or_else(|| Arc::new(Parker::new()), |index| state.idle.remove(index).0);
+        self.hand_over(state, seat, &parker);
+        index.is_none().then(|| Unstaffed(parker))
     }
 
-    fn remove_free(&self, state: &mut State<S>, worker: WorkerId) -> S {
+    fn remove_free(&self, state: &mut PoolState<S>, worker: WorkerId) -> S {
         self.free.remove(worker);
         state.seats[worker.index()].take().expect("the set of free seats is exact under the lock")
     }
@@ -208,30 +207,30 @@ impl<S> Pool<S> {
     }
 
     /// The seat is delivered under the lock, so that a thread which finds itself off a list also finds its seat.
-    fn hand_over(&self, state: MutexGuard<'_, State<S>>, seat: S, bell: &Bell<S>) {
+    fn hand_over(&self, state: MutexGuard<'_, PoolState<S>>, seat: S, parker: &Parker<S>) {
         self.publish(&state);
-        let sleeper = bell.deliver(Some(seat));
+        let sleeper = parker.deliver(Some(seat));
         drop(state);
-        sleeper.into_iter().for_each(Sleeper::wake);
+        sleeper.into_iter().for_each(PendingWake::wake);
     }
 
-    pub(super) fn start_searching(&self, worker: WorkerId) {
+    pub(crate) fn start_searching(&self, worker: WorkerId) {
         _ = self.searching.insert(worker);
     }
 
-    pub(super) fn stop_searching(&self, worker: WorkerId) {
+    pub(crate) fn stop_searching(&self, worker: WorkerId) {
         self.searching.remove(worker);
     }
 
     /// Frees a seat, or passes it to a claimant, and ends its search. A pool `thread` becomes idle in the same step, so
     /// that the seat never looks as if it needed a new one.
-    pub(super) fn release(&self, worker: WorkerId, seat: S, thread: Option<&Arc<Bell<S>>>) {
+    pub(crate) fn release(&self, worker: WorkerId, seat: S, thread: Option<&Arc<Parker<S>>>) {
         let mut state = self.state.lock();
         self.stop_searching(worker);
         state.idle.extend(thread.map(|thread| (thread.clone(), worker)));
         let first = state.claims.iter().position(|claim| claim.want.admits(worker));
         match first.and_then(|index| state.claims.remove(index)) {
-            Some(claim) => self.hand_over(state, seat, &claim.bell),
+            Some(claim) => self.hand_over(state, seat, &claim.parker),
             None => {
                 state.seats[worker.index()] = Some(seat);
                 _ = self.free.insert(worker);
@@ -241,7 +240,7 @@ impl<S> Pool<S> {
     }
 
     /// Must follow a change of members, which changes what the claims want.
-    pub(super) fn review_claims(&self) {
+    pub(crate) fn review_claims(&self) {
         loop {
             let mut state = self.state.lock();
             let met = state.claims.iter().enumerate().find_map(|(at, claim)| Some((at, self.find_free(&claim.want)?)));
@@ -252,22 +251,22 @@ impl<S> Pool<S> {
                 return;
             };
             let seat = self.remove_free(&mut state, worker);
-            self.hand_over(state, seat, &claim.bell);
+            self.hand_over(state, seat, &claim.parker);
         }
     }
 
     /// Lists a thread that is yet to start as idle.
-    pub(super) fn enlist(&self, worker: WorkerId) -> Arc<Bell<S>> {
-        let thread = Arc::new(Bell::new());
+    pub(crate) fn enlist(&self, worker: WorkerId) -> Arc<Parker<S>> {
+        let thread = Arc::new(Parker::new());
         self.state.lock().idle.push((thread.clone(), worker));
         thread
     }
 
     /// Sleeps as an idle thread until it is given a seat. With none, the pool has closed or the deadline has passed,
     /// and the thread is no longer listed.
-    pub(super) fn await_seat(&self, thread: &Arc<Bell<S>>, deadline: Option<Instant>) -> Option<S> {
+    pub(crate) fn await_seat(&self, thread: &Arc<Parker<S>>, deadline: Option<Instant>) -> Option<S> {
         if !self.state.lock().closed {
-            thread.sleep(deadline);
+            thread.park(deadline);
         }
         thread.take_seat().or_else(|| {
             self.state.lock().idle.retain(|(other, _)| !Arc::ptr_eq(other, thread));
@@ -276,7 +275,7 @@ impl<S> Pool<S> {
     }
 
     /// Takes a free seat.
-    pub(super) fn take(&self, want: &Want) -> Option<S> {
+    pub(crate) fn take(&self, want: &Want) -> Option<S> {
         self.find_free(want)?;
         let mut state = self.state.lock();
         let seat = self.remove_free(&mut state, self.find_free(want)?);
@@ -284,60 +283,60 @@ impl<S> Pool<S> {
         Some(seat)
     }
 
-    /// Takes a free seat, or else has the next one that is released delivered to `bell`.
-    pub(super) fn claim(&self, bell: &Arc<Bell<S>>, claimant: Claimant, want: Want) -> Option<S> {
+    /// Takes a free seat, or else has the next one that is released delivered to `parker`.
+    pub(crate) fn claim(&self, parker: &Arc<Parker<S>>, claimant: Claimant, want: Want) -> Option<S> {
         let mut state = self.state.lock();
         let seat = self.find_free(&want).map(|worker| self.remove_free(&mut state, worker));
         if seat.is_none() {
             let ahead = state.claims.partition_point(|other| [Claimant::Task, claimant].contains(&other.claimant));
-            state.claims.insert(ahead, Claim { bell: bell.clone(), claimant, want });
+            state.claims.insert(ahead, SeatClaim { parker: parker.clone(), claimant, want });
         }
         self.publish(&state);
         seat
     }
 
     /// Ends a claim, and returns the seat if one has come.
-    pub(super) fn withdraw(&self, bell: &Arc<Bell<S>>) -> Option<S> {
+    pub(crate) fn withdraw(&self, parker: &Arc<Parker<S>>) -> Option<S> {
         let mut state = self.state.lock();
-        state.claims.retain(|claim| !Arc::ptr_eq(&claim.bell, bell));
+        state.claims.retain(|claim| !Arc::ptr_eq(&claim.parker, parker));
         self.publish(&state);
-        bell.take_seat()
+        parker.take_seat()
     }
 
     /// Whoever reads this sees all that came before the waiters were last roused.
-    pub(super) fn mood(&self) -> Mood {
-        Mood(self.mood.load(Acquire))
+    pub(crate) fn wake_epoch(&self) -> WakeEpoch {
+        WakeEpoch(self.wake_epoch.load(Acquire))
     }
 
-    /// Sleeps as a waiter, unless the waiters have been roused since the caller read the `mood`.
-    pub(super) fn block(&self, bell: &Arc<Bell<S>>, mood: Mood, deadline: Option<Instant>) {
+    /// Sleeps as a waiter, unless the waiters have been roused since the caller read the `wake_epoch`.
+    pub(crate) fn block(&self, parker: &Arc<Parker<S>>, wake_epoch: WakeEpoch, deadline: Option<Instant>) {
         let mut state = self.state.lock();
-        if self.mood() == mood {
-            state.blocked.push(bell.clone());
+        if self.wake_epoch() == wake_epoch {
+            state.blocked.push(parker.clone());
             drop(state);
-            bell.sleep(deadline);
-            self.state.lock().blocked.retain(|other| !Arc::ptr_eq(other, bell));
+            parker.park(deadline);
+            self.state.lock().blocked.retain(|other| !Arc::ptr_eq(other, parker));
         }
     }
 
-    pub(super) fn rouse_waiters(&self) {
+    pub(crate) fn wake_waiters(&self) {
         let state = self.state.lock();
-        self.mood.fetch_add(1, Release);
-        state.blocked.iter().for_each(|bell| bell.ring());
+        self.wake_epoch.fetch_add(1, Release);
+        state.blocked.iter().for_each(|parker| parker.unpark());
     }
 
-    pub(super) fn set_paused(&self, paused: bool) {
+    pub(crate) fn set_paused(&self, paused: bool) {
         let mut state = self.state.lock();
         state.paused = paused;
         self.publish(&state);
         drop(state);
-        self.rouse_waiters();
+        self.wake_waiters();
     }
 
-    pub(super) fn close(&self) {
+    pub(crate) fn close(&self) {
         let mut state = self.state.lock();
         (state.closed, state.paused) = (true, true);
         self.publish(&state);
-        state.idle.iter().for_each(|(bell, _)| bell.ring());
+        state.idle.iter().for_each(|(parker, _)| parker.unpark());
     }
 }

@@ -3,7 +3,7 @@
 use loom::thread;
 
 use super::*;
-use crate::platform::atomic::AtomicUsize;
+use crate::base::sync::atomic::AtomicUsize;
 
 const FIRST: WorkerId = WorkerId::new(0);
 const SECOND: WorkerId = WorkerId::new(1);
@@ -17,7 +17,7 @@ struct Model {
     /// A bit for each worker that ran a task.
     runners: AtomicUsize,
     tasks: usize,
-    all_started: Bell<()>,
+    all_started: Parker<()>,
 }
 
 impl AsRef<WorkerSet> for Model {
@@ -34,18 +34,18 @@ impl Model {
         builder.check(move || {
             let (pool, [queued, started, runners]) =
                 (Pool::new((0..seats).map(WorkerId::new).collect()), [0; 3].map(AtomicUsize::new));
-            let all_started = Bell::new();
+            let all_started = Parker::new();
             let model =
                 Arc::new(Model { pool, members: WorkerSet::new(), queued, started, runners, tasks, all_started });
             members.iter().for_each(|&worker| assert_eq!(model.members.insert(worker), Ok(true)));
             let threads = (0..seats).map(WorkerId::new).map(|worker| {
-                let (model, bell) = (model.clone(), model.pool.enlist(worker));
-                thread::spawn(move || model.serve(&bell))
+                let (model, parker) = (model.clone(), model.pool.enlist(worker));
+                thread::spawn(move || model.serve(&parker))
             });
             let threads: Vec<_> = threads.collect();
             let allowed = submit(&model);
             // A lost wake-up leaves this asleep, which loom reports as a deadlock.
-            model.all_started.sleep(None);
+            model.all_started.park(None);
             model.pool.close();
             threads.into_iter().for_each(|thread| thread.join().unwrap());
             assert_eq!(model.runners.load(Relaxed) & !allowed, 0);
@@ -81,19 +81,19 @@ impl Model {
     }
 
     /// Runs one task, which keeps the seat for good, as a task that waits for the others would.
-    fn serve(&self, bell: &Arc<Bell<WorkerId>>) {
-        while let Some(worker) = self.pool.await_seat(bell, None) {
+    fn serve(&self, parker: &Arc<Parker<WorkerId>>) {
+        while let Some(worker) = self.pool.await_seat(parker, None) {
             let found = self.find(worker);
             if found {
                 self.pool.stop_searching(worker);
             } else {
-                self.pool.release(worker, worker, Some(bell));
+                self.pool.release(worker, worker, Some(parker));
             }
             self.look_back();
             if found {
                 self.runners.fetch_or(1 << worker.index(), Relaxed);
                 if self.started.fetch_add(1, Relaxed) + 1 == self.tasks {
-                    self.all_started.ring();
+                    self.all_started.unpark();
                 }
                 return;
             }
@@ -129,8 +129,8 @@ fn a_burst_wakes_as_many_workers_as_it_has_tasks() {
 fn a_claim_racing_with_a_release_loses_neither_the_seat_nor_the_task() {
     Model::check(1, &[FIRST], 1, |model| {
         model.push();
-        let (bell, want) = (Arc::new(Bell::new()), Want { among: Some(model.clone()), or: None });
-        if let Some(seat) = model.pool.claim(&bell, Claimant::Guest, want).or_else(|| model.pool.withdraw(&bell)) {
+        let (parker, want) = (Arc::new(Parker::new()), Want { among: Some(model.clone()), or: None });
+        if let Some(seat) = model.pool.claim(&parker, Claimant::Guest, want).or_else(|| model.pool.withdraw(&parker)) {
             model.pool.release(seat, seat, None);
             model.look_back();
         }

@@ -1,0 +1,37 @@
+//! How messages name tasks and source lines.
+
+use std::{borrow::Cow, fmt, panic::Location};
+
+/// A number of tasks, in words.
+pub(crate) struct Tasks(pub(crate) u64);
+
+impl fmt::Display for Tasks {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} task{}", self.0, if self.0 == 1 { "" } else { "s" })
+    }
+}
+
+/// What messages call a task.
+#[derive(Clone, Debug)]
+pub(crate) struct Label {
+    pub(crate) name: Option<Cow<'static, str>>,
+    pub(crate) location: &'static Location<'static>,
+}
+
+impl fmt::Display for Label {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.name {
+            Some(name) => write!(f, "task {name:?} ({})", Line(self.location)),
+            None => write!(f, "the task at {}", Line(self.location)),
+        }
+    }
+}
+
+/// A source location as `file:line`.
+pub(crate) struct Line(pub(crate) &'static Location<'static>);
+
+impl fmt::Display for Line {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.0.file(), self.0.line())
+    }
+}

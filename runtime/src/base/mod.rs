@@ -1,0 +1,37 @@
+//! What every layer uses: errors, settings, the clock, threads, blocking, and the recorder of traces.
+
+mod affinity;
+mod cpu;
+mod error;
+mod label;
+mod parker;
+mod policy;
+mod settings;
+pub(crate) mod simulation;
+mod stash;
+pub(crate) mod sync;
+mod thread;
+mod trace;
+mod unwind;
+
+pub(crate) use self::{
+    affinity::Affinity,
+    cpu::{allowed_cpus, prefetch_to_read, prefetch_to_write},
+    error::warn,
+    label::{Label, Line, Tasks},
+    parker::{Parker, PendingWake},
+    settings::{MAX_WORKERS, Settings},
+    stash::Stash,
+    sync::{Mutex, MutexGuard},
+    thread::{Instant, JoinHandle, Locals, after, now, spawn},
+    trace::{
+        Author, Note, Recorder, Recording, USUAL_TRACE_MEMORY,
+        log::{self, Log, Point, Span, TaskKey},
+        tape::Tape,
+    },
+    unwind::{catch, contain, drop_quietly},
+};
+pub use self::{
+    error::{BoxError, Error, ErrorKind},
+    policy::Builtin,
+};

@@ -1,0 +1,92 @@
+//! What differs on a thread that a simulation has started. Without the feature `sim`, each of these folds away.
+#![cfg_attr(not(feature = "sim"), expect(unused_variables, reason = "only a simulation uses them"))]
+
+use std::{panic::Location, time::Duration};
+
+#[cfg(feature = "sim")]
+pub(crate) use tasklane_comm::sim::Actor;
+
+/// What a runtime needs to know of the simulation that it is built in.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Simulated {
+    /// Of the rank's host.
+    pub(crate) cores: usize,
+    pub(crate) is_dry: bool,
+}
+
+pub(crate) fn current() -> Option<Simulated> {
+    #[cfg(feature = "sim")]
+    return Actor::current().map(|actor| Simulated { cores: actor.cores(), is_dry: actor.is_dry() });
+    #[cfg(not(feature = "sim"))]
+    None
+}
+
+/// The virtual time.
+pub(crate) fn time() -> Option<Duration> {
+    #[cfg(feature = "sim")]
+    return Actor::current().map(|actor| actor.now());
+    #[cfg(not(feature = "sim"))]
+    None
+}
+
+/// Whether nothing else runs until this thread blocks, so that spinning is pointless.
+#[inline]
+pub(crate) fn is_on() -> bool {
+    #[cfg(feature = "sim")]
+    return Actor::current().is_some();
+    #[cfg(not(feature = "sim"))]
+    false
+}
+
+/// Notes where the user's call is, if that is known, before it waits.
+#[inline]
+pub(crate) fn note(place: Option<&'static Location<'static>>) {
+    #[cfg(feature = "sim")]
+    Actor::note(place);
+}
+
+/// Says what the thread's next sleep is for, if the simulation looks stuck.
+#[inline]
+pub(crate) fn explain(state: impl FnOnce() -> String) {
+    #[cfg(feature = "sim")]
+    Actor::current().inspect(|actor| actor.explain(state));
+}
+
+/// Fails the simulation, whose times would be wrong.
+pub(crate) fn refuse(cause: &str) {
+    #[cfg(feature = "sim")]
+    Actor::current().inspect(|actor| actor.refuse(cause));
+}
+
+/// Notes how many workers the rank has.
+pub(crate) fn employ(workers: usize) {
+    #[cfg(feature = "sim")]
+    Actor::current().inspect(|actor| actor.employ(workers));
+}
+
+/// Runs a task, whose effects then show only when its time has passed.
+pub(crate) fn taking<R>(flops: u64, task: impl FnOnce() -> R) -> R {
+    #[cfg(feature = "sim")]
+    if let Some(actor) = Actor::current() {
+        actor.charge(flops);
+        return (task(), actor.catch_up()).0;
+    }
+    task()
+}
+
+/// Within `work` a poll never blocks, so it may hold a lock, and a new chore is called only when there is news.
+#[inline]
+pub(crate) fn quietly<R>(work: impl FnOnce() -> R) -> R {
+    #[cfg(feature = "sim")]
+    return Actor::quietly(work);
+    #[cfg(not(feature = "sim"))]
+    work()
+}
+
+/// The message that `send` starts takes the time of so many bytes, whatever it has.
+pub(crate) fn weighing<R>(bytes: u64, send: impl FnOnce() -> R) -> R {
+    #[cfg(feature = "sim")]
+    return Actor::weighing(bytes, send);
+    #[cfg(not(feature = "sim"))]
+    send()
+}

@@ -1,0 +1,135 @@
+//! The clock, and starting, blocking and joining threads: the system's, or a simulation's.
+
+use std::{io, sync::PoisonError, thread, time::Duration};
+
+use super::sync::{self, Mutex, MutexGuard};
+
+#[cfg(feature = "sim")]
+use super::simulation::Actor;
+
+pub(crate) use std::time::Instant;
+
+#[cfg(target_os = "linux")]
+pub(crate) use tasklane_comm::Locals;
+
+/// Elsewhere a process is one rank.
+#[cfg(not(target_os = "linux"))]
+#[derive(PartialEq)]
+pub(crate) struct Locals;
+
+#[cfg(not(target_os = "linux"))]
+impl Locals {
+    pub(crate) fn current() -> Self {
+        Self
+    }
+
+    pub(crate) fn enter<R>(&self, work: impl FnOnce() -> R) -> R {
+        work()
+    }
+}
+
+/// Where a simulation's time zero lies.
+#[cfg(feature = "sim")]
+static EPOCH: std::sync::LazyLock<Instant> = std::sync::LazyLock::new(Instant::now);
+
+#[inline]
+pub(crate) fn now() -> Instant {
+    #[cfg(feature = "sim")]
+    if let Some(actor) = Actor::current() {
+        // An `Instant` reaches further than this, and a float has long lost its nanoseconds.
+        return *EPOCH + actor.now().min(Duration::from_secs(1 << 60));
+    }
+    Instant::now()
+}
+
+/// The moment `limit` from now, or none if that is beyond the clock's range.
+pub(crate) fn after(limit: Duration) -> Option<Instant> {
+    now().checked_add(limit)
+}
+
+pub(crate) struct JoinHandle {
+    handle: thread::JoinHandle<()>,
+    #[cfg(feature = "sim")]
+    actor: Option<Actor>,
+}
+
+/// The thread is of the caller's rank.
+pub(crate) fn spawn(name: &str, stack_size: usize, main: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle> {
+    let (builder, locals) = (thread::Builder::new().name(name.into()).stack_size(stack_size), Locals::current());
+    #[cfg(feature = "sim")]
+    if let Some(parent) = Actor::current() {
+        return parent.spawn(builder, main).map(|(actor, handle)| JoinHandle { handle, actor: Some(actor) });
+    }
+    Ok(JoinHandle {
+        handle: builder.spawn(move || locals.enter(main))?,
+        #[cfg(feature = "sim")]
+        actor: None,
+    })
+}
+
+impl JoinHandle {
+    pub(crate) fn is_finished(&self) -> bool {
+        self.handle.is_finished()
+    }
+
+    /// Waits for the thread, unless it is this one. A panic there has been printed, and isn't raised again.
+    pub(crate) fn join(self) {
+        if self.handle.thread().id() != thread::current().id() {
+            #[cfg(feature = "sim")]
+            Actor::current().zip(self.actor).inspect(|(this, other)| this.join(other));
+            drop(self.handle.join());
+        }
+    }
+}
+
+/// For one sleeper at a time.
+#[derive(Debug, Default)]
+pub(crate) struct Condvar {
+    real: sync::SystemCondvar,
+    /// The sleeper, and when it is to doze until.
+    #[cfg(feature = "sim")]
+    simulated: Mutex<(Option<Actor>, Option<Instant>)>,
+}
+
+impl Condvar {
+    pub(crate) fn notify(&self) {
+        #[cfg(feature = "sim")]
+        if let Some(sleeper) = { self.simulated.lock().0.take() } {
+            return sleeper.unpark();
+        }
+        self.real.notify_one();
+    }
+
+    /// Turns a time at which to look around, just in case, into a deadline. A simulation has no need of one: it ends the next
+    /// wait then only if nothing else is going on.
+    pub(crate) fn doze(&self, until: Option<Instant>) -> Option<Instant> {
+        #[cfg(feature = "sim")]
+        if Actor::current().is_some() {
+            self.simulated.lock().1 = until;
+            return None;
+        }
+        until
+    }
+
+    /// Blocks until notified or until the deadline, or less. Also says whether this was a doze, which isn't to be resumed.
+    pub(crate) fn wait<'a, T>(
+        &self,
+        #[cfg_attr(not(feature = "sim"), expect(unused_variables))] mutex: &'a Mutex<T>,
+        guard: MutexGuard<'a, T>,
+        deadline: Option<Instant>,
+    ) -> (MutexGuard<'a, T>, bool) {
+        #[cfg(feature = "sim")]
+        if let Some(actor) = Actor::current() {
+            let (_, doze) = std::mem::replace(&mut *self.simulated.lock(), (Some(actor.clone()), None));
+            drop(guard);
+            actor.park(deadline.map(|time| time - *EPOCH), doze.map(|time| time - *EPOCH));
+            self.simulated.lock().0 = None;
+            return (mutex.lock(), doze.is_some());
+        }
+        let guard = match deadline.map(|deadline| deadline.saturating_duration_since(now())) {
+            None => self.real.wait(guard).unwrap_or_else(PoisonError::into_inner),
+            Some(left) => self.real.wait_timeout(guard, left).unwrap_or_else(PoisonError::into_inner).0,
+        };
+        (guard, false)
+    }
+}

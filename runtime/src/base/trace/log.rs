@@ -1,0 +1,97 @@
+//! What workers put on their tapes, and reading that back.
+
+use std::{iter, sync::Arc};
+
+use tasklane_core::WorkerId;
+
+use super::{Author, Recorder, tape::Tape};
+use crate::task::Ready;
+
+/// In a record's first word. The rest of it is a flow, which the following spans are of.
+const FLOW: u64 = 1 << 63;
+const FAILED: u64 = 1 << 62;
+/// It isn't its task's first span, and a fourth word says which.
+const LATER: u64 = 1 << 61;
+/// In ticks: a span that is younger isn't worth cutting.
+const FRESH: u64 = 4096;
+
+/// A flow, and a sequence number in it.
+pub(crate) type TaskKey = (u64, u64);
+
+/// One of a task's spans.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Point {
+    pub(crate) task: TaskKey,
+    pub(crate) span: u32,
+}
+
+/// A time for which a task had a worker. A task is cut wherever it waits, or lets others start.
+#[derive(Clone, Copy)]
+pub(crate) struct Span {
+    pub(crate) point: Point,
+    pub(crate) worker: WorkerId,
+    pub(crate) start: u64,
+    pub(crate) end: u64,
+    pub(crate) failed: bool,
+}
+
+/// A seat's record of its spans, on cache lines of its own.
+#[repr(align(128))]
+pub(crate) struct Log {
+    tape: Tape,
+    worker: WorkerId,
+    flow: Option<u64>,
+    /// These three are of the open span.
+    sequence: u64,
+    span: u32,
+    start: u64,
+}
+
+impl Log {
+    pub(crate) fn new(recorder: &Arc<Recorder>, worker: WorkerId) -> Box<Self> {
+        let tape = Tape::new(recorder, Author::Worker(worker));
+        Box::new(Self { tape, worker, flow: None, sequence: 0, span: 0, start: 0 })
+    }
+
+    #[inline(never)]
+    pub(crate) fn begin(&mut self, task: &Ready, span: u32) {
+        if self.flow.replace(task.flow().id) != Some(task.flow().id) {
+            self.tape.write([FLOW | task.flow().id]);
+        }
+        (self.sequence, self.span, self.start) = (task.identity().sequence, span, self.tape.recorder.ticks());
+    }
+
+    /// Whether the open span has only just begun.
+    pub(crate) fn is_fresh(&self) -> bool {
+        self.tape.recorder.ticks().saturating_sub(self.start) < FRESH
+    }
+
+    /// Ends a span that isn't its task's last.
+    pub(crate) fn suspend(&mut self) {
+        self.end(false);
+    }
+
+    #[inline(never)]
+    pub(crate) fn end(&mut self, failed: bool) {
+        let (first, end) = (self.sequence | if failed { FAILED } else { 0 }, self.tape.recorder.ticks());
+        if self.span > 0 {
+            self.tape.write([first | LATER, self.start, end, self.span.into()]);
+        } else if !self.tape.write([first, self.start, end]) {
+            self.tape.recorder.count_dropped(self.worker);
+        }
+    }
+}
+
+pub(crate) fn spans(worker: WorkerId, mut words: impl Iterator<Item = u64>) -> impl Iterator<Item = Span> {
+    let mut flow = 0;
+    iter::from_fn(move || {
+        let mut first = words.next()?;
+        while first & FLOW != 0 {
+            (flow, first) = (first ^ FLOW, words.next()?);
+        }
+        let (start, end) = (words.next()?, words.next()?);
+        let span = if first & LATER == 0 { 0 } else { words.next()? as u32 };
+        let point = Point { task: (flow, first & (LATER - 1)), span };
+        Some(Span { point, worker, start, end: end.max(start), failed: first & FAILED != 0 })
+    })
+}

@@ -1,0 +1,211 @@
+//! Recording a run.
+//!
+//! While it runs, each submitter and each worker only appends a few words to a [`tape`] of its own: a flow's [`journal`] says
+//! what its tasks touch, and a worker's [`log`] when each ran. At the end the task [`graph`] is worked out from those, so that it
+//! doesn't depend on what had finished when, and is added to the [`file`] as Chrome's [`events`].
+
+mod clock;
+pub(crate) mod log;
+mod stock;
+pub(super) mod tape;
+
+use std::{
+    borrow::Cow,
+    mem,
+    path::PathBuf,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+    },
+};
+
+use crossbeam_utils::CachePadded;
+use rustc_hash::FxHashMap;
+use tasklane_comm::{Comm, Rank};
+use tasklane_core::WorkerId;
+
+use self::{
+    clock::Clock,
+    log::{Point, TaskKey},
+    stock::Stock,
+    tape::Reel,
+};
+use super::{
+    error::{Error, warn},
+    label::{Label, Line},
+    simulation,
+    sync::Mutex,
+};
+use crate::{
+    data::Direction,
+    observe::{Run, TraceFile, events},
+    schedule::Runtime,
+};
+
+/// About 600,000 tasks, which is as many as the viewers take with ease.
+pub(crate) const USUAL_TRACE_MEMORY: usize = 32 << 20;
+
+/// One runtime's recording.
+pub(crate) struct Recorder {
+    clock: Clock,
+    /// The names of the workers, and how many of them are cores.
+    lanes: (Vec<String>, usize),
+    /// The bytes that it may still take.
+    room: AtomicUsize,
+    /// When it first ran out of room, or was ended. What ends later is left out, so that the trace has no holes.
+    cut: AtomicU64,
+    /// By worker: the tasks that it ran and couldn't log.
+    dropped: Box<[CachePadded<AtomicU64>]>,
+    contents: Mutex<Recording>,
+}
+
+#[derive(Default)]
+pub(crate) struct Recording {
+    /// Until it has been written.
+    file: Option<TraceFile>,
+    pub(crate) rank: Option<Rank>,
+    /// How many nanoseconds the clock of the first rank is ahead of this one's, once that has been measured.
+    pub(crate) offset: Option<i64>,
+    pub(crate) kinds: FxHashMap<String, u32>,
+    stock: Stock,
+    pub(crate) reels: Vec<(Author, Arc<Reel>)>,
+    pub(crate) notes: Vec<(u64, Note)>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Author {
+    Worker(WorkerId),
+    Flow(u64),
+}
+
+/// What is rare enough to be recorded under a lock, with the time of its end.
+pub(crate) enum Note {
+    /// `tag` is the same on all the ranks of a distributed flow.
+    Opened {
+        flow: u64,
+        parent: Option<Point>,
+        previous: Option<u64>,
+        tag: Option<(u64, Rank)>,
+    },
+    /// A device sees only some time later that a task is over, so this has how long it is believed to have taken.
+    Flew {
+        worker: WorkerId,
+        task: TaskKey,
+        launched: u64,
+        seconds: f64,
+        failed: bool,
+    },
+    /// One of the task's events has come.
+    Released {
+        task: TaskKey,
+        by: Option<Point>,
+    },
+    Copied {
+        worker: WorkerId,
+        link: Direction,
+        bytes: usize,
+        seconds: f64,
+    },
+    Resized {
+        context: String,
+        workers: usize,
+    },
+}
+
+impl Recorder {
+    pub(crate) fn new(path: PathBuf, memory: usize, lanes: (Vec<String>, usize)) -> Result<Arc<Self>, Error> {
+        // A fault takes no virtual time, and simulated ranks are many.
+        let stock = if simulation::is_on() { Stock::default() } else { Stock::new(memory.min(USUAL_TRACE_MEMORY)) };
+        let clock = Clock::new();
+        let contents =
+            Mutex::new(Recording { file: Some(TraceFile::open(path, clock.origin())?), stock, ..Recording::default() });
+        let dropped = lanes.0.iter().map(|_| CachePadded::default()).collect();
+        Ok(Arc::new(Self { clock, lanes, room: memory.into(), cut: u64::MAX.into(), dropped, contents }))
+    }
+
+    /// Empties the file, unless this process has done so.
+    pub(crate) fn claim(path: PathBuf) -> Result<(), Error> {
+        TraceFile::open(path, Clock::new().origin()).map(drop)
+    }
+
+    #[inline]
+    pub(crate) fn ticks(&self) -> u64 {
+        self.clock.ticks()
+    }
+
+    /// Once this has failed, it always does.
+    fn reserve(&self, bytes: usize) -> bool {
+        let is_open = self.cut.load(Relaxed) == u64::MAX;
+        let fits = is_open && self.room.fetch_update(Relaxed, Relaxed, |room| room.checked_sub(bytes)).is_ok();
+        if is_open && !fits {
+            self.cut.fetch_min(self.ticks(), Relaxed);
+        }
+        fits
+    }
+
+    fn count_dropped(&self, worker: WorkerId) {
+        let count = &self.dropped[worker.index()];
+        count.store(count.load(Relaxed) + 1, Relaxed);
+    }
+
+    pub(crate) fn note(&self, note: Note) {
+        let text = if let Note::Resized { context, .. } = &note { context.len() } else { 0 };
+        match note {
+            _ if self.reserve(2 * size_of::<(u64, Note)>() + text) => {
+                self.contents.lock().notes.push((self.ticks(), note));
+            }
+            Note::Flew { worker, .. } => self.count_dropped(worker),
+            _ => {}
+        }
+    }
+
+    /// A number for the task's name, or else its source line.
+    pub(crate) fn kind(&self, label: &Label) -> Option<u32> {
+        let name = label.name.as_deref().map_or_else(|| Line(label.location).to_string().into(), Cow::Borrowed);
+        let kinds = &mut self.contents.lock().kinds;
+        kinds.get(&*name).copied().or_else(|| {
+            let kind = u32::try_from(kinds.len()).ok().filter(|_| self.reserve(name.len() + 96))?;
+            kinds.insert(name.into(), kind);
+            Some(kind)
+        })
+    }
+
+    /// Names the rank, unless it has a name.
+    pub(crate) fn name(&self, rank: Rank) {
+        self.contents.lock().rank.get_or_insert(rank);
+    }
+
+    /// Collective: sets the clock by that of the first rank, unless it has been set.
+    pub(crate) fn align(&self, comm: &Comm) -> Result<(), Error> {
+        let own = self.contents.lock().offset.unwrap_or(0);
+        let offset = clock::offset(comm, || self.clock.wall() + own)?;
+        self.contents.lock().offset.get_or_insert(offset);
+        Ok(())
+    }
+
+    /// Stops recording, and writes what there is. Later calls do nothing.
+    pub(crate) fn end(&self) -> Result<(), Error> {
+        let cut = self.cut.fetch_min(self.ticks(), Relaxed);
+        let mut contents = mem::take(&mut *self.contents.lock());
+        let Some(file) = contents.file.take() else { return Ok(()) };
+        let mut run = Run::new(contents, self.clock.scale(), cut, self.ticks());
+        run.dropped += self.dropped.iter().map(|count| count.load(Relaxed)).sum::<u64>();
+        if run.dropped > 0 {
+            warn(format_args!(
+                "the trace lacks the last {} tasks; raise TASKLANE_TRACE_MEMORY to keep them",
+                run.dropped
+            ));
+        }
+        file.append(|out, part, origin| {
+            events::write(out, &run, (&self.lanes.0, self.lanes.1), part, self.clock.zero() + run.offset - origin)
+        })
+    }
+}
+
+impl Runtime {
+    /// Ends the [trace](crate::Builder::trace), if there is one, and writes it now. The runtime's end does so too, but can only warn
+    /// of a failure.
+    pub fn end_trace(&self) -> Result<(), Error> {
+        self.scheduler().trace.as_deref().map_or(Ok(()), Recorder::end)
+    }
+}

@@ -1,0 +1,91 @@
+//! Memory for tapes. It is faulted in before the run, where that would cost as much as all the rest of recording, and show as gaps.
+
+use std::{ops::Deref, sync::atomic::AtomicU64};
+
+#[cfg(target_os = "linux")]
+use {
+    std::{
+        ops::Range,
+        sync::{Arc, Mutex, Weak},
+    },
+    tasklane_shm::{Atomics, HugePage, Kind, Pages, Segment},
+};
+
+/// The words in a pair of cache lines, which two threads had better not share.
+#[cfg(target_os = "linux")]
+const LINES: usize = 16;
+
+/// Zeroed words.
+pub(crate) enum Words {
+    Own(Box<[AtomicU64]>),
+    #[cfg(target_os = "linux")]
+    Cut(Arc<Atomics>, Range<usize>),
+}
+
+/// The latest block, and how many of its words have been given out. Once there is none, words come from the heap.
+#[derive(Default)]
+pub(crate) struct Stock(#[cfg(target_os = "linux")] Option<(Arc<Atomics>, usize)>);
+
+#[cfg(target_os = "linux")]
+impl Stock {
+    /// Only one recorder at a time gets any, since a process may have a thousand ranks.
+    pub(crate) fn new(bytes: usize) -> Self {
+        static TAKEN: Mutex<Weak<Atomics>> = Mutex::new(Weak::new());
+        let Some(mut taken) = TAKEN.try_lock().ok().filter(|taken| taken.strong_count() == 0) else {
+            return Self(None);
+        };
+        let stock = Self::block(bytes);
+        stock.0.iter().for_each(|(block, _)| *taken = Arc::downgrade(block));
+        stock
+    }
+
+    fn block(bytes: usize) -> Self {
+        let builder = Segment::builder(bytes).kind(Kind::Private).pages(Pages::PreferHuge(HugePage::Mib2));
+        Self(builder.prefault(true).create().ok().map(|block| (Arc::new(Atomics::new(block)), 0)))
+    }
+
+    pub(crate) fn take(&mut self, len: usize) -> Words {
+        if self.0.as_ref().is_some_and(|(block, used)| used + len > block.len()) {
+            *self = Self::block(HugePage::Mib2.bytes().max(8 * len));
+        }
+        let Some((block, used)) = &mut self.0 else { return Words::new(len) };
+        let start = std::mem::replace(used, (*used + len).next_multiple_of(LINES));
+        Words::Cut(block.clone(), start..start + len)
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+impl Stock {
+    pub(crate) fn new(_bytes: usize) -> Self {
+        Self()
+    }
+
+    pub(crate) fn take(&mut self, len: usize) -> Words {
+        Words::new(len)
+    }
+}
+
+impl Words {
+    fn new(len: usize) -> Self {
+        Self::Own((0..len).map(|_| AtomicU64::new(0)).collect())
+    }
+}
+
+impl Default for Words {
+    fn default() -> Self {
+        Self::Own(Box::default())
+    }
+}
+
+impl Deref for Words {
+    type Target = [AtomicU64];
+
+    #[inline(always)]
+    fn deref(&self) -> &[AtomicU64] {
+        match self {
+            Self::Own(words) => words,
+            #[cfg(target_os = "linux")]
+            Self::Cut(page, range) => &page[range.clone()],
+        }
+    }
+}

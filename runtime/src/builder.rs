@@ -1,0 +1,356 @@
+//! A runtime's settings: from the builder, else from the environment, else the default.
+
+use std::{env, ffi::OsString, ops::RangeInclusive, path::PathBuf, sync::Arc, time::Duration};
+
+use tasklane_comm::Comm;
+use tasklane_devices::{Device, Driver};
+
+use crate::{
+    base::{Builtin, Error, ErrorKind, MAX_WORKERS, Recorder, Settings, USUAL_TRACE_MEMORY, simulation},
+    offload::{AnyDevice, Chosen, DeviceChoice, DeviceSet, MAX_DEVICES},
+    ranks::{Share, share},
+    schedule::Runtime,
+};
+
+/// Tuned on `graph stencil`: enough look-ahead to keep workers fed, while the task blocks stay in a core's L2 cache.
+const WINDOW: usize = 1024;
+/// As much as the main thread usually has, since a task may run on either.
+const STACK_SIZE: usize = 8 << 20;
+/// A few times what a sleep and a wake-up cost.
+const SPIN_MICROS: usize = 100;
+const COPY_MEMORY: usize = 256 << 20;
+/// So that a trace's steps can be numbered in 32 bits.
+const MOST_TRACE_MEMORY: usize = u32::MAX as usize;
+const LEAST_PATIENCE: Duration = Duration::from_millis(1);
+
+fn environment(variable: &str) -> Option<OsString> {
+    env::var_os(variable).filter(|text| !text.is_empty())
+}
+
+/// Settings for a new [`Runtime`]. Each one that isn't given here comes from its environment variable, or else is the
+/// default. A value out of range is an error from [`build`](Self::build).
+///
+/// ```
+/// let runtime = tasklane::Runtime::builder().workers(2).window(4096).build()?;
+/// assert_eq!(runtime.workers(), 2);
+/// # Ok::<(), tasklane::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use = "call `build` to start the runtime"]
+pub struct Builder {
+    workers: Option<usize>,
+    window: Option<usize>,
+    stack_size: Option<usize>,
+    spin_micros: Option<usize>,
+    helping: Option<usize>,
+    pin: Option<usize>,
+    policy: Option<Builtin>,
+    choice: Option<String>,
+    devices: Vec<Arc<dyn AnyDevice>>,
+    device_memory: Option<usize>,
+    models: Option<PathBuf>,
+    copy_memory: Option<usize>,
+    trace: Option<PathBuf>,
+    trace_memory: Option<usize>,
+    watchdog: Option<Duration>,
+    share: Option<Share>,
+}
+
+impl Builder {
+    /// How many tasks run at once on the CPU, from 1 to 1,024 (`TASKLANE_WORKERS`). By default, as many as the process's CPU mask
+    /// and quota allow.
+    pub fn workers(self, count: usize) -> Self {
+        Self { workers: Some(count), ..self }
+    }
+
+    /// How many unfinished tasks a flow may have before submitting waits, from 1 to 2<sup>24</sup>
+    /// (`TASKLANE_WINDOW`). By default 1,024, or 64 for each worker if that is more.
+    pub fn window(self, tasks: usize) -> Self {
+        Self { window: Some(tasks), ..self }
+    }
+
+    /// The stack of each of the runtime's threads, from 64 KiB to 1 GiB (`TASKLANE_STACK_SIZE`, in bytes). By default
+    /// 8 MiB.
+    pub fn stack_size(self, bytes: usize) -> Self {
+        Self { stack_size: Some(bytes), ..self }
+    }
+
+    /// How long a thread with nothing to do polls before it sleeps, up to a second (`TASKLANE_SPIN_US`, in
+    /// microseconds). By default 100 µs.
+    pub fn spin(self, time: Duration) -> Self {
+        Self { spin_micros: Some(time.as_micros().try_into().unwrap_or(usize::MAX)), ..self }
+    }
+
+    /// Whether a submitter that has to wait runs its flow's tasks meanwhile (`TASKLANE_HELPING`, 1 or 0). By default it
+    /// does. [`Flow::set_helping`](crate::Flow::set_helping) overrides this for one flow.
+    pub fn helping(self, helping: bool) -> Self {
+        Self { helping: Some(helping.into()), ..self }
+    }
+
+    /// Whether each worker is kept on one CPU of the inherited mask (`TASKLANE_PIN`, 1 or 0). By default it isn't.
+    ///
+    /// Workers take one thread of every core before they share any, socket by socket. A submitter is pinned only while it
+    /// waits and runs tasks. Pinning needs Linux.
+    pub fn pin(self, pin: bool) -> Self {
+        Self { pin: Some(pin.into()), ..self }
+    }
+
+    /// The policy of the default context, and of any other that isn't given one (`TASKLANE_POLICY`, by name). By default
+    /// it is earliest finish, which without devices is work stealing.
+    pub fn policy(self, policy: Builtin) -> Self {
+        Self { policy: Some(policy), ..self }
+    }
+
+    /// Which devices to take as workers (`TASKLANE_DEVICES`): `all`, `none`, or a list such as `cuda:0,opencl`. One that is
+    /// listed must be there. By default it takes all that the drivers in this program find, up to 64.
+    pub fn devices(self, list: impl Into<String>) -> Self {
+        Self { choice: Some(list.into()), ..self }
+    }
+
+    /// Takes this device, which the program may use directly too. No others are taken unless [`devices`](Self::devices)
+    /// lists them.
+    pub fn device<D: Driver>(mut self, device: Device<D>) -> Self {
+        self.devices.push(Arc::new(device));
+        self
+    }
+
+    /// The most memory to take from each device (`TASKLANE_DEVICE_MEMORY`, in bytes). By default nine tenths of its size.
+    pub fn device_memory(self, bytes: usize) -> Self {
+        Self { device_memory: Some(bytes), ..self }
+    }
+
+    /// A file from which the performance models start, and to which they are saved when the runtime ends
+    /// (`TASKLANE_MODELS`). By default there is none. A damaged one is renamed, with a warning on standard error.
+    pub fn models(self, file: impl Into<PathBuf>) -> Self {
+        Self { models: Some(file.into()), ..self }
+    }
+
+    /// The most bytes of copies that a distributed flow keeps from each other rank (`TASKLANE_COPY_MEMORY`). By default 256 MiB.
+    /// A flow takes the least of its ranks' settings.
+    pub fn copy_memory(self, bytes: usize) -> Self {
+        Self { copy_memory: Some(bytes), ..self }
+    }
+
+    /// Records the run, and writes it to this file for Perfetto and `tasklane report` when the runtime ends (`TASKLANE_TRACE`). The
+    /// runtimes of a process, and the ranks of a job, share the file. What it held before the process began is replaced.
+    /// An empty path turns tracing off, whatever the environment says.
+    pub fn trace(self, file: impl Into<PathBuf>) -> Self {
+        Self { trace: Some(file.into()), ..self }
+    }
+
+    /// The most that a trace takes while it is recorded (`TASKLANE_TRACE_MEMORY`, in bytes). By default 32 MiB, which is about
+    /// 600,000 tasks. Later ones are only counted.
+    pub fn trace_memory(self, bytes: usize) -> Self {
+        Self { trace_memory: Some(bytes), ..self }
+    }
+
+    /// Says on standard error what the tasks are waiting for, when none has finished for this long (`TASKLANE_WATCHDOG`, in
+    /// seconds). It stops nothing. Submitters then never [help](Self::helping), so that they are free to speak.
+    pub fn watchdog(self, patience: Duration) -> Self {
+        Self { watchdog: Some(patience), ..self }
+    }
+
+    /// Collective: [`build`](Self::build) for one rank. Unless told otherwise, the ranks of a node divide its cores and devices.
+    pub fn build_on(self, comm: &Comm) -> Result<Runtime, Error> {
+        // Before the ranks meet, so that none empties the file after another has written to it.
+        let claimed = self.trace_file().map(Recorder::claim).transpose();
+        let runtime = Self { share: Some(Share::agree(comm)?), ..self }.build();
+        claimed
+            .and(runtime)
+            .inspect(|runtime| runtime.scheduler().trace.iter().for_each(|trace| trace.name(comm.rank())))
+    }
+
+    /// Starts the runtime. In a simulation its workers are the host's cores, and it has no devices, pinning or saved models.
+    pub fn build(self) -> Result<Runtime, Error> {
+        let mut settings = self.resolve(environment)?;
+        if settings.simulated.is_some() {
+            if !self.devices.is_empty() {
+                return Err(Error::new(
+                    ErrorKind::InvalidSetting,
+                    "a simulated host has no devices; give this runtime none",
+                ));
+            }
+            return Runtime::start(
+                Settings { pin: false, watchdog: None, ..settings },
+                DeviceSet::new(Chosen::default(), settings.workers, None, None)?,
+                self.trace_file(),
+            );
+        }
+        let chosen = self.choose_devices(environment("TASKLANE_DEVICES"))?;
+        settings.devices = chosen.devices.len();
+        if settings.devices > MAX_DEVICES || settings.seats() > MAX_WORKERS {
+            let Settings { workers, devices, .. } = settings;
+            let limits = format!("the limits are {MAX_DEVICES} devices and {MAX_WORKERS} in all");
+            return Err(Error::new(
+                ErrorKind::InvalidSetting,
+                format!("{workers} workers and {devices} devices are too many; {limits}"),
+            ));
+        }
+        let trace = self.trace_file();
+        let models = self.models.or_else(|| environment("TASKLANE_MODELS").map(PathBuf::from));
+        Runtime::start(settings, DeviceSet::new(chosen, settings.workers, settings.device_memory, models)?, trace)
+    }
+
+    fn trace_file(&self) -> Option<PathBuf> {
+        self.trace
+            .clone()
+            .or_else(|| environment("TASKLANE_TRACE").map(PathBuf::from))
+            .filter(|file| !file.as_os_str().is_empty())
+    }
+
+    fn choose_devices(&self, inherited: Option<OsString>) -> Result<Chosen, Error> {
+        let refuse = |setting: &str, fault| Error::new(ErrorKind::InvalidSetting, format!("{setting}; {fault}"));
+        let parse = |name, text: &str| {
+            let setting = format!("{name} is {text:?}");
+            DeviceChoice::parse(text).map_err(|fault| refuse(&setting, fault)).map(|choice| (setting, choice))
+        };
+        let inherited = inherited.map(|text| parse("TASKLANE_DEVICES", &text.to_string_lossy())).transpose()?;
+        let given = self.choice.as_ref().map(|text| parse("devices", text)).transpose()?;
+        let usual = self.devices.is_empty().then(|| inherited.unwrap_or((String::new(), DeviceChoice::All)));
+        let resolve =
+            |(setting, choice): (String, DeviceChoice)| choice.resolve().map_err(|fault| refuse(&setting, fault));
+        let choice = given.or(usual);
+        let share = self.share.filter(|_| matches!(choice, Some((_, DeviceChoice::All))));
+        let mut chosen = choice.map(resolve).transpose()?.unwrap_or_default();
+        let (count, mut indices) = (chosen.devices.len(), 0..);
+        chosen.devices.retain(|_| share.zip(indices.next()).is_none_or(|(share, index)| share.takes(index, count)));
+        chosen.devices.extend(self.devices.iter().cloned());
+        Ok(chosen)
+    }
+
+    fn resolve(&self, environment: impl Fn(&str) -> Option<OsString>) -> Result<Settings, Error> {
+        let choose = |name: &str, given: Option<usize>, variable: &str, range: RangeInclusive<usize>| {
+            let refuse = |setting: String| {
+                let (low, high) = (range.start(), range.end());
+                Error::new(ErrorKind::InvalidSetting, format!("{setting}; give a whole number from {low} to {high}"))
+            };
+            // A bad variable is an error even when overridden, so that it is found where it was set.
+            let text = environment(variable).filter(|text| !text.is_empty());
+            let inherited = text.map(|text| {
+                let number = text.to_string_lossy().trim().parse().ok().filter(|number| range.contains(number));
+                number.ok_or_else(|| refuse(format!("{variable} is {text:?}")))
+            });
+            match (given, inherited.transpose()?) {
+                (Some(number), _) if !range.contains(&number) => Err(refuse(format!("{name} is set to {number}"))),
+                (given, inherited) => Ok(given.or(inherited)),
+            }
+        };
+
+        let cores = || self.share.map_or_else(share::all_cores, |share| share.cores).min(MAX_WORKERS);
+        let workers = choose("workers", self.workers, "TASKLANE_WORKERS", 1..=MAX_WORKERS)?.unwrap_or_else(cores);
+        let window = choose("window", self.window, "TASKLANE_WINDOW", 1..=1 << 24)?;
+        let stack_size = choose("stack_size", self.stack_size, "TASKLANE_STACK_SIZE", 64 << 10..=1 << 30)?;
+        let spin = choose("spin, in microseconds,", self.spin_micros, "TASKLANE_SPIN_US", 0..=1_000_000)?;
+        let policy = environment("TASKLANE_POLICY").filter(|text| !text.is_empty()).map(|text| {
+            let refuse =
+                |fault| Error::new(ErrorKind::InvalidSetting, format!("TASKLANE_POLICY is {text:?}, but {fault}"));
+            text.to_string_lossy().parse().map_err(refuse)
+        });
+        let seconds = |text: OsString| {
+            let time = text
+                .to_string_lossy()
+                .trim()
+                .parse()
+                .ok()
+                .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+            time.filter(|time| *time >= LEAST_PATIENCE).ok_or_else(|| format!("TASKLANE_WATCHDOG is {text:?}"))
+        };
+        let watchdog = match (
+            self.watchdog,
+            environment("TASKLANE_WATCHDOG").filter(|text| !text.is_empty()).map(seconds).transpose(),
+        ) {
+            (Some(time), _) if time < LEAST_PATIENCE => Err(format!("watchdog is set to {time:?}")),
+            (given, inherited) => inherited.map(|inherited| given.or(inherited)),
+        };
+        Ok(Settings {
+            watchdog: watchdog.map_err(|setting| {
+                Error::new(ErrorKind::InvalidSetting, format!("{setting}; give 0.001 seconds or more"))
+            })?,
+            trace_memory: choose("trace_memory", self.trace_memory, "TASKLANE_TRACE_MEMORY", 0..=MOST_TRACE_MEMORY)?
+                .unwrap_or(USUAL_TRACE_MEMORY),
+            pin: choose("pin", self.pin, "TASKLANE_PIN", 0..=1)? == Some(1),
+            policy: self.policy.or(policy.transpose()?).unwrap_or_default(),
+            workers,
+            copy_memory: choose("copy_memory", self.copy_memory, "TASKLANE_COPY_MEMORY", 0..=usize::MAX)?
+                .unwrap_or(COPY_MEMORY),
+            first_cpu: self.share.map_or(0, |share| share.skipped),
+            simulated: simulation::current(),
+            devices: 0,
+            device_memory: choose("device_memory", self.device_memory, "TASKLANE_DEVICE_MEMORY", 1..=usize::MAX)?,
+            window: window.unwrap_or(WINDOW.max(64 * workers)),
+            stack_size: stack_size.unwrap_or(STACK_SIZE),
+            spin: Duration::from_micros(spin.unwrap_or(SPIN_MICROS) as u64),
+            helping: choose("helping", self.helping, "TASKLANE_HELPING", 0..=1)? != Some(0),
+        })
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    fn resolve(builder: Builder, variables: &[(&str, &str)]) -> Result<Settings, Error> {
+        builder.resolve(|name| variables.iter().find(|(variable, _)| *variable == name).map(|(_, text)| text.into()))
+    }
+
+    #[test]
+    fn the_builder_overrides_the_environment_which_overrides_the_default() {
+        let variables = [
+            ("TASKLANE_WORKERS", "3"),
+            ("TASKLANE_WINDOW", " 7 "),
+            ("TASKLANE_STACK_SIZE", ""),
+            ("TASKLANE_SPIN_US", "0"),
+            ("TASKLANE_HELPING", "0"),
+            ("TASKLANE_PIN", "1"),
+            ("TASKLANE_TRACE_MEMORY", "100"),
+            ("TASKLANE_WATCHDOG", "2.5"),
+            ("TASKLANE_COPY_MEMORY", "9"),
+            ("TASKLANE_DEVICE_MEMORY", "4096"),
+            ("TASKLANE_POLICY", "Shuffle:3"),
+        ];
+        let expected = Settings {
+            workers: 5,
+            copy_memory: 9,
+            first_cpu: 0,
+            simulated: None,
+            trace_memory: 100,
+            watchdog: Some(Duration::from_millis(2500)),
+            devices: 0,
+            device_memory: Some(4096),
+            window: 7,
+            stack_size: STACK_SIZE,
+            spin: Duration::ZERO,
+            helping: false,
+            pin: true,
+            policy: Builtin::Shuffle { seed: 3 },
+        };
+        assert_eq!(resolve(Builder::default().workers(5), &variables).unwrap(), expected);
+    }
+
+    #[test]
+    fn a_bad_variable_is_named_with_its_value() {
+        for name in ["WORKERS", "WINDOW", "STACK_SIZE", "SPIN_US", "HELPING", "PIN", "POLICY"]
+            .map(|name| format!("TASKLANE_{name}"))
+        {
+            for text in ["many", "-1", "1.5", "99999999999"] {
+                let error = resolve(Builder::default().workers(1), &[(&name, text)]).unwrap_err();
+                assert_eq!(error.kind(), ErrorKind::InvalidSetting);
+                let next = if name == "TASKLANE_POLICY" { ", but there is no policy" } else { "; give" };
+                assert!(error.to_string().starts_with(&format!("{name} is {text:?}{next}")), "{error}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_bad_builder_value_is_named_with_its_range() {
+        let error = resolve(Builder::default().workers(0), &[]).unwrap_err();
+        assert_eq!(error.to_string(), "workers is set to 0; give a whole number from 1 to 1024");
+        assert!(resolve(Builder::default().watchdog(Duration::ZERO), &[]).is_err());
+        for text in ["0", "-1", "NaN", "soon"] {
+            assert!(
+                resolve(Builder::default(), &[("TASKLANE_WATCHDOG", text)]).unwrap_err().to_string().contains(text)
+            );
+        }
+        assert!(resolve(Builder::default().spin(Duration::MAX), &[]).is_err());
+    }
+}

@@ -1,0 +1,112 @@
+//! One copy between two memories, and waiting for it.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::{directory::Site, memory::DeviceBlock};
+use crate::base::{Error, Instant, Mutex, Parker, now};
+
+/// The blocks are shared, so that they are neither evicted nor reused meanwhile.
+pub(crate) enum CopyRoute {
+    Upload(Arc<DeviceBlock>),
+    Download(Arc<DeviceBlock>),
+    Peer { from: Arc<DeviceBlock>, to: Arc<DeviceBlock> },
+}
+
+pub(crate) struct DeviceCopy(Mutex<CopyState>);
+
+struct CopyState {
+    /// Until a courier takes it.
+    order: Option<(Site, CopyRoute)>,
+    is_urgent: bool,
+    outcome: Option<Result<(), Error>>,
+    parkers: SmallVec<[Arc<Parker<()>>; 1]>,
+}
+
+impl DeviceCopy {
+    pub(crate) fn new(site: Site, route: CopyRoute) -> Arc<Self> {
+        let state = CopyState { order: Some((site, route)), is_urgent: false, outcome: None, parkers: SmallVec::new() };
+        Arc::new(Self(Mutex::new(state)))
+    }
+
+    pub(crate) fn take_order(&self) -> Option<(Site, CopyRoute)> {
+        self.0.lock().order.take()
+    }
+
+    pub(crate) fn is_over(&self) -> bool {
+        self.0.lock().outcome.is_some()
+    }
+
+    pub(crate) fn complete(&self, outcome: Result<(), Error>) {
+        let mut state = self.0.lock();
+        state.outcome = Some(outcome);
+        state.parkers.drain(..).for_each(|parker| parker.unpark());
+    }
+
+    /// Its outcome. If there is none yet, the parker will ring, and it goes ahead of those that nobody is waiting for.
+    fn poll(self: &Arc<Self>, parker: &Arc<Parker<()>>) -> Option<Result<(), Error>> {
+        let mut state = self.0.lock();
+        if state.outcome.is_none() && !state.parkers.iter().any(|other| Arc::ptr_eq(other, parker)) {
+            state.parkers.push(parker.clone());
+        }
+        if !std::mem::replace(&mut state.is_urgent, true) {
+            state.order.iter().for_each(|(_, route)| route.courier().hurry(self.clone()));
+        }
+        state.outcome.clone()
+    }
+}
+
+/// The transfers that must be over before an access can take its next step.
+#[derive(Default)]
+#[must_use]
+pub(crate) struct PendingCopies(SmallVec<[(Arc<DeviceCopy>, Stake); 2]>);
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Stake {
+    /// The access fails with the transfer.
+    Needed,
+    InTheWay,
+}
+
+impl PendingCopies {
+    pub(crate) fn push(&mut self, transfer: Arc<DeviceCopy>, stake: Stake) {
+        self.0.push((transfer, stake));
+    }
+
+    pub(crate) fn append(&mut self, mut other: Self) {
+        self.0.append(&mut other.0);
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Whether they are all over. If not, the parker will ring.
+    pub(crate) fn are_over(&mut self, parker: &Arc<Parker<()>>) -> Result<bool, Error> {
+        if self.is_empty() {
+            return Ok(true);
+        }
+        let mut outcome = Ok(());
+        self.0.retain(|(transfer, stake)| match transfer.poll(parker) {
+            Some(Err(error)) if *stake == Stake::Needed => {
+                outcome = Err(error);
+                false
+            }
+            over => over.is_none(),
+        });
+        outcome.map(|()| self.is_empty())
+    }
+
+    /// Sleeps until they are over, or returns false at the deadline.
+    pub(crate) fn block(mut self, deadline: Option<Instant>) -> Result<bool, Error> {
+        let parker = Arc::new(Parker::new());
+        while !self.are_over(&parker)? {
+            if deadline.is_some_and(|deadline| now() >= deadline) {
+                return Ok(false);
+            }
+            parker.park(deadline);
+        }
+        Ok(true)
+    }
+}

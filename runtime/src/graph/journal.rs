@@ -1,0 +1,268 @@
+//! What submitters put on their tapes, and reading that back.
+
+use std::{
+    borrow::Cow,
+    cell::Cell,
+    iter, ptr,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
+
+use rustc_hash::FxHashMap;
+use tasklane_comm::Rank;
+use tasklane_core::AccessMode;
+
+use crate::{
+    base::{Author, Label, Note, Recorder, Tape, TaskKey},
+    data::{DataTree, NodeId, Rectangle},
+    schedule::running,
+};
+
+/// In the low bits of a record's first word.
+mod tag {
+    pub(crate) const TASK: u64 = 0;
+    pub(crate) const CHORE: u64 = 1;
+    pub(crate) const AFTER: u64 = 2;
+    pub(crate) const DATUM: u64 = 3;
+    pub(crate) const TIME: u64 = 4;
+    pub(crate) const WAITED: u64 = 5;
+    pub(crate) const HELD: u64 = 6;
+    pub(crate) const MESSAGE: u64 = 7;
+    pub(crate) const BITS: u32 = 3;
+}
+
+/// A submitter that takes fewer ticks than this for each task reads the clock only once in `BRISK_RUN` of them.
+const BRISK: u64 = 4096;
+const BRISK_RUN: u32 = 16;
+
+thread_local! {
+    /// The flow that this thread ended last, outside any task. Its next one comes after that.
+    static PREVIOUS: Cell<Option<u64>> = const { Cell::new(None) };
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Use {
+    Read,
+    Write,
+    Commute,
+    Reduce,
+}
+
+fn encode(node: NodeId, mode: AccessMode) -> u64 {
+    let usage = match mode {
+        AccessMode::Write | AccessMode::Update => Use::Write,
+        AccessMode::Commute => Use::Commute,
+        AccessMode::Reduce => Use::Reduce,
+        _ => Use::Read,
+    };
+    // The recorder is full long before there are 2³⁰ data.
+    u64::from(node.number() << 2 | usage as u32)
+}
+
+fn decode(word: u64) -> (u32, Use) {
+    (word as u32 >> 2, [Use::Read, Use::Write, Use::Commute, Use::Reduce][word as usize & 3])
+}
+
+/// One end of a transfer between ranks.
+#[derive(Clone, Copy)]
+pub(crate) struct Message {
+    pub(crate) peer: Rank,
+    pub(crate) is_sent: bool,
+    pub(crate) number: u64,
+    pub(crate) bytes: u64,
+    /// Whether it is the last two tasks, and not only the last.
+    pub(crate) is_large: bool,
+}
+
+/// A record of a flow's journal.
+pub(crate) enum JournalEntry {
+    Task {
+        sequence: u64,
+        kind: u32,
+        is_chore: bool,
+        uses: Vec<(u32, Use)>,
+    },
+    /// The next task comes after this one.
+    After(u64),
+    /// What a node is from here on.
+    Datum {
+        node: u32,
+        root: u64,
+        split: u32,
+        rectangle: Rectangle,
+    },
+    /// The next task was submitted at this time, and the others no sooner.
+    Time(u64),
+    /// The submitter has waited, for one datum or for everything. If it is the task that opened the flow, it went on in this `span`.
+    Waited {
+        time: u64,
+        span: u32,
+        held: Option<(u32, Use)>,
+    },
+    Message(Message),
+}
+
+/// The addresses of a source line and of a static name, and that name's length.
+type LabelKey = (usize, usize, usize);
+
+pub(crate) struct Journal {
+    tape: Tape,
+    flow: u64,
+    /// The task that opened the flow.
+    parent: Option<TaskKey>,
+    /// Whether it has had no task since its last wait for everything.
+    is_settled: bool,
+    kinds: FxHashMap<LabelKey, u32>,
+    last_kind: (LabelKey, u32),
+    /// By node: one more than the generation that it has been described at.
+    described: Vec<u32>,
+    /// The last reading of the clock, how many tasks it serves, and how many of those are left.
+    time: (u64, u32, u32),
+}
+
+impl Journal {
+    pub(crate) fn new(recorder: &Arc<Recorder>, flow: u64, tag: Option<(u64, Rank)>) -> Box<Self> {
+        let parent = running::mark(|_| true);
+        recorder.note(Note::Opened { flow, parent, previous: PREVIOUS.get().filter(|_| parent.is_none()), tag });
+        let (tape, (kinds, last_kind, described, time)) = (Tape::new(recorder, Author::Flow(flow)), Default::default());
+        let parent = parent.map(|parent| parent.task);
+        Box::new(Self { tape, flow, parent, is_settled: true, kinds, last_kind, described, time })
+    }
+
+    #[inline(never)]
+    pub(crate) fn task(&mut self, label: &Label, sequence: u64, is_chore: bool, uses: &[(NodeId, AccessMode)]) {
+        let Some(kind) = self.kind(label) else { return self.tape.stop() };
+        if self.time.2 == 0 {
+            self.read_clock();
+        }
+        (self.time.2, self.is_settled) = (self.time.2 - 1, false);
+        let first = (u64::from(kind) << 32)
+            | ((uses.len() as u64) << tag::BITS)
+            | if is_chore { tag::CHORE } else { tag::TASK };
+        self.tape.record(2 + uses.len().div_ceil(2), |room| {
+            room[0].store(first, Relaxed);
+            room[1].store(sequence, Relaxed);
+            let mut uses = uses.iter().map(|&(node, mode)| encode(node, mode));
+            room[2..]
+                .iter()
+                .for_each(|place| place.store(uses.next().unwrap_or(0) | uses.next().unwrap_or(0) << 32, Relaxed));
+        });
+    }
+
+    #[inline]
+    fn kind(&mut self, label: &Label) -> Option<u32> {
+        let location = ptr::from_ref(label.location).addr();
+        let key = match label.name {
+            None => (location, 0, 0),
+            Some(Cow::Borrowed(name)) => (location, name.as_ptr().addr(), name.len()),
+            Some(Cow::Owned(_)) => return self.tape.recorder.kind(label),
+        };
+        if self.last_kind.0 != key {
+            self.last_kind = (key, self.look_up(key, label)?);
+        }
+        Some(self.last_kind.1)
+    }
+
+    #[inline(never)]
+    fn look_up(&mut self, site: LabelKey, label: &Label) -> Option<u32> {
+        let known = self.kinds.get(&site).copied();
+        known.or_else(|| self.tape.recorder.kind(label).inspect(|&kind| _ = self.kinds.insert(site, kind)))
+    }
+
+    #[inline(never)]
+    fn read_clock(&mut self) {
+        let (now, (before, served, _)) = (self.tape.recorder.ticks(), self.time);
+        let run = if now.saturating_sub(before) < BRISK * u64::from(served) { BRISK_RUN } else { 1 };
+        self.time = (now, run, run);
+        self.tape.write([now << tag::BITS | tag::TIME]);
+    }
+
+    /// Must come before a record that names the nodes.
+    #[inline]
+    pub(crate) fn introduce(&mut self, data: &DataTree, uses: &[(NodeId, AccessMode)]) {
+        for &(node, _) in uses {
+            if self.described.get(node.number() as usize) != Some(&(data.key(node).generation + 1)) {
+                self.describe(data, node);
+            }
+        }
+    }
+
+    #[cold]
+    fn describe(&mut self, data: &DataTree, node: NodeId) {
+        let (index, record, root) = (node.number() as usize, data.record(node), data.key(data.root(node)));
+        self.described.resize(self.described.len().max(index + 1), 0);
+        self.described[index] = data.key(node).generation + 1;
+        let (Rectangle { rows, columns }, first) =
+            (&record.rectangle, u64::from(record.split) << 32 | (index as u64) << tag::BITS);
+        let [top, bottom, left, right] = [rows.start, rows.end, columns.start, columns.end].map(|bound| bound as u64);
+        self.tape.write([
+            first | tag::DATUM,
+            u64::from(root.generation) << 32 | u64::from(root.index),
+            top,
+            bottom,
+            left,
+            right,
+        ]);
+    }
+
+    pub(crate) fn after(&mut self, sequence: u64) {
+        self.tape.write([tag::AFTER, sequence]);
+    }
+
+    pub(crate) fn message(&mut self, Message { peer, is_sent, number, bytes, is_large }: Message) {
+        let first = (peer.0 as u64) << 2 | u64::from(is_sent) << 1 | u64::from(is_large);
+        self.tape.write([first << tag::BITS | tag::MESSAGE, number, bytes]);
+    }
+
+    pub(crate) fn waited(&mut self, held: Option<(NodeId, AccessMode)>) {
+        if self.is_settled {
+            return;
+        }
+        let first = held.map_or(tag::WAITED, |(node, mode)| encode(node, mode) << tag::BITS | tag::HELD);
+        running::mark(|log| !log.is_fresh());
+        let span = running::mark(|_| false).filter(|now| Some(now.task) == self.parent).map_or(0, |now| now.span);
+        self.tape.write([first, self.tape.recorder.ticks(), span.into()]);
+        (self.time, self.is_settled) = ((0, 0, 0), held.is_none());
+    }
+}
+
+impl Drop for Journal {
+    fn drop(&mut self) {
+        _ = PREVIOUS
+            .try_with(|previous| previous.set(if self.parent.is_some() { previous.get() } else { Some(self.flow) }));
+    }
+}
+
+pub(crate) fn entries(mut words: impl Iterator<Item = u64>) -> impl Iterator<Item = JournalEntry> {
+    iter::from_fn(move || {
+        let first = words.next()?;
+        let (rest, high, low) = (first >> tag::BITS, (first >> 32) as u32, first as u32 >> tag::BITS);
+        let mut next = || words.next().expect("a tape has only whole records");
+        Some(match first & ((1 << tag::BITS) - 1) {
+            tag::AFTER => JournalEntry::After(next()),
+            tag::TIME => JournalEntry::Time(rest),
+            class @ (tag::WAITED | tag::HELD) => JournalEntry::Waited {
+                time: next(),
+                span: next() as u32,
+                held: (class == tag::HELD).then(|| decode(rest)),
+            },
+            tag::DATUM => {
+                let (root, [rows, columns]) = (next(), [(); 2].map(|()| next() as usize..next() as usize));
+                JournalEntry::Datum { node: low, root, split: high, rectangle: Rectangle { rows, columns } }
+            }
+            tag::MESSAGE => {
+                let (peer, is_sent, is_large) = (Rank(rest as usize >> 2), rest & 2 != 0, rest & 1 != 0);
+                JournalEntry::Message(Message { peer, is_sent, is_large, number: next(), bytes: next() })
+            }
+            class => {
+                let sequence = next();
+                let halves = (0..low.div_ceil(2)).map(|_| next()).flat_map(|pair| [pair, pair >> 32]);
+                JournalEntry::Task {
+                    sequence,
+                    kind: high,
+                    is_chore: class == tag::CHORE,
+                    uses: halves.take(low as usize).map(decode).collect(),
+                }
+            }
+        })
+    })
+}

@@ -1,0 +1,103 @@
+//! The file that all the runtimes of a run share, in one process or in many.
+//!
+//! A process empties it when it first traces to it. Each runtime adds its part when it ends, under the file's lock. Ranks have all
+//! begun before any that they talk to can end, so no part is lost, and no message has to be sent.
+
+use std::{
+    fs::File,
+    io::{self, BufWriter, Read, Seek, SeekFrom, Write},
+    path::{self, PathBuf},
+    sync::{Mutex, PoisonError},
+};
+
+use serde::Deserialize;
+
+use crate::base::{Error, ErrorKind};
+
+/// Of the format. `tasklane report` reads every version up to this.
+const VERSION: u32 = 1;
+/// The first line is padded to this, so that it can be rewritten.
+const HEAD: usize = 96;
+const OPENING: &str =
+    "\n\"traceEvents\":[\n{\"ph\":\"M\",\"pid\":1,\"name\":\"process_labels\",\"args\":{\"labels\":\"tasklane\"}}";
+const CLOSING: &str = "\n]}\n";
+
+#[derive(Deserialize)]
+struct Head {
+    /// In nanoseconds since 1970.
+    origin: i64,
+    parts: u32,
+}
+
+pub(crate) struct TraceFile {
+    path: PathBuf,
+    origin: i64,
+}
+
+impl TraceFile {
+    pub(crate) fn open(path: PathBuf, origin: i64) -> Result<Self, Error> {
+        static BEGUN: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+        let this = Self { path: path::absolute(&path).unwrap_or(path), origin };
+        let mut begun = BEGUN.lock().unwrap_or_else(PoisonError::into_inner);
+        if !begun.contains(&this.path) {
+            this.lock()
+                .and_then(|mut file| this.reset(&mut file))
+                .map_err(|error| this.explain(ErrorKind::InvalidSetting, &error))?;
+            begun.push(this.path.clone());
+        }
+        Ok(this)
+    }
+
+    fn explain(&self, kind: ErrorKind, error: &io::Error) -> Error {
+        Error::new(kind, format!("can't write the trace to {}: {error}", self.path.display()))
+    }
+
+    fn lock(&self) -> io::Result<File> {
+        let file = File::options().read(true).write(true).create(true).truncate(false).open(&self.path)?;
+        if !file.metadata()?.is_file() {
+            return Err(io::Error::other("it isn't a regular file"));
+        }
+        file.lock().map(|()| file)
+    }
+
+    fn reset(&self, file: &mut File) -> io::Result<Head> {
+        let head = Head { origin: self.origin, parts: 0 };
+        file.set_len(0)?;
+        head.write(file)?;
+        write!(file, "{OPENING}{CLOSING}").map(|()| head)
+    }
+
+    /// `write` is given the number of its part, and the file's origin. After a failure the file is as it was.
+    pub(crate) fn append(self, write: impl FnOnce(&mut dyn Write, u32, i64) -> io::Result<()>) -> Result<(), Error> {
+        let append = || {
+            let (mut file, mut text) = (self.lock()?, String::new());
+            _ = (&file).take(HEAD as u64).read_to_string(&mut text);
+            // The user may have moved the file away since the last runtime.
+            let head = serde_json::from_str(&format!("{}}}", text.trim_end_matches([' ', ','])));
+            let mut head: Head = head.or_else(|_| self.reset(&mut file))?;
+            head.parts += 1;
+            let (end, mut out) =
+                (file.seek(SeekFrom::End(-(CLOSING.len() as i64)))?, BufWriter::with_capacity(1 << 16, &file));
+            let written = write(&mut out, head.parts, head.origin)
+                .and_then(|()| write!(out, "{CLOSING}"))
+                .and_then(|()| out.flush());
+            drop(out.into_parts());
+            if written.is_err() {
+                file.set_len(end).and_then(|()| file.seek(SeekFrom::End(0))).and_then(|_| write!(file, "{CLOSING}"))?;
+            }
+            written.and_then(|()| head.write(&mut file))
+        };
+        append().map_err(|error| self.explain(ErrorKind::OutOfResources, &error))
+    }
+}
+
+impl Head {
+    fn write(&self, file: &mut File) -> io::Result<()> {
+        let line = format!(
+            r#"{{"tasklane":{VERSION},"displayTimeUnit":"ns","origin":{},"parts":{},"#,
+            self.origin, self.parts
+        );
+        file.rewind()?;
+        file.write_all(format!("{line:HEAD$}").as_bytes())
+    }
+}

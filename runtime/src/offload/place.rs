@@ -1,0 +1,280 @@
+//! Choosing between a context's cores and each of its devices, for a task that is an offer.
+//!
+//! The choice is made when the task becomes ready, so that its data can set off. It isn't final: until a worker takes the
+//! task, a *replan* may take it back and choose again. That happens when the members change, when a measurement belies
+//! the model, and when a device sits idle beside the cores' queue.
+
+use std::{cmp::Reverse, sync::Arc, time::Duration};
+
+use smallvec::SmallVec;
+use tasklane_core::{AccessMode, WorkerId};
+
+use super::{
+    booking::BookedWork,
+    model::{Class, Trial},
+    offer::Terms,
+};
+use crate::{
+    base::{Builtin, Error, ErrorKind, Instant, Mutex, now},
+    data::{BlockLease, DeviceMemory, Direction, Site},
+    schedule::{Backlog, ContextState, POLL, Scheduler, draw},
+    task::{Placement, Ready},
+};
+
+/// What a task is booked at while nothing is known about it.
+const GUESS: f64 = 1e-3;
+/// Replans that can wait take at most one part in this many of a core.
+const REPLAN_THRIFT: u32 = 50;
+
+/// A context's offers, apart from those in its backlog for the cores.
+pub(crate) struct Board {
+    policy: Builtin,
+    pub(crate) cores: Arc<BookedWork>,
+    /// For each device.
+    pub(crate) placed: Box<[Backlog]>,
+    /// Those that none of its present members can run.
+    stranded: Backlog,
+    next_replan: Mutex<Instant>,
+}
+
+impl Board {
+    pub(crate) fn new(devices: usize, policy: Builtin) -> Self {
+        let order = if policy.steals() { Builtin::Priority } else { policy };
+        let placed = (0..devices).map(|_| Backlog::new(order)).collect();
+        Self { policy, cores: Arc::default(), placed, stranded: Backlog::new(order), next_replan: Mutex::new(now()) }
+    }
+
+    pub(crate) fn backlogs(&self) -> impl Iterator<Item = &Backlog> {
+        self.placed.iter().chain([&self.stranded])
+    }
+}
+
+/// What it would mean to run a task in one place.
+pub(crate) struct Bid<'a> {
+    /// None for the cores.
+    pub(crate) device: Option<usize>,
+    load: &'a Arc<BookedWork>,
+    class: Class,
+    seats: usize,
+    /// Seconds of computing, if they are known, and of copying.
+    running: Option<f64>,
+    copying: f64,
+    is_trial: bool,
+}
+
+impl Bid<'_> {
+    pub(crate) fn book(&self, task: &mut Ready) {
+        let (priority, terms) = (task.priority(), task.offer().terms());
+        let trial = self.is_trial.then(|| Trial::begin(&terms.kind, self.class));
+        // Copies overlap the tasks before it, so the slower of the two sets the pace.
+        terms.booking = Some(self.load.book(priority, self.running.unwrap_or(GUESS).max(self.copying), trial));
+    }
+}
+
+pub(crate) type Sites = SmallVec<[(Site, AccessMode); 4]>;
+
+/// The task's data that exist and can be copied now. One on which it commutes may be in another task's hands.
+pub(crate) fn sites(task: &Ready) -> Sites {
+    let mut sites = SmallVec::new();
+    task.touches(&mut |record, mode| {
+        // SAFETY: the task is ready or adopted, and only an offer's data, which are plain, go to a device.
+        if let Some(site) = unsafe { record.site() }.filter(|_| mode != AccessMode::Reduce) {
+            sites.push((site, mode));
+        }
+    });
+    sites
+}
+
+/// Starts the copies that a ready task will need on a node, or on the host. It evicts nothing for them.
+pub(crate) fn prefetch(sites: Sites, node: Option<&Arc<DeviceMemory>>) {
+    for (site, mode) in sites.into_iter().filter(|&(_, mode)| mode != AccessMode::Commute) {
+        let Some(node) = node else {
+            site.call_home(mode);
+            continue;
+        };
+        // The last quarter is left for the tasks whose turn has come.
+        let fresh = || node.allocate(site.bytes(), node.cap / 4 * 3).ok().flatten();
+        if mode != AccessMode::Write
+            && let Some(BlockLease { block, is_settled: false }) =
+                site.lease(node, mode, None).or_else(|| site.lease(node, mode, Some(fresh()?)))
+        {
+            _ = site.fill(&block, mode);
+        }
+    }
+}
+
+impl Scheduler {
+    /// The devices of a context that could run a task.
+    fn able_devices(&self, context: &ContextState, terms: &Terms) -> u64 {
+        let members =
+            self.fleet.among(terms.devices).filter(|(_, station)| context.devices.contains(station.node.worker));
+        members.filter(|(_, station)| !station.node.is_lost()).fold(0, |set, (index, _)| set | 1 << index)
+    }
+
+    /// Where the context's policy puts a task. One that follows the flights of a device can start `behind` them there, and
+    /// elsewhere only once they are known to be over.
+    pub(crate) fn choose<'a>(
+        &'a self,
+        context: &'a ContextState,
+        task: &Ready,
+        sites: &Sites,
+        behind: Option<usize>,
+    ) -> Option<Bid<'a>> {
+        let (board, terms) = (context.queues.board.as_deref()?, task.terms());
+        let cores = if terms.has_cpu { context.members.iter_within(self.settings.workers).count() } else { 0 };
+        let bid = |device: Option<usize>, sites: &[(Site, AccessMode)]| {
+            let station = device.map(|index| &self.fleet.stations[index]);
+            let node = station.map(|station| &*station.node);
+            let (load, class, seats) =
+                station.map_or((&board.cores, Class::CPU, cores), |it| (&it.load, it.node.class, 1));
+            let forecast = terms.kind.forecast(class, terms.size);
+            let copying = sites.iter().map(|(site, mode)| site.distance(node, *mode)).sum::<f64>();
+            let is_trial = forecast.seconds.unwrap_or(0.0) + copying < forecast.trial_budget;
+            Bid { device, load, class, seats, running: forecast.seconds, copying, is_trial }
+        };
+        let devices = self.able_devices(context, terms);
+        if devices.count_ones() + u32::from(cores > 0) <= 1 {
+            // With no choice to make, the copies of a task that is next in a chain aren't worth weighing.
+            let (device, sites) =
+                ((devices != 0).then(|| devices.ilog2() as usize), if behind.is_some() { &[][..] } else { sites });
+            return (cores > 0 || device.is_some()).then(|| Bid { is_trial: false, ..bid(device, sites) });
+        }
+        let mut bids = SmallVec::<[_; 4]>::new();
+        (cores > 0).then(|| bids.push(bid(None, sites)));
+        self.fleet.among(devices).for_each(|(index, _)| bids.push(bid(Some(index), sites)));
+
+        // Cores that are lent, or busy with plain tasks, can hold no trial. Unless the models can weigh that delay, any
+        // idle device is better.
+        if cores > 0 && board.cores.is_stalled(GUESS, cores) {
+            let is_blind = board.policy != Builtin::EarliestFinish || bids[0].running.is_none();
+            bids[0].is_trial = false;
+            if is_blind && bids[1..].iter().any(|bid| bid.load.tasks_before(i32::MIN) == 0) {
+                bids.remove(0);
+            }
+        }
+
+        let priority = task.priority();
+        let least = |cost: &dyn Fn(&Bid<'_>) -> Option<f64>| {
+            let costs = bids.iter().enumerate().filter_map(|(index, bid)| Some((index, cost(bid)?)));
+            costs.min_by(|a, b| a.1.total_cmp(&b.1)).map(|(index, _)| index)
+        };
+        let shortest_queue = || least(&|bid| Some((bid.load.tasks_before(priority) / bid.seats) as f64));
+        let index = match board.policy {
+            Builtin::EarliestFinish => {
+                let (now, leader) = (now(), behind.map(|index| &self.fleet.stations[index]));
+                let earliest = leader
+                    .map_or(0.0, |leader| leader.load.wait(i32::MAX, 1, now) + leader.node.predict(Direction::Out, 0));
+                let finish = |bid: &Bid<'_>| {
+                    let wait = bid.load.wait(priority, bid.seats, now);
+                    Some(bid.running? + bid.copying + if bid.device == behind { wait } else { wait.max(earliest) })
+                };
+                // While the first trials are out, the cores are the place from which moving on costs nothing.
+                let on_cores = bids.iter().position(|bid| bid.device.is_none());
+                bids.iter().position(|bid| bid.is_trial).or_else(|| least(&finish)).or(on_cores).or_else(shortest_queue)
+            }
+            Builtin::Shuffle { seed } => Some(draw(!seed, task.identity().sequence) as usize % bids.len()),
+            _ => shortest_queue(),
+        };
+        let bid = bids.swap_remove(index?);
+        Some(Bid { is_trial: bid.is_trial && board.policy == Builtin::EarliestFinish, ..bid })
+    }
+
+    /// Queues an offer for a device, or gives it back for the cores.
+    pub(crate) fn place(&self, mut task: Ready) -> Option<Ready> {
+        let (context, epoch) = (task.share_context(), self.registry.epoch());
+        let board = context.queues.board.as_deref().expect("only a runtime with devices has offers");
+        task.offer().terms().booking = None;
+        if task.is_hopeless() {
+            return Some(task);
+        } else if context.has_ended() {
+            return Some(task.evict().abandon());
+        }
+        let sites = sites(&task);
+        let Some(bid) = self.choose(&context, &task, &sites, None) else {
+            let (has_cpu, devices) = (task.terms().has_cpu, task.terms().devices);
+            let nodes = || self.fleet.among(devices).map(|(_, station)| &station.node);
+            if !has_cpu && nodes().all(|node| node.is_lost()) {
+                let lost = |node: &Arc<DeviceMemory>| {
+                    Some(node.blame(format_args!("can't run, after the loss of"), node.loss()?.clone()))
+                };
+                let unrunnable = || Error::new(ErrorKind::Unrunnable, "has no worker left that can run it");
+                task.offer().terms().outcome = Some(Err(nodes().find_map(lost).unwrap_or_else(unrunnable)));
+                return Some(task.abandon());
+            } else if context.is_closed() {
+                return Some(task.evict().abandon());
+            }
+            task.set_placement(Placement::Stranded);
+            board.stranded.push(task);
+            self.pool.wake_waiters();
+            // A change since the choice may have found the list without it.
+            if self.registry.epoch() != epoch {
+                self.replan(&context);
+            }
+            return None;
+        };
+
+        bid.book(&mut task);
+        let Some(index) = bid.device else {
+            // A user's policy keeps what it is given, so no device can come to the rescue.
+            let rescuers = if context.has_own_policy() { 0 } else { self.able_devices(&context, task.terms()) };
+            task.set_placement(if rescuers == 0 { Placement::Cores } else { Placement::Device });
+            self.fleet.among(rescuers).for_each(|(_, station)| station.alert());
+            prefetch(sites, None);
+            return Some(task);
+        };
+        let station = &self.fleet.stations[index];
+        task.set_placement(Placement::Device);
+        prefetch(sites, Some(&station.node));
+        board.placed[index].push(task);
+        station.parker.unpark();
+        None
+    }
+
+    /// Takes back a context's queued offers, and places them again.
+    pub(crate) fn replan(&self, context: &ContextState) {
+        let Some(board) = context.queues.board.as_deref() else { return };
+        let began = now();
+        // Keeps the cores' load from emptying, and so from forgetting how long they have been stalled.
+        let _placeholder = board.cores.has_queue().then(|| board.cores.book(i32::MIN, 0.0, None));
+        let queues = board.backlogs().chain([&context.queues.backlog]);
+        let mut tasks: Vec<_> = queues.flat_map(|backlog| backlog.extract(Ready::is_offer)).collect();
+        tasks.iter_mut().for_each(|task| task.offer().terms().booking = None);
+        tasks.sort_by_key(|task| (Reverse(task.priority()), task.identity().sequence));
+        tasks.into_iter().for_each(|task| self.queue_again(task));
+        *board.next_replan.lock() = began + (REPLAN_THRIFT * (now() - began)).max(POLL);
+    }
+
+    /// Replans, unless that was done a moment ago.
+    pub(crate) fn reconsider(&self, context: &ContextState) {
+        if context.queues.board.as_deref().is_some_and(|board| *board.next_replan.lock() <= now()) {
+            self.replan(context);
+        }
+    }
+
+    /// Ends an offer's booking, and learns from its time.
+    pub(crate) fn learn(&self, context: &ContextState, terms: &mut Terms, class: Class, took: Duration) {
+        let (seconds, Some(booking)) = (took.as_secs_f64(), terms.booking.take()) else { return };
+        let before = terms.kind.forecast(class, terms.size).seconds;
+        terms.kind.record(class, terms.size, seconds);
+        let (is_trial, booked) = (booking.is_trial(), booking.seconds());
+        drop(booking);
+        let is_far = |expected: f64| seconds.max(expected) > 2.0 * seconds.min(expected);
+        if is_trial && before.is_none_or(is_far) {
+            self.replan(context);
+        } else if is_far(booked) {
+            self.reconsider(context);
+        }
+    }
+
+    /// Whether a context has a ready task that this worker could run.
+    pub(crate) fn has_work_for(&self, context: &ContextState, worker: WorkerId) -> bool {
+        let (offers, device) =
+            (context.queues.board.iter().flat_map(|board| board.backlogs()), self.device_index(worker));
+        let suits = |task: &Ready| match device {
+            Some(index) => task.is_offer() && task.terms().devices >> index & 1 == 1,
+            None => !task.is_offer() || task.terms().has_cpu,
+        };
+        device.is_none() && (context.queues.any_work() || context.host.as_ref().is_some_and(|host| host.len() > 0))
+            || offers.chain([&context.queues.backlog]).any(|backlog| backlog.has_tasks() && backlog.any(suits))
+    }
+}

@@ -1,0 +1,168 @@
+//! A device's dealings with the scheduler: what a [seat](super::seat) and a worker's loop are to a core.
+
+use std::{
+    sync::{Arc, atomic::Ordering::SeqCst},
+    time::Duration,
+};
+
+use tasklane_core::WorkerId;
+
+use super::{devices::DeviceWorker, place};
+use crate::{
+    base::{Error, Instant, after, now},
+    schedule::{ContextState, Filter, Listed, POLL, Scheduler, running},
+    task::{Placement, Ready, Retired},
+};
+
+/// While the cores have offers queued, an idle device looks at them after a pause that doubles up to this.
+const LONGEST_PAUSE: Duration = Duration::from_millis(32);
+
+pub(crate) struct DeviceQueue<'a> {
+    scheduler: &'a Scheduler,
+    station: &'a DeviceWorker,
+    index: usize,
+    worker: WorkerId,
+    /// The contexts, as of the registry's `epoch`.
+    listed: Listed,
+    epoch: Option<u64>,
+    /// The one to look into first. They take turns.
+    cursor: usize,
+    retired: Retired,
+    /// The contexts that have yet to hear of tasks that it has finished.
+    news: Vec<Arc<ContextState>>,
+    pause: Duration,
+    next_look: Option<Instant>,
+}
+
+impl<'a> DeviceQueue<'a> {
+    pub(crate) fn new(scheduler: &'a Scheduler, index: usize) -> Self {
+        let station = &scheduler.fleet.stations[index];
+        let (listed, epoch, cursor, retired, news, next_look) = Default::default();
+        Self {
+            scheduler,
+            station,
+            index,
+            worker: station.node.worker,
+            listed,
+            epoch,
+            cursor,
+            retired,
+            news,
+            pause: POLL,
+            next_look,
+        }
+    }
+
+    /// Claims a task that was placed on this device. As for a core, the look at the members comes after taking it.
+    pub(crate) fn pop(&mut self) -> Option<Ready> {
+        let (scheduler, epoch) = (self.scheduler, self.scheduler.registry.epoch());
+        if self.epoch.replace(epoch) != Some(epoch) {
+            self.listed = scheduler.registry.listed();
+        }
+        while !scheduler.is_paused() {
+            let mut task = (0..self.listed.len()).find_map(|_| {
+                self.cursor = (self.cursor + 1) % self.listed.len();
+                let placed = &self.listed[self.cursor].queues.board.as_deref()?.placed[self.index];
+                placed.has_tasks().then(|| placed.take(&mut Filter::all_of(None), i32::MIN).pop())?
+            })?;
+            if scheduler.is_paused() || !task.context().devices.contains(self.worker) {
+                scheduler.queue_again(task);
+                continue;
+            }
+            // Another thread may have the task from the moment that it is set aside.
+            let booking = task.offer().terms().booking.take();
+            if let Some(mut task) = task.take_turn() {
+                task.offer().terms().booking = booking;
+                self.begin(&mut task);
+                return Some(task);
+            }
+        }
+        None
+    }
+
+    /// Books a task that is behind this device's flights, if it belongs here and can be staged before they are over.
+    pub(crate) fn wants(&mut self, task: &mut Ready) -> bool {
+        let (scheduler, context, sites) = (self.scheduler, task.share_context(), place::sites(task));
+        let is_clear = || sites.iter().all(|(site, _)| site.is_clear_on(&self.station.node));
+        if scheduler.is_paused() || context.is_closed() || !task.flow().is_healthy() || !is_clear() {
+            return false;
+        }
+        let Some(bid) =
+            scheduler.choose(&context, task, &sites, Some(self.index)).filter(|bid| bid.device == Some(self.index))
+        else {
+            return false;
+        };
+        bid.book(task);
+        task.set_placement(Placement::Device);
+        task.note_ready();
+        self.begin(task);
+        true
+    }
+
+    fn begin(&mut self, task: &mut Ready) {
+        task.offer().terms().booking.iter_mut().for_each(|booking| booking.start());
+        self.scheduler.idleness.set_idle(self.worker, false);
+        (self.pause, self.next_look) = (POLL, None);
+    }
+
+    /// Gives a task that is truly ready back to the other workers. If none can run it, it fails with this error.
+    pub(crate) fn decline(&mut self, mut task: Ready, error: Error) {
+        task.disown();
+        let terms = task.offer().terms();
+        terms.devices &= !(1 << self.index);
+        if terms.devices == 0 && !terms.has_cpu {
+            terms.outcome = Some(Err(error));
+            task = task.abandon();
+        }
+        self.scheduler.queue_again(task);
+    }
+
+    pub(crate) fn finish(&mut self, mut task: Ready, outcome: Result<(), Error>, took: Option<Duration>) {
+        let (scheduler, context, terms) = (self.scheduler, task.share_context(), task.offer().terms());
+        took.filter(|_| outcome.is_ok())
+            .into_iter()
+            .for_each(|took| scheduler.learn(&context, terms, self.station.node.class, took));
+        terms.outcome = Some(outcome);
+        self.retired.turn_to(&task);
+        running::conclude(task, self.worker).finish(Some(self.worker), &mut self.retired, |successor| {
+            // One that has been adopted is in the engine's hands already.
+            if !successor.is_adopted() {
+                scheduler.queue(successor);
+            }
+        });
+        if self.news.iter().all(|known| known.id != context.id) {
+            self.news.push(context);
+        }
+    }
+
+    /// Tells the flows and the contexts of the tasks that have finished.
+    pub(crate) fn flush(&mut self) {
+        self.retired.clear();
+        self.news.drain(..).for_each(|context| self.scheduler.notify_waiters(&context));
+    }
+
+    /// Notes that the device has nothing to do, and returns when it should look again unasked.
+    pub(crate) fn rest(&mut self) -> Option<Instant> {
+        let own = || self.listed.iter().filter(|context| context.devices.contains(self.worker));
+        if self.scheduler.idleness.set_idle(self.worker, true) {
+            own().filter(|context| context.is_observed()).for_each(|context| {
+                context.observers.audience().tell(|observer| observer.idle(self.worker));
+            });
+        }
+        self.station.is_dormant.store(true, SeqCst);
+        let busy =
+            || own().filter(|context| context.queues.board.as_deref().is_some_and(|board| board.cores.has_queue()));
+        if self.next_look.is_some_and(|look| now() >= look) {
+            self.next_look = None;
+            self.pause = LONGEST_PAUSE.min(2 * self.pause);
+            busy().filter(|_| !self.scheduler.is_paused()).for_each(|context| self.scheduler.reconsider(context));
+        }
+        if self.next_look.is_none() && busy().next().is_some() {
+            self.next_look = after(self.pause);
+        }
+        if self.next_look.is_some() {
+            self.station.is_dormant.store(false, SeqCst);
+        }
+        self.next_look
+    }
+}

@@ -1,0 +1,285 @@
+//! What the submitter knows of where data are: their owners, and the copies that concern this rank.
+//!
+//! A copy is known at just two ranks, the owner and the holder. Both see every task that uses or outdates it, in one order,
+//! and so they decide alike whether to send it again and when to evict it, with no message.
+
+use std::{
+    collections::{BTreeSet, VecDeque},
+    hash::{BuildHasher, Hash},
+    panic::Location,
+    sync::Arc,
+};
+
+use smallvec::SmallVec;
+use tasklane_comm::{Comm, Rank};
+
+use super::{
+    codec::Codec,
+    link::CREDIT,
+    verdict::{Dealings, Report},
+};
+use crate::{
+    base::Line,
+    data::{DataTree, Key, NodeId},
+    graph::Reducer,
+    task::Ticket,
+};
+
+/// The same on every rank, which runs the same program.
+#[inline]
+pub(crate) fn mix(digest: u64, value: impl Hash) -> u64 {
+    rustc_hash::FxBuildHasher.hash_one((digest, value))
+}
+
+pub(crate) struct Distribution {
+    pub(crate) comm: Comm,
+    pub(crate) me: Rank,
+    /// By node.
+    places: Vec<Option<Place>>,
+    pub(crate) peers: Vec<Peer>,
+    /// The most bytes of copies that a rank keeps from one other.
+    pub(crate) cap: usize,
+    /// How many tasks the program has submitted.
+    pub(crate) tasks: u64,
+    /// How many data it has registered, and a digest of them.
+    data: [u64; 2],
+    /// The roots that have partial results, by their numbers.
+    pub(crate) reducing: BTreeSet<(u64, NodeId)>,
+    /// What is left to do for the task being submitted, once it has been.
+    pub(crate) sequels: Vec<Sequel>,
+    pub(crate) task_digest: u64,
+    /// How many steps have been planned.
+    pub(crate) steps: u64,
+    /// Some task has waited for an event.
+    pub(crate) has_events: bool,
+    /// Copies that are no longer wanted, but that a guard still holds.
+    pub(crate) pinned: Vec<NodeId>,
+}
+
+/// A distributed datum or a part of one.
+pub(crate) struct Place {
+    key: Key,
+    pub(crate) root: NodeId,
+    /// The same for it on every rank.
+    pub(crate) id: u64,
+    pub(crate) owner: Rank,
+    /// Some relative has had a copy or a partial result that concerns this rank, so even others' tasks must be looked at.
+    pub(crate) is_watched: bool,
+    pub(crate) copies: SmallVec<[RemoteCopy; 1]>,
+    /// Only a root has this.
+    pub(crate) family: Option<Box<Family>>,
+}
+
+pub(crate) struct Family {
+    /// Its place in the order of registration.
+    pub(crate) number: u64,
+    pub(crate) codec: Codec,
+    pub(crate) location: &'static Location<'static>,
+    /// The rank that lent it, and must have it back.
+    pub(crate) lender: Option<Rank>,
+    pub(crate) has_parts: bool,
+    pub(crate) partials: Vec<Partial>,
+}
+
+pub(crate) struct RemoteCopy {
+    /// The holder if this rank is the owner, and otherwise the owner.
+    pub(crate) peer: Rank,
+    /// One that is out of date keeps its memory for the next version.
+    pub(crate) is_current: bool,
+    /// It has been used again since it last came to the front of its ledger.
+    pub(crate) is_favoured: bool,
+    /// The last step to use it, which it can't be evicted for.
+    pub(crate) used_by: u64,
+    pub(crate) serial: u64,
+    /// On the holder.
+    pub(crate) node: Option<NodeId>,
+}
+
+/// What one rank has added to a datum of another's, and has yet to hand in.
+pub(crate) struct Partial {
+    pub(crate) target: NodeId,
+    pub(crate) rank: Rank,
+    pub(crate) reducer: Arc<dyn Reducer>,
+    /// On that rank.
+    pub(crate) node: Option<NodeId>,
+}
+
+pub(crate) enum Sequel {
+    Outdate(NodeId),
+    WriteBack(NodeId, Rank),
+    HandIn(Partial),
+}
+
+pub(crate) struct Peer {
+    /// The numbers of the next transfers to it, and from it.
+    pub(crate) numbers: [u64; 2],
+    /// Sends below this number are known to be granted.
+    pub(crate) granted: u64,
+    count: u64,
+    pub(crate) digest: u64,
+    last: Option<&'static Location<'static>>,
+    /// The copies that it has of this rank's data, and those that this rank has of its.
+    pub(crate) ledgers: [Ledger; 2],
+    /// The release of the last copy that was evicted here. The next one waits for the room.
+    pub(crate) eviction: Ticket,
+}
+
+impl Peer {
+    pub(crate) fn note(&mut self, what: u64, location: &'static Location<'static>) {
+        (self.count, self.digest, self.last) = (self.count + 1, mix(self.digest, what), Some(location));
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Ledger {
+    /// Oldest first, with their serial numbers. Some may be gone.
+    pub(crate) queue: VecDeque<(NodeId, u64)>,
+    pub(crate) count: usize,
+    pub(crate) bytes: u128,
+    pub(crate) serials: u64,
+}
+
+impl Distribution {
+    pub(crate) fn new(comm: Comm, cap: usize) -> Self {
+        let peer = |_| Peer {
+            numbers: [0; 2],
+            granted: CREDIT,
+            count: 0,
+            digest: 0,
+            last: None,
+            ledgers: Default::default(),
+            eviction: Ticket::NONE,
+        };
+        let (places, reducing, sequels) = Default::default();
+        Self {
+            me: comm.rank(),
+            peers: comm.ranks().map(peer).collect(),
+            comm,
+            places,
+            cap,
+            tasks: 0,
+            task_digest: 0,
+            steps: 0,
+            has_events: false,
+            pinned: Vec::new(),
+            data: [0; 2],
+            reducing,
+            sequels,
+        }
+    }
+
+    /// None for a datum of this rank's own, and for a stale key.
+    #[inline(always)]
+    pub(crate) fn find(&self, key: Key) -> Option<(NodeId, &Place)> {
+        let place = self.places.get(key.index as usize)?.as_ref()?;
+        (place.key == key).then_some((NodeId::of(key), place))
+    }
+
+    pub(crate) fn get(&mut self, node: NodeId) -> Option<&mut Place> {
+        self.places.get_mut(node.number() as usize)?.as_mut()
+    }
+
+    pub(crate) fn place(&mut self, node: NodeId) -> &mut Place {
+        self.get(node).expect("only distributed nodes are planned for")
+    }
+
+    pub(crate) fn family(&mut self, node: NodeId) -> &mut Family {
+        let root = self.place(node).root;
+        self.place(root).family.as_mut().expect("a root has one")
+    }
+
+    fn insert(&mut self, place: Place) {
+        let index = place.key.index as usize;
+        if self.places.len() <= index {
+            self.places.resize_with(index + 1, || None);
+        }
+        self.places[index] = Some(place);
+    }
+
+    pub(crate) fn remove(&mut self, node: NodeId) {
+        self.places[node.number() as usize] = None;
+    }
+
+    pub(crate) fn register(
+        &mut self,
+        tree: &DataTree,
+        key: Key,
+        owner: Rank,
+        codec: Codec,
+        is_lent: bool,
+        location: &'static Location<'static>,
+    ) {
+        let (root, [number, digest]) = (NodeId::of(key), self.data);
+        let id = mix(number, (tree.record(root).shape(), tree.record(root).element_size()));
+        self.data = [number + 1, mix(digest, (id, owner))];
+        let family = Family {
+            number,
+            codec,
+            location,
+            lender: is_lent.then_some(owner),
+            has_parts: false,
+            partials: Vec::new(),
+        };
+        self.insert(Place {
+            key,
+            root,
+            id,
+            owner,
+            is_watched: false,
+            copies: SmallVec::new(),
+            family: Some(Box::new(family)),
+        });
+    }
+
+    /// Parts have their whole's owner.
+    pub(crate) fn split(&mut self, tree: &DataTree, whole: NodeId, parts: &[NodeId]) {
+        let Some(&mut Place { root, id, owner, is_watched, .. }) = self.get(whole) else { return };
+        self.family(root).has_parts = true;
+        for &part in parts {
+            let (key, rectangle) = (tree.key(part), &tree.record(part).rectangle);
+            if self.find(key).is_none() {
+                let id = mix(id, (&rectangle.rows, &rectangle.columns));
+                self.insert(Place { key, root, id, owner, is_watched, copies: SmallVec::new(), family: None });
+            }
+        }
+    }
+
+    pub(crate) fn watch(&mut self, tree: &DataTree, node: NodeId) {
+        if !self.place(node).is_watched {
+            tree.family(self.place(node).root).into_iter().for_each(|member| self.place(member).is_watched = true);
+        }
+    }
+
+    /// The roots that are away from their lenders, in the order of registration.
+    pub(crate) fn strays(&self) -> Vec<(u64, NodeId, Rank)> {
+        let stray = |place: &Place| {
+            let family = place.family.as_ref()?;
+            Some((family.number, place.root, family.lender.filter(|&lender| lender != place.owner)?))
+        };
+        let mut strays: Vec<_> = self.places.iter().flatten().filter_map(stray).collect();
+        strays.sort_unstable();
+        strays
+    }
+
+    /// After a failure, copies may hold anything.
+    pub(crate) fn outdate_all(&mut self) {
+        self.places.iter_mut().flatten().flat_map(|place| &mut place.copies).for_each(|copy| copy.is_current = false);
+    }
+
+    pub(crate) fn forget_tickets(&mut self) {
+        self.peers.iter_mut().for_each(|peer| peer.eviction = Ticket::NONE);
+    }
+
+    /// Drops what refers to the user's types.
+    pub(crate) fn clear(&mut self) {
+        self.places.clear();
+        self.sequels.clear();
+    }
+
+    pub(crate) fn report(&self) -> Report {
+        let dealings = self.peers.iter().enumerate().filter_map(|(peer, &Peer { count, digest, last, .. })| {
+            Some(Dealings { peer, count, digest, last: Line(last?).to_string() })
+        });
+        Report { data: self.data, dealings: dealings.collect(), ..Report::default() }
+    }
+}

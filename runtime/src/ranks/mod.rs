@@ -1,0 +1,24 @@
+//! What a distributed flow says to its other ranks. Which transfers there are is decided in `flow::ranks`.
+
+mod codec;
+mod distribution;
+mod link;
+mod owners;
+mod plan;
+mod register;
+mod route;
+mod scope;
+pub(crate) mod share;
+mod transfer;
+mod verdict;
+mod wire;
+
+pub use self::{codec::Pack, link::Traffic, owners::Owners};
+pub(crate) use self::{
+    codec::declare,
+    distribution::Distribution,
+    link::{Link, URGENT, VIGIL},
+    route::{EVERYWHERE, Route, Sequels},
+    scope::PendingReport,
+    share::Share,
+};

@@ -1,0 +1,292 @@
+//! Giving a distributed flow its data, and moving them by hand.
+
+use std::{panic::Location, ptr::NonNull, sync::Arc};
+
+use bytemuck::Pod;
+use tasklane_comm::Rank;
+use tasklane_core::AccessMode;
+
+use super::{
+    codec::{Codec, Pack, declare},
+    plan::Planner,
+};
+use crate::{
+    base::{Error, ErrorKind, Label},
+    data::{Datum, Handle, Held, Key, Matrix, MatrixBuf, Memory, NodeId, RecordBox, Split, Tenure, Tiles, check_count},
+    flow::{Flow, Submitter},
+};
+
+/// Data that have an owner. Every rank makes these calls, in the same order, and only the owner allocates. In a flow that
+/// isn't distributed, the one rank is rank 0.
+impl<'s> Flow<'s, '_> {
+    /// [`declare`](Self::declare) for a plain value.
+    #[track_caller]
+    pub fn declare_on<T: Pod + Send + Sync>(
+        &self,
+        owner: Rank,
+        value: impl FnOnce() -> T + Send + 's,
+    ) -> Result<Handle<'s, T>, Error> {
+        self.declared_on(owner, (1, 1), Codec::plain::<T>(), || Ok(MatrixBuf::one_column(vec![value()])))
+    }
+
+    /// [`declare`](Self::declare) for a value that has to be packed to travel.
+    #[track_caller]
+    pub fn declare_packed_on<T: Pack + 's>(
+        &self,
+        owner: Rank,
+        value: impl FnOnce() -> T + Send + 's,
+    ) -> Result<Handle<'s, T>, Error> {
+        self.declared_on(owner, (1, 1), Codec::packed::<T>(), || Ok(MatrixBuf::one_column(vec![value()])))
+    }
+
+    /// [`declare_slice`](Self::declare_slice) for plain elements.
+    #[track_caller]
+    pub fn declare_slice_on<T: Pod + Send + Sync>(
+        &self,
+        owner: Rank,
+        len: usize,
+        mut element: impl FnMut(usize) -> T + Send + 's,
+    ) -> Result<Handle<'s, [T]>, Error> {
+        self.declared_on(owner, (len, 1), Codec::plain::<T>(), move || {
+            MatrixBuf::from_fn(len, 1, |index, _| element(index))
+        })
+    }
+
+    /// [`declare_matrix`](Self::declare_matrix) for plain elements.
+    #[track_caller]
+    pub fn declare_matrix_on<T: Pod + Send + Sync>(
+        &self,
+        owner: Rank,
+        (rows, columns): (usize, usize),
+        element: impl FnMut(usize, usize) -> T + Send + 's,
+    ) -> Result<Handle<'s, Matrix<T>>, Error> {
+        self.declared_on(owner, (rows, columns), Codec::plain::<T>(), move || {
+            MatrixBuf::from_fn(rows, columns, element)
+        })
+    }
+
+    /// Declares a matrix as tiles, each a datum of its own. `owners` is given a tile's row and column, and `element` an
+    /// element's in the whole matrix.
+    #[track_caller]
+    pub fn declare_tiles_on<T: Pod + Send + Sync>(
+        &self,
+        owners: impl Fn(usize, usize) -> Rank,
+        (rows, columns): (usize, usize),
+        cuts: (Split<'_>, Split<'_>),
+        element: impl Fn(usize, usize) -> T + Send + Sync + 's,
+    ) -> Result<Tiles<'s, T>, Error> {
+        let (rows, columns, element) = (cuts.0.ranges(rows)?, cuts.1.ranges(columns)?, Arc::new(element));
+        check_count(rows.len() as u128 * columns.len() as u128)?;
+        let mut handles = Vec::new();
+        for (j, columns) in columns.iter().enumerate() {
+            for (i, rows) in rows.iter().enumerate() {
+                let (top, left, element) = (rows.start, columns.start, element.clone());
+                let element = move |row, column| element(top + row, left + column);
+                handles.push(self.declare_matrix_on(owners(i, j), (rows.len(), columns.len()), element)?);
+            }
+        }
+        Ok(Tiles { handles, rows: rows.len(), columns: columns.len() })
+    }
+
+    /// [`data`](Self::data) for plain elements. The owner gives the datum, and has the result in it when the flow has ended.
+    /// What other ranks give is ignored. The shape is as [`shape`](Self::shape) has it.
+    #[track_caller]
+    pub fn data_on<D: Datum<Element: Pod> + ?Sized>(
+        &self,
+        owner: Rank,
+        shape: (usize, usize),
+        datum: Option<&'s mut D>,
+    ) -> Result<Handle<'s, D>, Error> {
+        let (location, refuse) = (Location::caller(), |fault: String| Error::new(ErrorKind::InvalidArgument, fault));
+        if !D::__admits(shape) {
+            return Err(refuse(format!(
+                "a value is 1 × 1 and a slice one column, so neither is {} × {}",
+                shape.0, shape.1
+            )));
+        }
+        self.register(owner, shape, Codec::plain::<D::Element>(), true, || {
+            let datum = datum.ok_or_else(|| refuse(format!("{owner} owns a datum, and gave None for it")))?;
+            // SAFETY: it is borrowed for `'s`, which the flow's end is within.
+            let memory = unsafe { Memory::new::<D::Element>(D::__region(NonNull::from(datum)), None) };
+            let record = RecordBox::present(memory, Tenure::Borrowed, location);
+            match record.shape() {
+                actual if actual == shape => Ok(record),
+                actual => Err(refuse(format!("a datum's shape is given as {shape:?}, but is {actual:?}"))),
+            }
+        })
+    }
+
+    #[track_caller]
+    fn declared_on<D: Datum + ?Sized + 's>(
+        &self,
+        owner: Rank,
+        shape: (usize, usize),
+        codec: Codec,
+        make: impl FnOnce() -> Result<MatrixBuf<D::Element>, Error> + Send + 's,
+    ) -> Result<Handle<'s, D>, Error> {
+        let location = Location::caller();
+        // SAFETY: the elements and `make` live for `'s`, which the flow's end is within, and the callers make this shape.
+        self.register(owner, shape, codec, false, || Ok(unsafe { declare(shape, location, make) }))
+    }
+
+    /// The codec is that of `D`'s elements, and a `D` can have the shape.
+    #[track_caller]
+    fn register<D: ?Sized + 's>(
+        &self,
+        owner: Rank,
+        shape: (usize, usize),
+        codec: Codec,
+        is_lent: bool,
+        record: impl FnOnce() -> Result<RecordBox, Error>,
+    ) -> Result<Handle<'s, D>, Error> {
+        let location = Location::caller();
+        self.check_rank(owner)?;
+        // SAFETY: as this function asks, and `D` outlives the flow's data. It is made only if this rank comes to own it.
+        let record = if owner == self.rank() { record()? } else { unsafe { (codec.blank)(shape, location) } };
+        let tree = &mut self.submitter.graph.borrow_mut().data;
+        let key = tree.plant(record, location);
+        self.submitter
+            .distribution
+            .iter()
+            .for_each(|distribution| distribution.borrow_mut().register(tree, key, owner, codec, is_lent, location));
+        Ok(Handle::new(key))
+    }
+
+    fn check_rank(&self, rank: Rank) -> Result<(), Error> {
+        let refuse =
+            || Error::new(ErrorKind::InvalidArgument, format!("there is no {rank} in a flow of {}", self.rank_count()));
+        (rank.0 < self.rank_count()).then_some(()).ok_or_else(refuse)
+    }
+
+    /// A datum's owner. A datum that each rank has for itself is this rank's.
+    pub fn owner<D: ?Sized, P>(&self, datum: Handle<'s, D, P>) -> Result<Rank, Error> {
+        self.submitter.graph.borrow().find(datum.key)?;
+        let owner = self
+            .submitter
+            .distribution
+            .as_ref()
+            .and_then(|distribution| Some(distribution.borrow().find(datum.key)?.1.owner));
+        Ok(owner.unwrap_or(self.rank()))
+    }
+
+    /// Starts to bring a datum's value, as of the tasks so far, to one rank or (with `None`) to all. It doesn't wait.
+    #[track_caller]
+    pub fn fetch<D: ?Sized, P>(&self, datum: Handle<'s, D, P>, to: impl Into<Option<Rank>>) -> Result<(), Error> {
+        let to = to.into();
+        to.into_iter().try_for_each(|to| self.check_rank(to))?;
+        self.submitter.localise(datum.key, to, false).map(drop)
+    }
+
+    /// [`read`](Self::read) on one rank. The others get none, and don't wait.
+    #[track_caller]
+    pub fn read_on<D: Datum + ?Sized, P>(
+        &self,
+        rank: Rank,
+        datum: Handle<'s, D, P>,
+    ) -> Result<Option<Held<'_, D>>, Error> {
+        self.check_rank(rank)?;
+        Error::refuse_if_dry(self.submitter.shared.is_dry())?;
+        let key = self.submitter.localise(datum.key, Some(rank), false)?;
+        if rank == self.rank() {
+            self.hold_here(Handle::<D, P>::new(key), AccessMode::Read, None).map(Some)
+        } else {
+            Ok(None)
+        }
+    }
+
+    /// Gives a datum and its parts another owner, from this point of the program on. It doesn't wait. One that was
+    /// [borrowed](Self::data_on) goes back when the flow ends.
+    #[track_caller]
+    pub fn set_owner<D: ?Sized>(&self, datum: Handle<'s, D>, owner: Rank) -> Result<(), Error> {
+        self.check_rank(owner)?;
+        let graph = self.submitter.graph.borrow();
+        let node = graph.find(datum.key)?;
+        let is_shared = self
+            .submitter
+            .distribution
+            .as_ref()
+            .is_none_or(|distribution| distribution.borrow().find(datum.key).is_some());
+        if graph.data.root(node) != node || !is_shared {
+            let fault =
+                format!("{} can't change hands; only a whole datum that has an owner can", graph.data.describe(node));
+            return Err(Error::new(ErrorKind::InvalidArgument, fault));
+        }
+        drop(graph);
+        self.submitter.step(datum.key, "set_owner", |planner, root| planner.hand_over(root, owner))?;
+        self.submitter.dispatch(self.submitter.graph.borrow_mut());
+        Ok(())
+    }
+}
+
+impl Submitter {
+    /// Plans a step of the program that concerns one datum, if that is distributed.
+    #[track_caller]
+    fn step<T>(
+        &self,
+        key: Key,
+        name: &'static str,
+        step: impl FnOnce(&mut Planner<'_>, NodeId) -> Result<T, Error>,
+    ) -> Result<Option<T>, Error> {
+        let Some(node) = self.distribution.as_ref().and_then(|distribution| Some(distribution.borrow().find(key)?.0))
+        else {
+            return Ok(None);
+        };
+        let outcome = self
+            .plan(&Label { name: Some(name.into()), location: Location::caller() }, 0, |planner| step(planner, node));
+        self.flush(&mut self.graph.borrow_mut());
+        outcome.map(Some)
+    }
+
+    /// Brings a datum to one rank or to all, for their submitters. Returns what this one should hold, if it is among them.
+    #[track_caller]
+    pub(crate) fn localise(&self, key: Key, to: Option<Rank>, is_timed: bool) -> Result<Key, Error> {
+        self.graph.borrow().find(key)?;
+        let here = self.step(key, "fetch", |planner, node| {
+            planner.settle_before(node, None)?;
+            let mut holders = to.map_or(0..planner.distribution.peers.len(), |to| to.0..to.0 + 1).map(Rank);
+            let here = holders.try_fold(None, |here, holder| planner.fetch(node, holder).map(|at| here.or(at)))?;
+            Ok(here.map(|here| planner.graph.data.key(here)))
+        });
+        if !is_timed && self.distribution.is_some() {
+            self.dispatch(self.graph.borrow_mut());
+        }
+        Ok(here?.flatten().unwrap_or(key))
+    }
+
+    /// Notes that the submitters are changing a datum.
+    pub(crate) fn outdate(&self, key: Key) {
+        _ = self.step(key, "update", |planner, node| {
+            planner.outdate(node);
+            Ok(())
+        });
+    }
+
+    /// Whether a guard holds this rank's copy of the root, or of a part of it.
+    pub(crate) fn holds_copy(&self, root: NodeId) -> bool {
+        let (graph, Some(distribution)) = (self.graph.borrow(), &self.distribution) else { return false };
+        let is_held = |member| {
+            let distribution = &mut *distribution.borrow_mut();
+            distribution.get(member).is_some_and(|place| {
+                place.copies.iter().filter_map(|copy| copy.node).any(|copy| graph.is_claimed(copy))
+            })
+        };
+        !graph.claims.is_empty() && graph.data.family(root).into_iter().any(is_held)
+    }
+
+    /// Comes before a root's release.
+    #[track_caller]
+    pub(crate) fn forget(&self, key: Key) -> Result<(), Error> {
+        let forget = |planner: &mut Planner<'_>, root| {
+            planner
+                .distribution
+                .family(root)
+                .lender
+                .into_iter()
+                .try_for_each(|lender| planner.hand_over(root, lender))?;
+            planner.recall(root)?;
+            planner.graph.data.family(root).into_iter().for_each(|member| planner.distribution.remove(member));
+            Ok(())
+        };
+        self.step(key, "release", forget).map(drop)
+    }
+}

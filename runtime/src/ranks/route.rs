@@ -1,0 +1,249 @@
+//! Where a task runs, and what its handles mean there.
+
+use smallvec::SmallVec;
+use tasklane_comm::Rank;
+use tasklane_core::AccessMode;
+
+use super::{
+    distribution::{Distribution, Sequel, mix},
+    plan::Planner,
+};
+use crate::{
+    base::{Error, ErrorKind, Label},
+    data::{Key, NodeId},
+    flow::{Extras, Submitter, TaskId},
+    graph::{Access, Reducer, Visitor},
+};
+
+/// In a [`TaskId`]: every rank runs the task.
+pub(crate) const EVERYWHERE: u32 = u32::MAX;
+/// Sequence numbers move on by this for each task of the program, so that they can be compared between ranks.
+const STRIDE: u64 = 1 << 16;
+/// A submitter looks for messages once in so many tasks.
+const TENDING: u64 = 64;
+
+/// A task's accesses, without their type, so that all but the first look at them is compiled once.
+type Accesses<'a> = dyn FnMut(&mut dyn FnMut(&mut Key, AccessMode, Option<&dyn Reducer>)) + 'a;
+
+/// What one pass over a task's accesses shows.
+#[derive(Default)]
+struct Survey {
+    /// The owners of the first datum that it changes, the first that it reads, and the first that it adds to.
+    owners: [Option<Rank>; 3],
+    /// This rank owns some of its data, or has to note what it does to them.
+    is_concerned: bool,
+    /// Running it here takes more than launching it.
+    needs_plan: bool,
+    changes_own: bool,
+}
+
+pub(crate) enum Route {
+    /// The caller submits it, and then drops [`Sequels`] if it was planned for.
+    Here {
+        rank: u32,
+        is_planned: bool,
+    },
+    Elsewhere(TaskId),
+}
+
+impl Submitter {
+    /// Takes a task of a distributed flow. If it is to run here, its handles now name this rank's copies.
+    #[inline(always)]
+    pub(crate) fn route<'s>(
+        &self,
+        accesses: &mut impl Access<'s>,
+        label: &Label,
+        priority: i32,
+        extras: Option<&mut Extras>,
+    ) -> Route {
+        let (mut survey, mut distribution) = (Survey::default(), self.distribution().borrow_mut());
+        let Distribution { me, tasks, .. } = *distribution;
+        distribution.tasks += 1;
+        accesses.visit(&mut Visitor::new(|&mut key, mode, reducer| {
+            let Some((_, place)) = distribution.find(key) else { return survey.changes_own |= mode.writes() };
+            survey.owners[if reducer.is_some() { 2 } else { usize::from(!mode.writes()) }].get_or_insert(place.owner);
+            let is_noted = place.is_watched && (mode.writes() || !distribution.reducing.is_empty());
+            survey.is_concerned |= place.owner == me || is_noted;
+            survey.needs_plan |= place.owner != me || is_noted || reducer.is_some();
+        }));
+        drop(distribution);
+
+        let runner = survey.owners[0].or(survey.owners[1]).or(survey.owners[2]);
+        let is_usual = extras.is_none() && !survey.changes_own;
+        if tasks.is_multiple_of(TENDING) {
+            self.shared.link().tend(&self.shared, false);
+        }
+        match runner {
+            Some(runner) if is_usual && !survey.is_concerned => Route::Elsewhere(self.elsewhere(runner.0 as u32)),
+            Some(_) if is_usual && !survey.needs_plan && !self.shared.link().is_aborted() => {
+                self.graph.borrow_mut().tasks.advance(tasks * STRIDE);
+                Route::Here { rank: me.0 as u32, is_planned: false }
+            }
+            _ => self.route_with_plan(
+                &mut |visit| accesses.visit(&mut Visitor::new(visit)),
+                &survey,
+                label,
+                priority,
+                extras,
+            ),
+        }
+    }
+
+    #[inline]
+    fn elsewhere(&self, rank: u32) -> TaskId {
+        TaskId { flow: self.shared.id, sequence: 0, slot: u32::MAX, rank }
+    }
+
+    #[inline(never)]
+    fn route_with_plan(
+        &self,
+        accesses: &mut Accesses<'_>,
+        survey: &Survey,
+        label: &Label,
+        priority: i32,
+        extras: Option<&mut Extras>,
+    ) -> Route {
+        let planned = self.plan(label, priority, |planner| {
+            planner.graph.tasks.advance((planner.distribution.tasks - 1) * STRIDE);
+            let runner = planner.task(accesses, survey, extras)?;
+            let is_here = runner.is_none_or(|runner| runner == planner.distribution.me);
+            if !is_here {
+                planner.conclude()?;
+            }
+            Ok((runner.map_or(EVERYWHERE, |runner| runner.0 as u32), is_here))
+        });
+        match planned {
+            Ok((rank, true)) => Route::Here { rank, is_planned: true },
+            elsewhere => {
+                self.dispatch(self.graph.borrow_mut());
+                Route::Elsewhere(self.elsewhere(elsewhere.map_or(EVERYWHERE, |(rank, _)| rank)))
+            }
+        }
+    }
+}
+
+/// What follows the submission of a task that was planned for. It is done on drop, since the body of a refused task is dropped
+/// on the way, and may panic.
+pub(crate) struct Sequels<'a> {
+    pub(crate) submitter: &'a Submitter,
+    pub(crate) label: Label,
+    pub(crate) priority: i32,
+}
+
+impl Drop for Sequels<'_> {
+    fn drop(&mut self) {
+        let Self { submitter, label, priority } = self;
+        if !submitter.distribution().borrow().sequels.is_empty() {
+            _ = submitter.plan(label, *priority, |planner| planner.resume().conclude());
+            submitter.flush(&mut submitter.graph.borrow_mut());
+        }
+    }
+}
+
+impl Planner<'_> {
+    fn resume(&mut self) -> &mut Self {
+        self.digest = self.distribution.task_digest;
+        self
+    }
+
+    /// Plans all that comes before a task. Returns its rank, or none if every rank runs it.
+    fn task(
+        &mut self,
+        accesses: &mut Accesses<'_>,
+        survey: &Survey,
+        mut extras: Option<&mut Extras>,
+    ) -> Result<Option<Rank>, Error> {
+        let [changed, read, added] = survey.owners;
+        let runner = match extras.as_mut().and_then(|extras| extras.rank.take()) {
+            Some(rank) => Some(self.check_rank(rank)?),
+            None if !survey.changes_own => changed.or(read).or(added),
+            None if changed.or(added).is_none() => None,
+            None => {
+                let fault = "changes both a distributed datum and one that each rank has for itself; give it a rank with on_rank()";
+                return Err(Error::new(ErrorKind::InvalidArgument, fault));
+            }
+        };
+        let runners = runner.map_or(0..self.distribution.peers.len(), |runner| runner.0..runner.0 + 1).map(Rank);
+
+        let mut uses = SmallVec::<[(NodeId, AccessMode); 8]>::new();
+        accesses(&mut |&mut key, mode, _| {
+            if let Some((node, place)) = self.distribution.find(key) {
+                self.digest = mix(self.digest, (place.id, mode.writes()));
+                uses.push((node, mode));
+            }
+        });
+        (self.distribution.task_digest, self.is_task) = (self.digest, true);
+        self.distribution.has_events |= extras.as_ref().is_some_and(|extras| !extras.events.is_empty());
+        if runner == Some(self.distribution.me) {
+            self.check_aliasing(&uses)?;
+        }
+
+        let mut outcome = Ok(());
+        accesses(&mut |key, mode, reducer| {
+            if outcome.is_ok() {
+                outcome = self.access(key, mode, reducer, runners.clone());
+            }
+        });
+        outcome?;
+
+        let is_remote = |task: &mut TaskId| task.flow == self.flow.id && task.rank != EVERYWHERE;
+        if let Some(tasks) = extras.map(|extras| &mut extras.tasks) {
+            for task in tasks.extract_if(.., is_remote).collect::<Vec<_>>() {
+                let from = Rank(task.rank as usize);
+                tasks.extend((from == self.distribution.me).then_some(task));
+                runners.clone().try_for_each(|to| self.signal(task, (from, to)).map(|end| tasks.extend(end)))?;
+            }
+        }
+        Ok(runner)
+    }
+
+    fn access(
+        &mut self,
+        key: &mut Key,
+        mode: AccessMode,
+        reducer: Option<&dyn Reducer>,
+        runners: impl Iterator<Item = Rank>,
+    ) -> Result<(), Error> {
+        let Some((node, place)) = self.distribution.find(*key) else { return Ok(()) };
+        let owner = place.owner;
+        self.settle_before(node, reducer)?;
+        if mode.writes() {
+            self.distribution.sequels.push(Sequel::Outdate(node));
+        }
+        for runner in runners {
+            let here = match reducer {
+                Some(reducer) => self.accumulator(node, runner, reducer),
+                None => self.fetch(node, runner)?,
+            };
+            here.into_iter().for_each(|here| *key = self.graph.data.key(here));
+            if mode.writes() && reducer.is_none() && runner != owner {
+                self.distribution.sequels.push(Sequel::WriteBack(node, runner));
+            }
+        }
+        Ok(())
+    }
+
+    /// The binder will see only copies, which never overlap.
+    fn check_aliasing(&mut self, uses: &[(NodeId, AccessMode)]) -> Result<(), Error> {
+        for (index, &(node, mode)) in uses.iter().enumerate() {
+            if mode == AccessMode::Reduce
+                || mode.writes() && self.distribution.me.0 != self.distribution.place(node).owner.0
+            {
+                let record = self.graph.data.record(node);
+                let clashes = |&(at, &(other, _)): &(usize, &(NodeId, _))| {
+                    at != index && self.graph.data.record(other).overlaps(&record)
+                };
+                if let Some((_, &other)) = uses.iter().enumerate().find(clashes) {
+                    return Err(self.graph.explain_aliasing([(node, mode), other]));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn check_rank(&self, rank: Rank) -> Result<Rank, Error> {
+        let size = self.distribution.peers.len();
+        let refuse = || Error::new(ErrorKind::InvalidArgument, format!("names {rank}, but the flow has {size} ranks"));
+        (rank.0 < size).then_some(rank).ok_or_else(refuse)
+    }
+}

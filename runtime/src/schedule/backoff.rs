@@ -1,0 +1,75 @@
+//! When a thread with nothing to do looks again.
+
+use std::time::Duration;
+
+use tasklane_core::Backoff;
+
+use crate::base::{Instant, now, simulation};
+
+/// Tasks that take less than this, cache misses and all, cost more to hand over one by one than to run.
+const BRISK: Duration = Duration::from_nanos(700);
+/// Time for a submitter to get a hundred or so tasks ahead. Tuned on `graph` with empty tasks.
+const LEAD: Duration = Duration::from_micros(20);
+
+/// How long a thread with nothing to do goes on looking.
+#[derive(Default)]
+pub(crate) struct IdleBackoff {
+    backoff: Backoff,
+    /// Unset during the first short spins, which mostly end before reading the clock would pay.
+    since: Option<Instant>,
+}
+
+impl IdleBackoff {
+    /// Pauses briefly, or returns false if it is time to sleep.
+    pub(crate) fn pause(&mut self, limit: Duration) -> bool {
+        if simulation::is_on() {
+            return false;
+        } else if !self.backoff.is_spinning() {
+            let now = now();
+            if now - *self.since.get_or_insert(now) >= limit {
+                return false;
+            }
+        }
+        self.backoff.snooze();
+        true
+    }
+}
+
+/// The tasks that a worker has run since it last had none of its own.
+#[derive(Default)]
+pub(crate) struct Stint {
+    began: Option<Instant>,
+    tasks: u32,
+}
+
+impl Stint {
+    #[inline]
+    pub(crate) fn count_task(&mut self) {
+        self.began.get_or_insert_with(now);
+        self.tasks = self.tasks.saturating_add(1);
+    }
+
+    /// Ends the stint, and says whether it had tasks and they were tiny.
+    pub(crate) fn end_was_brisk(&mut self) -> bool {
+        let Self { began, tasks } = std::mem::take(self);
+        began.is_some_and(|began| now() - began < BRISK * tasks)
+    }
+}
+
+/// Stays away from the queues for a moment. A worker right on a submitter's heels takes every cache line that the
+/// submitter is about to write, which halves the speed of both.
+pub(crate) fn let_submitter_lead(limit: Duration) {
+    let mut patience = IdleBackoff::default();
+    while patience.pause(LEAD.min(limit)) {}
+}
+
+/// Waits until a queue has stopped growing, for a millisecond at most.
+pub(crate) fn await_lull(len: impl Fn() -> usize) {
+    for _ in 0..10 {
+        let (before, mut patience) = (len(), IdleBackoff::default());
+        while patience.pause(Duration::from_micros(100)) {}
+        if len() <= before {
+            return;
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! The context in which a thread's new flows land.
+//!
+//! Each call of `enter` leaves an entry on its thread's stack. An entry counts only for the task that made it, so a task
+//! that a waiter runs doesn't inherit what the waiter had entered.
+
+use std::{cell::Cell, iter, ptr, sync::Arc};
+
+use super::Context;
+use crate::{
+    base::Error,
+    schedule::{Scheduler, context_state::ContextState, running},
+};
+
+struct Entered {
+    context: Context,
+    frame: usize,
+    outer: *const Entered,
+}
+
+thread_local! {
+    static INNERMOST: Cell<*const Entered> = const { Cell::new(ptr::null()) };
+}
+
+impl Drop for Entered {
+    fn drop(&mut self) {
+        INNERMOST.set(self.outer);
+    }
+}
+
+/// The first answer about the contexts that the calling task, or else the thread, has entered, innermost first.
+fn find_entered<R>(mut look: impl FnMut(&Context) -> Option<R>) -> Option<R> {
+    // SAFETY: `enter` links an entry only while it is alive, and that call is further up this stack.
+    let open = |entry: *const Entered| unsafe { entry.as_ref() };
+    let entries = iter::successors(open(INNERMOST.get()), |entry| open(entry.outer));
+    entries.take_while(|entry| entry.frame == running::current_frame()).find_map(|entry| look(&entry.context))
+}
+
+impl Context {
+    /// Makes this the thread's current context for one call, so that flows which are opened through its runtime land in
+    /// it. A library that is given only the runtime thus stays on the workers that its caller chose.
+    ///
+    /// ```
+    /// # let runtime = tasklane::Runtime::new()?;
+    /// let library = || runtime.flow().context().name().to_owned();
+    /// let batch = runtime.context("batch").all_workers().build()?;
+    /// assert_eq!((batch.enter(library)?, library()), ("batch".into(), "default".into()));
+    /// # Ok::<(), tasklane::Error>(())
+    /// ```
+    pub fn enter<R>(&self, code: impl FnOnce() -> R) -> Result<R, Error> {
+        // A task that is being drained may still open flows.
+        if !running::is_in(&self.state) {
+            self.state.check_open()?;
+        }
+        let entry = Entered { context: self.clone(), frame: running::current_frame(), outer: INNERMOST.get() };
+        INNERMOST.set(&entry);
+        Ok(code())
+    }
+}
+
+/// The context that the caller has [entered](Context::enter), or else that of the calling task. Outside both it is none,
+/// and flows land in their runtime's default context.
+///
+/// ```
+/// # let runtime = tasklane::Runtime::new()?;
+/// runtime.scope(|flow| flow.task(()).run(|()| assert_eq!(tasklane::current_context().unwrap().name(), "default")))?;
+/// # Ok::<(), tasklane::Error>(())
+/// ```
+pub fn current_context() -> Option<Context> {
+    find_entered(|context| Some(context.clone())).or_else(|| {
+        running::running_context(|scheduler| scheduler.runtime.upgrade())
+            .map(|(runtime, context)| Context::new(runtime, context))
+    })
+}
+
+/// Where a flow of this scheduler lands if it is opened now.
+pub(crate) fn home(scheduler: &Scheduler) -> Arc<ContextState> {
+    let entered = find_entered(|context| ptr::eq(context.scheduler(), scheduler).then(|| context.state.clone()));
+    let own =
+        || running::running_context(|running| ptr::eq(running, scheduler).then_some(())).map(|((), context)| context);
+    entered.or_else(own).unwrap_or_else(|| scheduler.default.clone())
+}

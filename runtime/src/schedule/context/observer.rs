@@ -1,0 +1,174 @@
+//! Hooks on what happens in a context.
+
+use std::{fmt, mem, panic::Location, sync::Arc};
+
+use tasklane_core::WorkerId;
+
+use super::Context;
+use crate::{
+    base::{Error, Label, Mutex, catch, drop_quietly},
+    schedule::context_state::ContextState,
+};
+
+/// What a submitter said about a task.
+#[derive(Clone, Debug)]
+pub struct TaskInfo {
+    pub(crate) label: Label,
+    pub(crate) priority: i32,
+    pub(crate) flops: u64,
+    pub(crate) mark: Option<u32>,
+}
+
+impl TaskInfo {
+    /// Its [`name`](crate::TaskBuilder::name), if it has one.
+    pub fn name(&self) -> Option<&str> {
+        self.label.name.as_deref()
+    }
+
+    /// Where it was submitted.
+    pub fn location(&self) -> &'static Location<'static> {
+        self.label.location
+    }
+
+    /// Its [`priority`](crate::TaskBuilder::priority).
+    pub fn priority(&self) -> i32 {
+        self.priority
+    }
+
+    /// Its [`flops`](crate::TaskBuilder::flops), or 0.
+    pub fn flops(&self) -> u64 {
+        self.flops
+    }
+
+    /// Its [`mark`](crate::TaskBuilder::mark), if it has one.
+    pub fn mark(&self) -> Option<u32> {
+        self.mark
+    }
+}
+
+/// Hears of the events of a context that it [observes](Context::observe). A [hypervisor](crate::hypervisor) is one.
+///
+/// The methods are called on the thread where the event happens, and from many at once. They may query and resize
+/// contexts, but must not submit or wait for tasks. A panic in one is contained. When a cancelled flow drops tasks that no worker
+/// can reach, there are no events for them.
+///
+/// ```
+/// use tasklane::{Observer, TaskInfo, WorkerId};
+///
+/// struct Log;
+///
+/// impl Observer for Log {
+///     fn finished(&self, worker: WorkerId, task: &TaskInfo) {
+///         println!("{worker} did {} flops", task.flops());
+///     }
+/// }
+///
+/// # let runtime = tasklane::Runtime::new()?;
+/// let _observation = runtime.default_context().observe(Log)?;
+/// runtime.scope(|flow| flow.task(()).flops(100).run(|()| ()))?;
+/// # Ok::<(), tasklane::Error>(())
+/// ```
+#[expect(unused_variables, reason = "the names document the methods that do nothing by default")]
+pub trait Observer: Send + Sync + 'static {
+    /// A task has become ready.
+    fn pushed(&self, task: &TaskInfo) {}
+
+    /// A worker is about to run a task, or to skip it. A device pops several before the first is over.
+    fn popped(&self, worker: WorkerId, task: &TaskInfo) {}
+
+    /// The task that this worker popped is over. No wait for it has returned, and its successors haven't started, but for
+    /// those of an unmarked task that its device has queued behind it.
+    fn finished(&self, worker: WorkerId, task: &TaskInfo) {}
+
+    /// A member has run out of tasks, in all its contexts.
+    fn idle(&self, worker: WorkerId) {}
+}
+
+/// So that the caller can keep a share, and read what the observer has gathered.
+impl<O: Observer + ?Sized> Observer for Arc<O> {
+    fn pushed(&self, task: &TaskInfo) {
+        O::pushed(self, task);
+    }
+
+    fn popped(&self, worker: WorkerId, task: &TaskInfo) {
+        O::popped(self, worker, task);
+    }
+
+    fn finished(&self, worker: WorkerId, task: &TaskInfo) {
+        O::finished(self, worker, task);
+    }
+
+    fn idle(&self, worker: WorkerId) {
+        O::idle(self, worker);
+    }
+}
+
+/// Keeps an observer attached. Events that are under way when it is dropped may still reach the observer.
+#[must_use = "the observer is detached when this is dropped"]
+pub struct Observation {
+    state: Arc<ContextState>,
+    observer: Arc<Attached>,
+}
+
+/// A worker may have the last reference, and must outlive a destructor that panics.
+pub(crate) struct Attached(Option<Box<dyn Observer>>);
+
+impl Drop for Attached {
+    fn drop(&mut self) {
+        drop_quietly(self.0.take());
+    }
+}
+
+/// A list that is replaced whole, so that no lock is held while an observer runs.
+#[derive(Default)]
+pub(crate) struct Observers(Mutex<Audience>);
+
+#[derive(Clone, Default)]
+pub(crate) struct Audience(Arc<[Arc<Attached>]>);
+
+impl Observers {
+    pub(crate) fn audience(&self) -> Audience {
+        self.0.lock().clone()
+    }
+}
+
+impl Audience {
+    pub(crate) fn tell(&self, event: impl Fn(&dyn Observer)) {
+        self.0.iter().flat_map(|attached| attached.0.as_deref()).for_each(|observer| {
+            _ = catch(|| event(observer));
+        });
+    }
+}
+
+impl ContextState {
+    fn change_observers(&self, change: impl FnOnce(&mut Vec<Arc<Attached>>)) {
+        let mut audience = self.observers.0.lock();
+        let mut observers = audience.0.to_vec();
+        change(&mut observers);
+        self.set_observed(!observers.is_empty());
+        let former = mem::replace(&mut audience.0, observers.into());
+        drop((audience, former));
+    }
+}
+
+impl Context {
+    /// Attaches an observer, until the result is dropped. Meanwhile the context's tasks take a slower path.
+    pub fn observe(&self, observer: impl Observer) -> Result<Observation, Error> {
+        self.state.check_open()?;
+        let observer = Arc::new(Attached(Some(Box::new(observer))));
+        self.state.change_observers(|observers| observers.push(observer.clone()));
+        Ok(Observation { state: self.state.clone(), observer })
+    }
+}
+
+impl Drop for Observation {
+    fn drop(&mut self) {
+        self.state.change_observers(|observers| observers.retain(|other| !Arc::ptr_eq(other, &self.observer)));
+    }
+}
+
+impl fmt::Debug for Observation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Observation").field(&self.state.name).finish()
+    }
+}

@@ -1,0 +1,230 @@
+//! A context, as the scheduler knows it.
+//!
+//! 1. Tasks point at their context without owning it. It stays listed in the registry, and so alive, while it is open, has
+//!    an unfinished task or is the home of a flow. Chores, which aren't counted, point at their flow's home.
+//! 2. So whoever uses a context after giving up or counting its task needs a reference of their own.
+//! 3. A context that has *ended* has every worker as a member, and runs no body. Whatever is left in it is thus dropped by
+//!    the first worker to come by, through the usual path.
+
+use std::sync::{
+    Arc, Weak,
+    atomic::{
+        AtomicBool, AtomicI64, AtomicU8, AtomicU64, AtomicUsize,
+        Ordering::{Relaxed, SeqCst},
+    },
+};
+
+use rustc_hash::FxHashMap;
+use tasklane_collections::WorkerSet;
+use tasklane_core::WorkerId;
+
+use super::{
+    backlog::{Backlog, Filter},
+    context::observer::Observers,
+    counts::TaskCounts,
+    group::TaskGroup,
+    policy::host::PolicyHost,
+    queues::Queues,
+};
+use crate::{
+    base::{Builtin, Error, ErrorKind, Mutex, Parker, Settings},
+    offload::Board,
+    task::Ready,
+};
+
+/// Bits of `ContextState::state`. With none, its tasks take the quick paths.
+const NO_STEALING: u8 = 1;
+const OBSERVED: u8 = 2;
+const CLOSED: u8 = 4;
+const ENDED: u8 = 8;
+
+pub(crate) struct ContextState {
+    state: AtomicU8,
+    /// Its cores. Its devices are apart, since only offers concern them.
+    pub(crate) members: WorkerSet,
+    pub(crate) devices: WorkerSet,
+    /// The number of the runtime's first device.
+    first_device: usize,
+    pub(crate) queues: Queues,
+    pub(crate) counts: TaskCounts,
+    /// The user's policy, if it has one.
+    pub(crate) host: Option<PolicyHost>,
+    pub(crate) order: Builtin,
+    /// Tells it from any other, past or present.
+    pub(crate) id: u64,
+    pub(crate) scheduler: u64,
+    pub(crate) name: String,
+    pub(crate) observers: Observers,
+    /// Whether a hypervisor has it.
+    pub(crate) managed: AtomicBool,
+    /// Its idle time in nanoseconds, less its members' idle clocks. It changes under the registry's lock.
+    pub(crate) idle_base: AtomicI64,
+    pub(crate) watch: crossbeam_utils::CachePadded<Dependents>,
+}
+
+/// Who depends on what becomes of a context.
+#[derive(Default)]
+pub(crate) struct Dependents {
+    /// The flows whose home it is.
+    pub(crate) tenants: AtomicUsize,
+    /// The threads that wait for all its tasks, and their number.
+    pub(crate) waiters: Mutex<Vec<Arc<Parker<()>>>>,
+    pub(crate) waiting: AtomicUsize,
+    /// The flows that may have tasks of this context behind events.
+    gated: Mutex<FxHashMap<u64, Weak<TaskGroup>>>,
+}
+
+impl AsRef<WorkerSet> for ContextState {
+    fn as_ref(&self) -> &WorkerSet {
+        &self.members
+    }
+}
+
+impl ContextState {
+    pub(crate) fn new(
+        scheduler: u64,
+        settings: &Settings,
+        name: String,
+        policy: Builtin,
+        host: Option<PolicyHost>,
+    ) -> Arc<Self> {
+        static IDS: AtomicU64 = AtomicU64::new(0);
+        // With a host, the order is for the tasks that don't go through the user's policy.
+        let usual = if policy.steals() { Builtin::WorkStealing } else { policy };
+        let order = if host.is_some() { Builtin::Priority } else { usual };
+        let board = (settings.devices > 0).then(|| Box::new(Board::new(settings.devices, policy)));
+        Arc::new(Self {
+            state: AtomicU8::new(if order == Builtin::WorkStealing { 0 } else { NO_STEALING }),
+            members: WorkerSet::new(),
+            devices: WorkerSet::new(),
+            first_device: settings.workers,
+            queues: Queues::new(settings.workers, order, board),
+            counts: TaskCounts::new(settings.seats()),
+            host,
+            order,
+            id: IDS.fetch_add(1, Relaxed),
+            scheduler,
+            name,
+            observers: Observers::default(),
+            managed: AtomicBool::new(false),
+            idle_base: AtomicI64::new(0),
+            watch: Default::default(),
+        })
+    }
+
+    /// Its members of this worker's sort: its cores, or its devices.
+    pub(crate) fn peers(&self, worker: WorkerId) -> &WorkerSet {
+        if worker.index() < self.first_device { &self.members } else { &self.devices }
+    }
+
+    /// Its members of both sorts, by rising number.
+    pub(crate) fn workers(&self) -> impl Iterator<Item = WorkerId> {
+        self.members.iter().chain(self.devices.iter())
+    }
+
+    #[inline]
+    fn has(&self, bits: u8) -> bool {
+        self.state.load(SeqCst) & bits != 0
+    }
+
+    /// Whether it is open, steals work, and has no observer.
+    #[inline]
+    pub(crate) fn is_plain(&self) -> bool {
+        !self.has(u8::MAX)
+    }
+
+    #[inline]
+    pub(crate) fn is_observed(&self) -> bool {
+        self.has(OBSERVED)
+    }
+
+    /// Whether its deletion has begun.
+    pub(crate) fn is_closed(&self) -> bool {
+        self.has(CLOSED)
+    }
+
+    pub(crate) fn has_ended(&self) -> bool {
+        self.has(ENDED)
+    }
+
+    pub(crate) fn has_own_policy(&self) -> bool {
+        self.host.is_some()
+    }
+
+    pub(crate) fn set_observed(&self, observed: bool) {
+        _ = if observed { self.state.fetch_or(OBSERVED, SeqCst) } else { self.state.fetch_and(!OBSERVED, SeqCst) };
+    }
+
+    pub(crate) fn close(&self) {
+        self.state.fetch_or(CLOSED, SeqCst);
+        self.counts.close();
+    }
+
+    /// The state comes first, so that a worker which finds itself a member also finds that it has ended (rule 3).
+    pub(crate) fn end(&self, workers: impl Iterator<Item = WorkerId>) {
+        self.state.fetch_or(ENDED, SeqCst);
+        workers.for_each(|worker| _ = self.members.insert(worker));
+    }
+
+    pub(crate) fn check_open(&self) -> Result<(), Error> {
+        if !self.is_closed() {
+            return Ok(());
+        }
+        Err(Error::new(ErrorKind::StaleHandle, format!("context {:?} has been deleted; use another", self.name)))
+    }
+
+    /// Whether this worker, if it is a member, would find a task.
+    #[inline]
+    pub(crate) fn offers(&self, worker: WorkerId) -> bool {
+        self.queues.any_work()
+            || self.queues.tied_to(worker).is_some()
+            || !self.is_plain()
+                && (self.orphans().is_some() || self.host.as_ref().is_some_and(|host| host.offers(worker)))
+    }
+
+    /// Tasks of a closed context whose worker will never come. Any member takes them, to cancel them.
+    pub(crate) fn orphans(&self) -> Option<&Backlog> {
+        let is_orphaned = |&(worker, _): &(WorkerId, _)| self.has_ended() || !self.members.contains(worker);
+        self.is_closed().then(|| self.queues.all_tied().find(is_orphaned))?.map(|(_, tied)| tied)
+    }
+
+    /// Whether any tasks are queued for its devices, or for want of one.
+    pub(crate) fn has_offers_off_cores(&self) -> bool {
+        self.queues.board.iter().flat_map(|board| board.backlogs()).any(Backlog::has_tasks)
+    }
+
+    /// How many tasks are queued.
+    pub(crate) fn ready(&self) -> u64 {
+        (self.queues.len() + self.host.as_ref().map_or(0, PolicyHost::len)) as u64
+    }
+
+    /// Whether any queued task passes the test. The caller must look back, since this moves tasks.
+    pub(crate) fn any_queued(&self, mut test: impl FnMut(&Ready) -> bool) -> bool {
+        self.queues.sweep();
+        self.queues.backlogs().any(|backlog| backlog.any(&mut test))
+            || self.host.as_ref().is_some_and(|host| host.any(test))
+    }
+
+    /// Takes a flow's queued tasks, wherever they are.
+    pub(crate) fn extract(&self, flow: &TaskGroup) -> Vec<Ready> {
+        self.queues.sweep();
+        let mut tasks = self.host.as_ref().map_or_else(Vec::new, |host| host.extract(flow));
+        for backlog in self.queues.backlogs() {
+            let batches = std::iter::repeat_with(|| backlog.take(&mut Filter::all_of(Some(flow)), i32::MIN));
+            tasks.extend(batches.take_while(|batch| !batch.is_empty()).flatten());
+        }
+        tasks
+    }
+
+    /// Notes that a flow is about to put a task of this context behind an event.
+    pub(crate) fn note_gated(&self, flow: &TaskGroup) {
+        let mut gated = self.watch.gated.lock();
+        if gated.insert(flow.id, flow.this.clone()).is_none() && gated.len() == gated.capacity() {
+            gated.retain(|_, flow| flow.strong_count() > 0);
+        }
+    }
+
+    pub(crate) fn take_gated(&self) -> impl Iterator<Item = Arc<TaskGroup>> + use<> {
+        std::mem::take(&mut *self.watch.gated.lock()).into_values().filter_map(|flow| flow.upgrade())
+    }
+}

@@ -1,0 +1,112 @@
+//! How a context counts its tasks, without a word that many threads write for every task.
+//!
+//! 1. A submitter adds to one of several shards. Closing sets a bit in each, so the one addition both counts a task and
+//!    learns whether it is accepted.
+//! 2. Each worker has its own count of finished tasks, which only the holder of its seat writes.
+//! 3. A reader adds up the finished before the submitted. If they agree, there was a moment with no task unfinished.
+
+use std::sync::atomic::{
+    AtomicU64, AtomicUsize,
+    Ordering::{AcqRel, Acquire, Relaxed, Release},
+};
+
+use crossbeam_utils::CachePadded;
+use tasklane_core::WorkerId;
+
+const CLOSED: u64 = 1;
+const ONE_TASK: u64 = 2;
+const SHARDS: usize = 8;
+
+/// Which count of submitted tasks a flow adds to.
+#[derive(Clone, Copy)]
+pub(crate) struct Shard(usize);
+
+impl Shard {
+    pub(crate) fn of_this_thread() -> Self {
+        static THREADS: AtomicUsize = AtomicUsize::new(0);
+        thread_local!(static SHARD: Shard = Shard(THREADS.fetch_add(1, Relaxed)));
+        SHARD.with(|&shard| shard)
+    }
+}
+
+#[derive(Default)]
+struct WorkerCounts {
+    tasks: AtomicU64,
+    flops: AtomicU64,
+    /// Unfinished tasks that are tied to the worker.
+    ties: AtomicUsize,
+}
+
+pub(crate) struct TaskCounts {
+    submitted: [CachePadded<AtomicU64>; SHARDS],
+    outputs: Box<[CachePadded<WorkerCounts>]>,
+    /// Tasks that were dropped by a thread without a seat.
+    discarded: AtomicU64,
+}
+
+impl TaskCounts {
+    pub(crate) fn new(workers: usize) -> Self {
+        let outputs = (0..workers).map(|_| CachePadded::default()).collect();
+        Self { submitted: Default::default(), outputs, discarded: AtomicU64::new(0) }
+    }
+
+    /// Counts a task. If this returns false the tally is closed, and the caller may [`retract`](Self::retract) it.
+    #[inline(always)]
+    pub(crate) fn submit(&self, Shard(shard): Shard) -> bool {
+        self.submitted[shard % SHARDS].fetch_add(ONE_TASK, Relaxed) & CLOSED == 0
+    }
+
+    pub(crate) fn retract(&self, Shard(shard): Shard) {
+        self.submitted[shard % SHARDS].fetch_sub(ONE_TASK, Relaxed);
+    }
+
+    pub(crate) fn close(&self) {
+        self.submitted.iter().for_each(|shard| _ = shard.fetch_or(CLOSED, AcqRel));
+    }
+
+    /// Counts a task that is over, on the seat of `worker` if it had one.
+    #[inline(always)]
+    pub(crate) fn finish(&self, worker: Option<WorkerId>, flops: u64) {
+        let Some(worker) = worker else {
+            self.discarded.fetch_add(1, Release);
+            return;
+        };
+        let output = &self.outputs[worker.index()];
+        if flops != 0 {
+            output.flops.store(output.flops.load(Relaxed).saturating_add(flops), Relaxed);
+        }
+        output.tasks.store(output.tasks.load(Relaxed) + 1, Release);
+    }
+
+    pub(crate) fn tie(&self, worker: WorkerId) {
+        self.outputs[worker.index()].ties.fetch_add(1, Relaxed);
+    }
+
+    pub(crate) fn untie(&self, worker: WorkerId) {
+        self.outputs[worker.index()].ties.fetch_sub(1, Relaxed);
+    }
+
+    pub(crate) fn has_ties(&self, worker: WorkerId) -> bool {
+        self.outputs[worker.index()].ties.load(Relaxed) != 0
+    }
+
+    /// The tasks submitted, and those finished.
+    pub(crate) fn totals(&self) -> (u64, u64) {
+        let counts = self.outputs.iter().map(|output| &output.tasks).chain([&self.discarded]);
+        let finished = counts.map(|count| count.load(Acquire)).sum();
+        (self.submitted.iter().map(|shard| shard.load(Relaxed) / ONE_TASK).sum(), finished)
+    }
+
+    pub(crate) fn finished_by(&self, worker: WorkerId) -> u64 {
+        self.outputs[worker.index()].tasks.load(Acquire)
+    }
+
+    pub(crate) fn unfinished(&self) -> u64 {
+        let (submitted, finished) = self.totals();
+        submitted - finished
+    }
+
+    pub(crate) fn flops(&self) -> u64 {
+        self.outputs.iter().fold(0, |total, output| total.saturating_add(output.flops.load(Relaxed)))
+    }
+}

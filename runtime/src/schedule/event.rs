@@ -1,0 +1,169 @@
+//! Tasks that wait for something outside the runtime.
+//!
+//! The waiting tasks are kept by their flow, in its gates, so that cancelling can find them. An event only lists the
+//! flows to tell. An event's lock is taken before a flow's gates.
+
+use std::{
+    fmt, mem, ptr,
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
+
+use rustc_hash::FxHashMap;
+
+use super::{context_state::ContextState, group::TaskGroup, running};
+use crate::{
+    base::{Mutex, Note, Point},
+    task::Hold,
+};
+
+/// Something that happens once, outside the runtime: a read completes, a message arrives. Tasks of any flows can
+/// [wait for it](crate::TaskBuilder::after_event) without occupying a worker.
+///
+/// ```
+/// # let runtime = tasklane::Runtime::new()?;
+/// let (loaded, trigger) = tasklane::Event::new();
+/// runtime.scope(|flow| {
+///     flow.task(()).after_event(&loaded).run(|()| println!("loaded"));
+///     std::thread::spawn(|| trigger.complete());
+/// })?;
+/// # Ok::<(), tasklane::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Event(Arc<Signal>);
+
+/// Completes an [`Event`], from any thread. Dropping it instead fails the tasks that wait for the event.
+#[derive(Debug)]
+#[must_use = "dropping a trigger fails the tasks that wait for its event"]
+pub struct Trigger(Event);
+
+struct Signal {
+    id: u64,
+    state: Mutex<EventState>,
+}
+
+enum EventState {
+    Pending(Vec<Weak<TaskGroup>>),
+    Over { abandoned: bool, by: Option<Point> },
+}
+
+impl Event {
+    /// An event that is yet to happen, and the one way to make it.
+    pub fn new() -> (Self, Trigger) {
+        static IDS: AtomicU64 = AtomicU64::new(0);
+        let event = Self(Arc::new(Signal {
+            id: IDS.fetch_add(1, Relaxed),
+            state: Mutex::new(EventState::Pending(Vec::new())),
+        }));
+        (event.clone(), Trigger(event))
+    }
+
+    /// Keeps a task back until the event is over.
+    pub(crate) fn detain(&self, flow: &TaskGroup, context: &ContextState, hold: Hold) {
+        context.note_gated(flow);
+        let mut state = self.0.state.lock();
+        match &mut *state {
+            &mut EventState::Over { abandoned, by } => {
+                drop(state);
+                flow.note_release(&hold, by);
+                flow.release([hold], abandoned);
+            }
+            EventState::Pending(flows) => {
+                let mut gates = flow.gates.0.lock();
+                let gate = gates.entry(self.0.id).or_insert_with(|| {
+                    flows.retain(|other| other.strong_count() > 0 && !ptr::eq(other.as_ptr(), flow));
+                    flows.push(flow.this.clone());
+                    Vec::new()
+                });
+                gate.push(hold);
+                drop((gates, state));
+                flow.open_gates_if_cancelled();
+                flow.open_gates_if_ended(context);
+            }
+        }
+    }
+
+    fn end(&self, abandoned: bool) {
+        let mut state = self.0.state.lock();
+        let EventState::Pending(flows) = &mut *state else { return };
+        let flows = mem::take(flows);
+        let by = running::mark(|_| true);
+        *state = EventState::Over { abandoned, by };
+        drop(state);
+        for flow in flows.iter().filter_map(Weak::upgrade) {
+            let holds = flow.gates.0.lock().remove(&self.0.id);
+            flow.release(holds.into_iter().flatten().inspect(|hold| flow.note_release(hold, by)), abandoned);
+        }
+    }
+}
+
+impl fmt::Debug for Event {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Event").field(&self.0.id).finish()
+    }
+}
+
+impl Trigger {
+    /// Lets the tasks that wait for the event run, and any that are submitted later.
+    pub fn complete(self) {
+        self.0.end(false);
+    }
+}
+
+impl Drop for Trigger {
+    fn drop(&mut self) {
+        self.0.end(true);
+    }
+}
+
+/// A flow's tasks that wait for events, by event.
+#[derive(Default)]
+pub(crate) struct Gates(Mutex<FxHashMap<u64, Vec<Hold>>>);
+
+impl Gates {
+    pub(crate) fn are_empty(&self) -> bool {
+        self.0.lock().is_empty()
+    }
+
+    pub(crate) fn detain(&self, sequence: u64) -> bool {
+        self.0.lock().values().flatten().any(|hold| hold.sequence() == sequence)
+    }
+}
+
+impl TaskGroup {
+    fn note_release(&self, hold: &Hold, by: Option<Point>) {
+        self.scheduler
+            .trace
+            .iter()
+            .for_each(|trace| trace.note(Note::Released { task: (self.id, hold.sequence()), by }));
+    }
+
+    fn release(&self, holds: impl IntoIterator<Item = Hold>, abandoned: bool) {
+        holds.into_iter().filter_map(|hold| hold.release(abandoned)).for_each(|task| self.scheduler.queue(task));
+    }
+
+    /// Lets go of the tasks of a context that has been deleted, which will only be cancelled.
+    pub(crate) fn open_gates_if_ended(&self, context: &ContextState) {
+        if context.has_ended() {
+            let (mut gates, mut holds) = (self.gates.0.lock(), Vec::new());
+            gates.retain(|_, gate| {
+                holds.extend(gate.extract_if(.., |hold| hold.is_in(context)));
+                !gate.is_empty()
+            });
+            drop(gates);
+            self.release(holds, false);
+        }
+    }
+
+    pub(crate) fn open_gates_if_cancelled(&self) {
+        let mut gates = self.gates.0.lock();
+        // Under the lock, or a wait could clear the flag and new tasks arrive, which would then run without their event.
+        if self.is_cancelled() {
+            let holds = mem::take(&mut *gates);
+            drop(gates);
+            self.release(holds.into_values().flatten(), false);
+        }
+    }
+}

@@ -1,0 +1,186 @@
+//! Running a user's policy.
+//!
+//! A push only enters the task in the ledger, and the policy hears of it at the next pop. So its code never runs inside a
+//! submission, and whatever it calls can push without needing its lock.
+//!
+//! The runtime can't tell which workers a policy has tasks for, so it asks each until that one has been *declined*. A
+//! worker marks itself declined before it collects the new tasks, and a pusher clears the marks after it has entered its
+//! own. So either the worker collects the task, or its mark is cleared and it asks again.
+
+use std::{
+    cell::Cell,
+    collections::VecDeque,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
+
+use tasklane_collections::{WorkerCollection, WorkerSet};
+use tasklane_core::WorkerId;
+
+use super::{
+    Policy,
+    token::{ReadyTask, TokenTable, forfeit},
+};
+use crate::{
+    base::{Mutex, catch},
+    schedule::{group::TaskGroup, topology::Topology},
+    task::Ready,
+};
+
+#[rustfmt::skip]
+use super::sealed::Workers as _;
+
+thread_local! {
+    /// Whether this thread is inside any policy, and so must not wait for one.
+    static INSIDE: Cell<bool> = const { Cell::new(false) };
+}
+
+/// A policy with its collection of workers.
+trait Tenant: Send {
+    fn hear(&mut self, worker: WorkerId, joins: bool);
+    fn push(&mut self, task: ReadyTask);
+    fn pop(&mut self, worker: WorkerId) -> Option<ReadyTask>;
+}
+
+struct Own<P: Policy> {
+    policy: P,
+    workers: P::Workers,
+    machine: Topology,
+}
+
+impl<P: Policy> Tenant for Own<P> {
+    fn hear(&mut self, worker: WorkerId, joins: bool) {
+        if joins {
+            self.workers.__add(worker, &self.machine);
+            self.policy.joined(worker, &self.workers);
+        } else {
+            self.workers.remove(worker);
+            self.policy.left(worker, &self.workers);
+        }
+    }
+
+    fn push(&mut self, task: ReadyTask) {
+        self.policy.push(task, &self.workers);
+    }
+
+    fn pop(&mut self, worker: WorkerId) -> Option<ReadyTask> {
+        self.workers.contains(worker).then(|| self.policy.pop(worker, &self.workers))?
+    }
+}
+
+#[expect(missing_debug_implementations, reason = "users never see one")]
+pub struct PolicyHost {
+    /// None once the context has been deleted.
+    tenant: Mutex<Option<Box<dyn Tenant>>>,
+    ledger: Arc<TokenTable>,
+    /// Workers that have joined or left, of which the policy has yet to hear.
+    notices: Mutex<VecDeque<(WorkerId, bool)>>,
+    declined: WorkerSet,
+    /// Every member has been declined, although there are tasks.
+    stuck: AtomicBool,
+    workers: usize,
+}
+
+impl PolicyHost {
+    pub(crate) fn new<P: Policy>(policy: P, machine: &Topology) -> Self {
+        let tenant = Box::new(Own { policy, workers: P::Workers::__empty(machine), machine: machine.clone() });
+        let (ledger, notices, declined, stuck) = Default::default();
+        Self { tenant: Mutex::new(Some(tenant)), ledger, notices, declined, stuck, workers: machine.len() }
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.ledger.len()
+    }
+
+    /// Whether this worker should ask.
+    pub(crate) fn offers(&self, worker: WorkerId) -> bool {
+        self.len() > 0 && !self.declined.contains(worker)
+    }
+
+    pub(crate) fn is_stuck(&self) -> bool {
+        self.stuck.load(Relaxed) && self.len() > 0
+    }
+
+    fn reopen(&self) {
+        self.stuck.store(false, Relaxed);
+        self.declined.iter_within(self.workers).for_each(|worker| _ = self.declined.remove(worker));
+    }
+
+    /// Gives the task back if the context has been deleted.
+    pub(crate) fn push(&self, task: Ready) -> Option<Ready> {
+        let refused = self.ledger.enter(task);
+        self.reopen();
+        refused
+    }
+
+    pub(crate) fn pop(&self, worker: WorkerId, members: &WorkerSet) -> Option<Ready> {
+        let mut tenant = self.tenant.lock();
+        _ = self.declined.insert(worker);
+        let tenant = tenant.as_deref_mut()?;
+        self.deliver_notices(tenant);
+        // No more than are here now, or a quick submitter could keep this worker from ever popping.
+        for token in (0..self.ledger.unissued()).map_while(|_| self.ledger.issue()) {
+            self.call(|| tenant.push(token));
+        }
+        while let Some(token) = self.call(|| tenant.pop(worker)).flatten() {
+            self.reopen();
+            if let Some(task) = self.ledger.redeem(token) {
+                return Some(task);
+            }
+        }
+        self.stuck.store(members.iter_within(self.workers).all(|member| self.declined.contains(member)), Relaxed);
+        None
+    }
+
+    /// Runs the policy's code. After a panic its state can't be trusted to give back what it holds.
+    fn call<R>(&self, method: impl FnOnce() -> R) -> Option<R> {
+        let outer = INSIDE.replace(true);
+        let outcome = catch(method);
+        INSIDE.set(outer);
+        outcome.inspect_err(|_| self.ledger.recall().into_iter().for_each(forfeit)).ok()
+    }
+
+    /// Under the registry's lock, which orders the notices.
+    pub(crate) fn note(&self, worker: WorkerId, joins: bool) {
+        self.notices.lock().push_back((worker, joins));
+    }
+
+    fn deliver_notices(&self, tenant: &mut dyn Tenant) {
+        while let Some((worker, joins)) = { self.notices.lock().pop_front() } {
+            self.call(|| tenant.hear(worker, joins));
+        }
+    }
+
+    /// Tells the policy of a resize. If a policy is making it, that is left to the next pop.
+    pub(crate) fn catch_up(&self) {
+        let mut tenant = (!INSIDE.get()).then(|| self.tenant.lock());
+        tenant.iter_mut().flat_map(|tenant| tenant.as_deref_mut()).for_each(|tenant| self.deliver_notices(tenant));
+        self.reopen();
+    }
+
+    pub(crate) fn any(&self, test: impl FnMut(&Ready) -> bool) -> bool {
+        self.ledger.any(test)
+    }
+
+    pub(crate) fn extract(&self, flow: &TaskGroup) -> Vec<Ready> {
+        self.ledger.extract(|task| task.flow().id == flow.id)
+    }
+
+    /// Drops the policy, and returns the tasks that it had.
+    pub(crate) fn close(&self) -> Vec<Ready> {
+        let tasks = self.ledger.close();
+        let tenant = (!INSIDE.get()).then(|| self.tenant.lock().take());
+        self.call(|| drop(tenant));
+        tasks
+    }
+}
+
+/// A worker may have the last reference, and must outlive a destructor that panics.
+impl Drop for PolicyHost {
+    fn drop(&mut self) {
+        let tenant = self.tenant.lock().take();
+        self.call(|| drop(tenant));
+    }
+}

@@ -1,0 +1,237 @@
+//! What goes with a seat, and how a worker that has several contexts divides its time among them.
+
+use std::{mem, ptr, sync::Arc, time::Duration};
+
+use tasklane_core::WorkerId;
+
+use super::{Scheduler, context_state::ContextState, queues::Deque};
+use crate::{
+    base::{Instant, Log, now},
+    task::Retired,
+};
+
+/// How far ahead of another a context gets before the worker turns away. It keeps tiny tasks in runs.
+const SLICE: Duration = Duration::from_micros(10);
+/// How many of its other contexts a worker looks into between two tasks, while none has had work.
+const PROBES: usize = 4;
+
+#[repr(align(128))]
+pub(crate) struct WorkerState {
+    pub(crate) worker: WorkerId,
+    /// The context that it is serving.
+    pub(crate) local: LocalQueue,
+    pub(crate) retired: Retired,
+    pub(crate) log: Option<Box<Log>>,
+    /// Tasks run since the holder last looked beyond its newest work.
+    pub(crate) streak: u32,
+    /// Whether it has finished a task since it last told the context's waiters.
+    pub(crate) has_news: bool,
+    /// Whether a tied task goes before the next untied one of its priority. They take turns.
+    pub(crate) favours_ties: bool,
+    /// Whether the watcher knows that a guest has it.
+    pub(crate) lent: bool,
+    /// The other workers, nearest first.
+    pub(crate) victims: Box<[WorkerId]>,
+    /// The other listed contexts, as of the registry's `epoch`. It was a member of the first `rivals`.
+    others: Vec<LocalQueue>,
+    rivals: usize,
+    epoch: u64,
+    /// The rival to look into next.
+    cursor: usize,
+    /// While contexts compete for it: when its time was last charged.
+    charged: Option<Instant>,
+    /// What a context that has had no work is deemed to have used, so that it can't save up.
+    floor: Duration,
+}
+
+/// A worker's place in one context.
+pub(crate) struct LocalQueue {
+    pub(crate) context: Arc<ContextState>,
+    pub(crate) deque: Deque,
+    /// The worker's time that the context has had while others wanted it.
+    used: Duration,
+}
+
+impl LocalQueue {
+    fn new(context: &Arc<ContextState>, worker: WorkerId) -> Self {
+        Self { context: context.clone(), deque: Deque::new(worker), used: Duration::ZERO }
+    }
+
+    fn has_work(&self, worker: WorkerId) -> bool {
+        self.context.members.contains(worker) && self.context.offers(worker)
+    }
+}
+
+impl WorkerState {
+    pub(crate) fn new(
+        worker: WorkerId,
+        victims: Box<[WorkerId]>,
+        default: &Arc<ContextState>,
+        log: Option<Box<Log>>,
+    ) -> Self {
+        let (retired, others, floor) = Default::default();
+        Self {
+            worker,
+            local: LocalQueue::new(default, worker),
+            retired,
+            log,
+            streak: 0,
+            has_news: false,
+            favours_ties: true,
+            lent: false,
+            victims,
+            others,
+            rivals: 0,
+            epoch: 0,
+            cursor: 0,
+            charged: None,
+            floor,
+        }
+    }
+
+    /// Whether it is a member of the context that it is serving.
+    #[inline]
+    pub(crate) fn is_member(&self) -> bool {
+        self.local.context.members.contains(self.worker)
+    }
+
+    #[inline]
+    pub(crate) fn has_rivals(&self) -> bool {
+        self.rivals > 0
+    }
+
+    /// Its contexts, and perhaps one that it has just left.
+    pub(crate) fn contexts(&self) -> impl Iterator<Item = &ContextState> {
+        self.others[..self.rivals].iter().chain([&self.local]).map(|local| &*local.context)
+    }
+
+    fn sort_rivals(&mut self) {
+        self.rivals = 0;
+        for index in 0..self.others.len() {
+            if self.others[index].context.members.contains(self.worker) {
+                self.others.swap(index, self.rivals);
+                self.rivals += 1;
+            }
+        }
+    }
+
+    /// The other context with work that has had the least of this worker's time.
+    fn neediest(&mut self, probes: usize) -> Option<usize> {
+        let (start, probes) = (self.cursor, probes.min(self.rivals));
+        self.cursor = if probes < self.rivals { (start + probes) % self.rivals } else { 0 };
+        let indices =
+            (start..start + probes).map(|index| if index < self.rivals { index } else { index % self.rivals });
+        indices.filter(|&index| self.others[index].has_work(self.worker)).min_by_key(|&index| self.others[index].used)
+    }
+
+    /// The context that is due this worker's next task, if that isn't the present one.
+    pub(crate) fn due(&mut self) -> Option<usize> {
+        let Some(index) = self.neediest(if self.charged.is_some() { usize::MAX } else { PROBES }) else {
+            self.charged = None;
+            return None;
+        };
+        let (now, rival) = (now(), &mut self.others[index]);
+        rival.used = rival.used.max(self.floor);
+        // What came before the first sight of a rival wasn't timed, and counts as one slice.
+        self.local.used += self.charged.replace(now).map_or(SLICE, |charged| now - charged);
+        (rival.used + SLICE <= self.local.used).then_some(index)
+    }
+
+    /// Another context with work, for a worker that has run out.
+    pub(crate) fn alternative(&mut self) -> Option<usize> {
+        if let Some(charged) = self.charged.take() {
+            self.local.used += now() - charged;
+        }
+        self.neediest(usize::MAX)
+    }
+
+    pub(crate) fn stop_charging(&mut self) {
+        self.charged = None;
+    }
+}
+
+impl Scheduler {
+    /// Brings a seat up to date with the contexts that exist, and with its memberships.
+    #[inline]
+    pub(crate) fn refresh(&self, seat: &mut WorkerState) {
+        if seat.epoch != self.registry.epoch() {
+            self.reload(seat);
+        }
+    }
+
+    #[cold]
+    fn reload(&self, seat: &mut WorkerState) {
+        seat.epoch = self.registry.epoch();
+        let mut known: Vec<_> = mem::take(&mut seat.others);
+        for context in self.registry.listed().iter().filter(|context| !Arc::ptr_eq(context, &seat.local.context)) {
+            let index = known.iter().position(|local| Arc::ptr_eq(&local.context, context));
+            seat.others
+                .push(index.map_or_else(|| LocalQueue::new(context, seat.worker), |index| known.swap_remove(index)));
+        }
+        seat.sort_rivals();
+    }
+
+    /// Turns a seat to a context, which is listed.
+    #[inline]
+    pub(crate) fn visit(&self, seat: &mut WorkerState, context: &ContextState) {
+        if !ptr::eq(&*seat.local.context, context) {
+            self.seek(seat, context);
+        }
+    }
+
+    #[inline(never)]
+    fn seek(&self, seat: &mut WorkerState, context: &ContextState) {
+        let find = |seat: &WorkerState| seat.others.iter().position(|local| ptr::eq(&*local.context, context));
+        let index = find(seat).or_else(|| {
+            self.reload(seat);
+            find(seat)
+        });
+        self.switch_context(seat, index.expect("a context with a task or a flow is listed"));
+    }
+
+    /// Turns a seat to one of its other contexts.
+    pub(crate) fn switch_context(&self, seat: &mut WorkerState, index: usize) {
+        self.leave_context(seat);
+        mem::swap(&mut seat.local, &mut seat.others[index]);
+        seat.floor = seat.floor.max(seat.local.used);
+        seat.local.used = seat.floor;
+        if index >= seat.rivals || !seat.others[index].context.members.contains(seat.worker) {
+            seat.sort_rivals();
+        }
+    }
+
+    pub(crate) fn leave_context(&self, seat: &mut WorkerState) {
+        self.flush(seat);
+        seat.local.context.queues.close(&mut seat.local.deque);
+    }
+
+    /// Tells the flow and the context of the tasks that this worker has finished. It must do so before it idles, turns to
+    /// another context or leaves its seat.
+    pub(crate) fn flush(&self, seat: &mut WorkerState) {
+        seat.retired.flush();
+        if mem::take(&mut seat.has_news) {
+            self.notify_waiters(&seat.local.context);
+        }
+    }
+
+    /// Whether a guest is keeping its seat from a task or a context that needs it.
+    #[inline]
+    pub(crate) fn is_contested(&self, seat: &mut WorkerState) -> bool {
+        self.refresh(seat);
+        self.pool.is_claimed_by_task(seat.worker) || seat.has_rivals() && self.has_needy_rival(seat)
+    }
+
+    /// The context to which a task that is helping a nested flow should leave its seat. That takes another thread.
+    #[inline]
+    pub(crate) fn rival_of_task(&self, seat: &mut WorkerState) -> Option<usize> {
+        self.refresh(seat);
+        seat.has_rivals().then(|| seat.due())?.filter(|_| !self.is_short_of_spares())
+    }
+
+    fn has_needy_rival(&self, seat: &mut WorkerState) -> bool {
+        seat.neediest(PROBES).is_some_and(|index| {
+            let rival = &seat.others[index].context;
+            !rival.queues.any_work() || self.pool.spare(&rival.members).next().is_none()
+        })
+    }
+}
