@@ -3,13 +3,15 @@
 use std::{env, ffi::OsString, ops::RangeInclusive, path::PathBuf, sync::Arc, time::Duration};
 
 use tasklane_comm::Comm;
+use tasklane_core::WorkerId;
 use tasklane_devices::{Device, Driver};
 
 use crate::{
     base::{Builtin, Error, ErrorKind, MAX_WORKERS, Recorder, Settings, USUAL_TRACE_MEMORY, simulation},
-    offload::{AnyDevice, Chosen, DeviceChoice, DeviceSet, MAX_DEVICES},
+    observe::{TraceWriter, Watchdog},
+    offload::{Chosen, DeviceChoice, DeviceSet, MAX_DEVICES, WorkerDevice},
     ranks::{Share, share},
-    schedule::Runtime,
+    schedule::{Runtime, RuntimeParts},
 };
 
 /// Tuned on `graph stencil`: enough look-ahead to keep workers fed, while the task blocks stay in a core's L2 cache.
@@ -46,7 +48,7 @@ pub struct Builder {
     pin: Option<usize>,
     policy: Option<Builtin>,
     choice: Option<String>,
-    devices: Vec<Arc<dyn AnyDevice>>,
+    devices: Vec<Arc<dyn WorkerDevice>>,
     device_memory: Option<usize>,
     models: Option<PathBuf>,
     copy_memory: Option<usize>,
@@ -153,7 +155,7 @@ impl Builder {
     /// Collective: [`build`](Self::build) for one rank. Unless told otherwise, the ranks of a node divide its cores and devices.
     pub fn build_on(self, comm: &Comm) -> Result<Runtime, Error> {
         // Before the ranks meet, so that none empties the file after another has written to it.
-        let claimed = self.trace_file().map(Recorder::claim).transpose();
+        let claimed = self.trace_file().map(TraceWriter::claim).transpose();
         let runtime = Self { share: Some(Share::agree(comm)?), ..self }.build();
         claimed
             .and(runtime)
@@ -170,7 +172,7 @@ impl Builder {
                     "a simulated host has no devices; give this runtime none",
                 ));
             }
-            return Runtime::start(
+            return start(
                 Settings { pin: false, watchdog: None, ..settings },
                 DeviceSet::new(Chosen::default(), settings.workers, None, None)?,
                 self.trace_file(),
@@ -188,7 +190,7 @@ impl Builder {
         }
         let trace = self.trace_file();
         let models = self.models.or_else(|| environment("TASKLANE_MODELS").map(PathBuf::from));
-        Runtime::start(settings, DeviceSet::new(chosen, settings.workers, settings.device_memory, models)?, trace)
+        start(settings, DeviceSet::new(chosen, settings.workers, settings.device_memory, models)?, trace)
     }
 
     fn trace_file(&self) -> Option<PathBuf> {
@@ -282,6 +284,41 @@ impl Builder {
             spin: Duration::from_micros(spin.unwrap_or(SPIN_MICROS) as u64),
             helping: choose("helping", self.helping, "TASKLANE_HELPING", 0..=1)? != Some(0),
         })
+    }
+}
+
+/// Wires the layers together, and starts the threads.
+fn start(settings: Settings, devices: DeviceSet, trace_file: Option<PathBuf>) -> Result<Runtime, Error> {
+    let devices = Arc::new(devices);
+    let mut parts = RuntimeParts { placer: devices.clone(), services: vec![devices.clone()], trace: None };
+    if let Some(patience) = settings.watchdog {
+        parts.services.push(Arc::new(Watchdog::new(patience)));
+    }
+    if let Some(path) = trace_file {
+        let recorder = Recorder::new(settings.trace_memory, settings.seats());
+        let cores = (0..settings.workers as u16).map(|index| WorkerId::new(index).to_string());
+        let lanes = (cores.chain(devices.names()).collect(), settings.workers);
+        parts.services.push(Arc::new(TraceWriter::new(path, recorder.clone(), lanes)?));
+        devices.trace_to(&recorder);
+        parts.trace = Some(recorder);
+    }
+    Runtime::start(settings, parts)
+}
+
+impl Runtime {
+    /// Starts a runtime with the settings of the environment, or else the defaults.
+    pub fn new() -> Result<Self, Error> {
+        Self::builder().build()
+    }
+
+    /// Collective: [`new`](Self::new) for one rank, which takes its share of its node's cores and devices.
+    pub fn on(comm: &Comm) -> Result<Self, Error> {
+        Self::builder().build_on(comm)
+    }
+
+    /// Settings for a new runtime.
+    pub fn builder() -> Builder {
+        Builder::default()
     }
 }
 

@@ -35,3 +35,16 @@ impl fmt::Display for Line {
         write!(f, "{}:{}", self.0.file(), self.0.line())
     }
 }
+
+impl Label {
+    /// A task with no name, at the caller's line.
+    #[track_caller]
+    #[inline]
+    pub(crate) fn here() -> Self {
+        Self { name: None, location: Location::caller() }
+    }
+
+    pub(crate) fn named(name: &'static str, location: &'static Location<'static>) -> Self {
+        Self { name: Some(name.into()), location }
+    }
+}

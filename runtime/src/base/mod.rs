@@ -13,6 +13,7 @@ pub(crate) mod sync;
 mod thread;
 mod trace;
 mod unwind;
+mod wait;
 
 pub(crate) use self::{
     affinity::Affinity,
@@ -25,11 +26,13 @@ pub(crate) use self::{
     sync::{Mutex, MutexGuard},
     thread::{Instant, JoinHandle, Locals, after, now, spawn},
     trace::{
-        Author, Note, Recorder, Recording, USUAL_TRACE_MEMORY,
+        Author, Direction, Note, Recorder, Recording, USUAL_TRACE_MEMORY,
+        clock::Clock,
         log::{self, Log, Point, Span, TaskKey},
         tape::Tape,
     },
     unwind::{catch, contain, drop_quietly},
+    wait::{Deadline, Sleeper, Wait, WaitStep, block_on, earliest},
 };
 pub use self::{
     error::{BoxError, Error, ErrorKind},

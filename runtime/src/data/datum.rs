@@ -2,27 +2,7 @@
 
 use std::ptr::{self, NonNull};
 
-use super::matrix::Matrix;
-
-/// Where some elements are: `columns` runs of `rows` each, which start `stride` elements apart.
-#[derive(Clone, Copy, Debug)]
-pub struct Region {
-    pub(crate) start: NonNull<u8>,
-    pub(crate) rows: usize,
-    pub(crate) columns: usize,
-    pub(crate) stride: usize,
-}
-
-// SAFETY: a region is only an address. The types that use one to reach elements state their own bounds.
-unsafe impl Send for Region {}
-// SAFETY: as above.
-unsafe impl Sync for Region {}
-
-impl Region {
-    pub(crate) fn column<T>(start: NonNull<T>, rows: usize) -> Self {
-        Self { start: start.cast(), rows, columns: 1, stride: rows }
-    }
-}
+use super::matrix::{Matrix, Region};
 
 /// What a task can be given: any `Send + Sync` value, a slice of them, or a [`Matrix`] of them.
 pub trait Datum: Send + Sync + Layout {
@@ -36,19 +16,18 @@ pub trait Layout {
     #[doc(hidden)]
     fn __admits(shape: (usize, usize)) -> bool;
 
-    /// # Safety
-    ///
-    /// `this` is valid.
+    /// Where its elements are, for reading them.
     #[doc(hidden)]
-    unsafe fn __region(this: NonNull<Self>) -> Region;
+    fn __region(this: &Self) -> Region;
 
-    /// The datum that lies in a region. A matrix is valid only as long as the `Region` itself is.
-    ///
-    /// # Safety
-    ///
-    /// `region` is valid.
+    /// Where its elements are, for changing them.
     #[doc(hidden)]
-    unsafe fn __at(region: *mut Region) -> *mut Self;
+    fn __region_mut(this: &mut Self) -> Region;
+
+    /// A pointer to the datum that lies in a region. A matrix *is* its region, so that points at `stored`, which must be an
+    /// equal one.
+    #[doc(hidden)]
+    fn __at(region: Region, stored: *mut Region) -> *mut Self;
 }
 
 impl<T: Send + Sync> Datum for T {
@@ -60,14 +39,17 @@ impl<T> Layout for T {
         shape == (1, 1)
     }
 
-    unsafe fn __region(this: NonNull<T>) -> Region {
-        Region::column(this, 1)
+    fn __region(this: &T) -> Region {
+        Region::column(NonNull::from_ref(this), 1)
+    }
+
+    fn __region_mut(this: &mut T) -> Region {
+        Region::column(NonNull::from_mut(this), 1)
     }
 
     #[inline]
-    unsafe fn __at(region: *mut Region) -> *mut T {
-        // SAFETY: the caller's promise.
-        unsafe { (*region).start.as_ptr().cast() }
+    fn __at(region: Region, _stored: *mut Region) -> *mut T {
+        region.start.as_ptr().cast()
     }
 }
 
@@ -80,14 +62,18 @@ impl<T> Layout for [T] {
         columns == 1
     }
 
-    unsafe fn __region(this: NonNull<[T]>) -> Region {
-        Region::column(this.cast::<T>(), this.len())
+    fn __region(this: &[T]) -> Region {
+        Region::column(NonNull::from_ref(this).cast::<T>(), this.len())
+    }
+
+    fn __region_mut(this: &mut [T]) -> Region {
+        let len = this.len();
+        Region::column(NonNull::from_mut(this).cast::<T>(), len)
     }
 
     #[inline]
-    unsafe fn __at(region: *mut Region) -> *mut [T] {
-        // SAFETY: the caller's promise.
-        unsafe { ptr::slice_from_raw_parts_mut((*region).start.as_ptr().cast(), (*region).rows) }
+    fn __at(region: Region, _stored: *mut Region) -> *mut [T] {
+        ptr::slice_from_raw_parts_mut(region.start.as_ptr().cast(), region.rows)
     }
 }
 
@@ -100,13 +86,16 @@ impl<T> Layout for Matrix<T> {
         true
     }
 
-    unsafe fn __region(this: NonNull<Self>) -> Region {
-        // SAFETY: the caller's promise.
-        unsafe { this.as_ref().region() }
+    fn __region(this: &Self) -> Region {
+        this.region()
+    }
+
+    fn __region_mut(this: &mut Self) -> Region {
+        this.region()
     }
 
     #[inline]
-    unsafe fn __at(region: *mut Region) -> *mut Self {
-        Matrix::at(region)
+    fn __at(_region: Region, stored: *mut Region) -> *mut Self {
+        Matrix::at(stored)
     }
 }

@@ -5,6 +5,7 @@ use std::{
     fmt,
     marker::PhantomData,
     mem,
+    panic::Location,
     sync::{
         Arc,
         atomic::{
@@ -18,12 +19,18 @@ use tasklane_core::AccessMode;
 
 use super::{
     coherence::directory::{OwnDirectory, Site},
-    datum::{Datum, Region},
+    datum::Datum,
+    handle::ReadOnly,
     held::{Held, HeldMut, Keeper},
-    matrix::MatrixBuf,
-    record::{Memory, Rectangle, Tenure},
+    matrix::{Matrix, MatrixBuf, Region},
+    record::NewDatum,
+    rectangle::Rectangle,
+    source::Ownership,
 };
-use crate::base::{Error, ErrorKind, simulation};
+use crate::{
+    base::{Deadline, Error, ErrorKind, simulation},
+    schedule::Runtime,
+};
 
 /// What a writer adds to the count. A reader adds one, and there could never be this many.
 const EXCLUSIVE: u64 = 1 << 63;
@@ -121,21 +128,32 @@ impl<D: Datum + ?Sized + 'static> Kept<D> {
         let rectangle = Rectangle::whole(whole.rows, whole.columns);
         // SAFETY: the buffer outlives the directory, and the loan allows this access.
         let site = unsafe { Site::new(&self.store.copies.0, whole, size_of::<D::Element>(), &rectangle) };
-        if let Some(Err(error)) = site.map(|site| site.bring_home(mode, None)) {
+        if let Some(Err(error)) = site.map(|site| site.bring_home(mode, Deadline::NEVER)) {
             self.store.end_claim(amount);
             return Err(error.prefixed("the kept datum's guard"));
         }
         // SAFETY: the region holds a `D`, and the loan keeps writers away until the guard ends it.
-        Ok(unsafe { Held::new(D::__at(self.store.view.get()), &*self.store, amount) })
+        Ok(unsafe { Held::new(D::__at(whole, self.store.view.get()), &*self.store, amount) })
     }
 
-    pub(crate) fn lend(&self, exclusively: bool) -> Result<(Memory, Tenure), Error> {
-        let amount = if exclusively { EXCLUSIVE } else { 1 };
+    /// Lends it to a flow that may change it.
+    pub(crate) fn lend<'s>(&self, location: &'static Location<'static>) -> Result<NewDatum<'s, D>, Error> {
+        self.lend_as(EXCLUSIVE, location)
+    }
+
+    /// Lends it to a flow that only reads it.
+    pub(crate) fn lend_ref<'s>(
+        &self,
+        location: &'static Location<'static>,
+    ) -> Result<NewDatum<'s, D, ReadOnly>, Error> {
+        self.lend_as(1, location)
+    }
+
+    fn lend_as<'s, P>(&self, amount: u64, location: &'static Location<'static>) -> Result<NewDatum<'s, D, P>, Error> {
         self.store.lend(amount)?;
-        let loan = Box::new(FlowLoan(self.store.clone(), amount));
-        // SAFETY: the loan keeps the elements alive, and they borrow nothing.
-        let memory = unsafe { Memory::new::<D::Element>(self.store.buffer.region(), Some(loan)) };
-        Ok((memory, Tenure::Kept(self.store.copies.0.clone())))
+        let (loan, copies) = (Box::new(FlowLoan(self.store.clone(), amount)), self.store.copies.0.clone());
+        // SAFETY: the loan keeps the elements alive, and both callers ask for the loan that their `P` needs.
+        Ok(unsafe { NewDatum::present(self.store.buffer.region(), Some(loan), Ownership::Kept(copies), location) })
     }
 }
 
@@ -149,5 +167,22 @@ impl<D: Datum + ?Sized> fmt::Debug for Kept<D> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let shape = (self.store.buffer.rows(), self.store.buffer.columns());
         f.debug_struct("Kept").field("shape", &shape).field("element_size", &mem::size_of::<D::Element>()).finish()
+    }
+}
+
+impl Runtime {
+    /// Keeps a value across flows.
+    pub fn keep<T: Send + Sync + 'static>(&self, value: T) -> Kept<T> {
+        Kept::new(MatrixBuf::one_column(vec![value]))
+    }
+
+    /// Keeps a slice across flows.
+    pub fn keep_slice<T: Send + Sync + 'static>(&self, elements: Vec<T>) -> Kept<[T]> {
+        Kept::new(MatrixBuf::one_column(elements))
+    }
+
+    /// Keeps a matrix across flows.
+    pub fn keep_matrix<T: Send + Sync + 'static>(&self, matrix: MatrixBuf<T>) -> Kept<Matrix<T>> {
+        Kept::new(matrix)
     }
 }

@@ -11,8 +11,29 @@ use std::{
     slice,
 };
 
-use super::datum::Region;
+use super::datum::Datum;
 use crate::base::{Error, ErrorKind};
+
+/// Where some elements are: `columns` runs of `rows` each, which start `stride` elements apart.
+#[derive(Clone, Copy, Debug)]
+pub struct Region {
+    pub(crate) start: NonNull<u8>,
+    pub(crate) rows: usize,
+    pub(crate) columns: usize,
+    pub(crate) stride: usize,
+}
+
+// SAFETY: a region is only an address. The types that use one to reach elements state their own bounds.
+unsafe impl Send for Region {}
+
+// SAFETY: a region is only an address, as for `Send`.
+unsafe impl Sync for Region {}
+
+impl Region {
+    pub(crate) fn column<T>(start: NonNull<T>, rows: usize) -> Self {
+        Self { start: start.cast(), rows, columns: 1, stride: rows }
+    }
+}
 
 /// A column-major matrix, or a tile of one. Like a slice, it is always behind a reference: [`MatrixBuf`] owns one, and
 /// [`MatrixRef`] and [`MatrixMut`] lay one over a slice.
@@ -89,7 +110,7 @@ impl<T> Matrix<T> {
 
     /// Its columns, from left to right, to change.
     pub fn iter_columns_mut(&mut self) -> impl ExactSizeIterator<Item = &mut [T]> + DoubleEndedIterator {
-        // SAFETY: as for `column_mut`. Columns don't overlap, and each is yielded once.
+        // SAFETY: `&mut self` makes the region ours alone. Columns don't overlap, and each is yielded once.
         (0..self.columns()).map(|column| unsafe { &mut *self.raw_column(column) })
     }
 
@@ -210,8 +231,11 @@ impl<T> MatrixBuf<T> {
         self.elements
     }
 
-    pub(crate) fn region_ptr(&mut self) -> *mut Region {
-        &mut self.region
+    /// Its elements as a value, a slice or a matrix, whose shape it must have.
+    pub(crate) fn as_datum<D: Datum<Element = T> + ?Sized>(&mut self) -> &mut D {
+        assert!(D::__admits((self.region.rows, self.region.columns)));
+        // SAFETY: the region holds a `D`'s elements in a `D`'s shape, and `&mut self` makes them ours alone.
+        unsafe { &mut *D::__at(self.region, &mut self.region) }
     }
 }
 
@@ -295,7 +319,7 @@ macro_rules! writable {
     ($($holder:ty),*) => {$(
         impl<T> DerefMut for $holder {
             fn deref_mut(&mut self) -> &mut Matrix<T> {
-                // SAFETY: as for `deref`, and `self` has those elements to itself.
+                // SAFETY: the constructor checked the region against elements that `self` has to itself.
                 unsafe { &mut *Matrix::at(&mut self.region) }
             }
         }

@@ -7,19 +7,22 @@ mod held;
 mod kept;
 mod matrix;
 mod record;
+mod rectangle;
+mod source;
 mod split;
 mod tree;
 
 pub(crate) use self::{
     coherence::{
         copy::PendingCopies,
-        copy_queue::CopyQueue,
+        device::AnyDevice,
         directory::{BlockLease, Eviction, OwnDirectory, Site},
-        memory::{DeviceBlock, DeviceMemory, Direction, footprint},
+        memory::{CopyTimes, DeviceBlock, DeviceMemory, footprint},
     },
     handle::Key,
     held::Keeper,
-    record::{Memory, Record, RecordBox, RecordRef, Rectangle, Tenure},
+    record::{NewDatum, Permit, Record, RecordBox, RecordRef},
+    rectangle::Rectangle,
     split::check_count,
     tree::{AnyStash, DataTree, NodeId, Remains},
 };

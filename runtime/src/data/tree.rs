@@ -13,17 +13,14 @@ use std::{
 
 use super::{
     handle::Key,
-    record::{Record, RecordBox, RecordRef, Rectangle},
+    record::{Record, RecordBox},
+    rectangle::Rectangle,
     split::{Split, check_count},
 };
-use crate::{
-    base::{Error, ErrorKind, Line, catch},
-    graph::{AccessGroup, History},
-    task::Ticket,
-};
+use crate::base::{Error, ErrorKind, Line, catch};
 
 /// A datum or a part, by its place in the tree.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct NodeId(u32);
 
 impl NodeId {
@@ -46,14 +43,12 @@ impl NodeId {
 
 /// All that a submission touches, in one cache line.
 #[repr(align(64))]
-pub(crate) struct Node {
+struct Node<H> {
     /// Rises when the datum is released, so that no key matches a vacant node.
     generation: u32,
     record: Option<RecordBox>,
-    pub(crate) history: History,
+    history: H,
 }
-
-const _: () = assert!(size_of::<Node>() == 64);
 
 /// A `Stash` of buffers, whose type the handle knows.
 pub(crate) type AnyStash = Arc<dyn Send + Sync>;
@@ -61,10 +56,9 @@ pub(crate) type AnyStash = Arc<dyn Send + Sync>;
 /// The rest of what is known about a node.
 pub(crate) struct Details {
     pub(crate) name: Option<Cow<'static, str>>,
-    pub(crate) group: Option<AccessGroup>,
+
     pub(crate) scratch: Option<AnyStash>,
-    /// For a declared root: the join behind the task that makes it for a timed wait.
-    pub(crate) maker: Ticket,
+
     /// The user asked for this part by its ranges, and so knows no number for it.
     pub(crate) is_picked: bool,
     origin: Origin,
@@ -84,22 +78,27 @@ struct Grid {
     parts: Vec<NodeId>,
 }
 
-/// What is left of a datum that was taken out of the tree. Dropping it runs the user's destructors.
-pub(crate) struct Remains {
-    pub(crate) root: RecordRef,
-    _nodes: Vec<(Option<RecordBox>, Option<AnyStash>)>,
+/// What is left of a datum that was taken out of the tree, with its root first. Dropping it runs the user's destructors.
+pub(crate) struct Remains(Vec<(Option<RecordBox>, Option<AnyStash>)>);
+
+impl Remains {
+    pub(crate) fn root(&self) -> &Record {
+        self.0[0].0.as_ref().expect("a vacant node is never taken out")
+    }
 }
 
-pub(crate) struct DataTree {
+/// It keeps an `H` for each node, in the cache line that a submission reads.
+pub(crate) struct DataTree<H> {
     /// In every key. No other tree ever has it, not even a later one of the same flow.
     flow: u64,
-    nodes: Vec<Node>,
+    nodes: Vec<Node<H>>,
     details: Vec<Details>,
     vacant: Vec<NodeId>,
 }
 
-impl DataTree {
+impl<H: Default + for<'a> From<&'a Record>> DataTree<H> {
     pub(crate) fn new() -> Self {
+        const { assert!(size_of::<Node<H>>() == 64) };
         static IDS: AtomicU64 = AtomicU64::new(0);
         Self { flow: IDS.fetch_add(1, Relaxed), nodes: Vec::new(), details: Vec::new(), vacant: Vec::new() }
     }
@@ -108,22 +107,13 @@ impl DataTree {
         self.nodes.is_empty()
     }
 
-    /// Brings the borrowed data home from the devices, all at once. No task may be unfinished.
-    pub(crate) fn let_go(&self) -> Result<(), Error> {
-        let records = self.nodes.iter().filter_map(|node| node.record.as_deref());
-        let roots = records.filter(|record| record.roams() && record.root().key() == record.key());
-        roots.clone().for_each(Record::call_home);
-        roots.map(Record::let_go).fold(Ok(()), Result::and)
+    pub(crate) fn roots(&self) -> impl Iterator<Item = &Record> + Clone {
+        self.nodes.iter().filter_map(|node| node.record.as_deref()).filter(|record| record.is_root())
     }
 
-    /// Lets a node and all its relatives [roam](super::record).
-    pub(crate) fn let_roam(&mut self, id: NodeId) {
-        if !self[id].roams() {
-            for member in self.family(self.root(id)) {
-                self.record(member).let_roam();
-                self[member].let_roam();
-            }
-        }
+    /// Whether its datum has been released, and no other has taken its place.
+    pub(crate) fn is_vacant(&self, id: NodeId) -> bool {
+        self.nodes[id.0 as usize].record.is_none()
     }
 
     /// Drops the data one by one, so that a destructor that panics neither unwinds nor stops the others.
@@ -139,10 +129,6 @@ impl DataTree {
         outcomes.fold(Ok(()), Result::and)
     }
 
-    pub(crate) fn forget_makers(&mut self) {
-        self.details.iter_mut().for_each(|details| details.maker = Ticket::NONE);
-    }
-
     #[inline]
     pub(crate) fn find(&self, key: Key) -> Option<NodeId> {
         let node = self.nodes.get(key.index as usize)?;
@@ -151,10 +137,10 @@ impl DataTree {
 
     /// [`find`](Self::find), with all that a submission needs of the node.
     #[inline(always)]
-    pub(crate) fn open(&mut self, key: Key) -> Option<(NodeId, RecordRef, &mut History)> {
+    pub(crate) fn open(&mut self, key: Key) -> Option<(NodeId, &Record, &mut H)> {
         let id = self.find(key)?;
         let node = &mut self.nodes[id.0 as usize];
-        Some((id, node.record.as_ref()?.share(), &mut node.history))
+        Some((id, node.record.as_deref()?, &mut node.history))
     }
 
     /// Why a key wasn't found, as the end of a sentence.
@@ -178,40 +164,29 @@ impl DataTree {
     }
 
     #[inline]
-    pub(crate) fn record(&self, id: NodeId) -> RecordRef {
-        self.record_box(id).share()
+    pub(crate) fn record(&self, id: NodeId) -> &Record {
+        self.record_box(id)
     }
 
     pub(crate) fn details(&mut self, id: NodeId) -> &mut Details {
         &mut self.details[id.0 as usize]
     }
 
-    pub(crate) fn histories(&mut self) -> impl Iterator<Item = &mut History> {
+    pub(crate) fn histories(&mut self) -> impl Iterator<Item = &mut H> {
         self.nodes.iter_mut().map(|node| &mut node.history)
     }
 
-    pub(crate) fn plant(&mut self, record: RecordBox, location: &'static Location<'static>) -> Key {
+    /// Adds a whole datum.
+    pub(crate) fn add(&mut self, record: RecordBox) -> Key {
+        let location = record.location();
         let id = self.insert(record, Origin::Root(location));
         self.key(id)
     }
 
     fn insert(&mut self, record: RecordBox, origin: Origin) -> NodeId {
-        let mut history = History::new(matches!(origin, Origin::Root(_)), !record.is_made());
-        if record.roams() {
-            history.let_roam();
-        }
-        let (record, details) = (
-            Some(record),
-            Details {
-                name: None,
-                group: None,
-                scratch: None,
-                maker: Ticket::NONE,
-                is_picked: false,
-                origin,
-                splits: Vec::new(),
-            },
-        );
+        let history = H::from(&record);
+        let (record, details) =
+            (Some(record), Details { name: None, scratch: None, is_picked: false, origin, splits: Vec::new() });
         if let Some(id) = self.vacant.pop() {
             let node = &mut self.nodes[id.0 as usize];
             (node.record, node.history, self.details[id.0 as usize]) = (record, history, details);
@@ -230,7 +205,7 @@ impl DataTree {
         rows: Split<'_>,
         columns: Option<Split<'_>>,
     ) -> Result<(Vec<NodeId>, usize, usize), Error> {
-        let (whole, is_matrix) = (self.record(parent).rectangle.clone(), columns.is_some());
+        let (whole, is_matrix) = (self.record(parent).rectangle().clone(), columns.is_some());
         let (rows, columns) = (rows.bounds(whole.rows)?, columns.unwrap_or(Split::Parts(1)).bounds(whole.columns)?);
         let (height, width) = (rows.len() - 1, columns.len() - 1);
         check_count(height as u128 * width as u128)?;
@@ -261,7 +236,7 @@ impl DataTree {
 
     /// The other nodes that share an element with this one.
     pub(crate) fn overlapping(&self, id: NodeId) -> Vec<NodeId> {
-        let Record { rectangle, .. } = &*self.record(id);
+        let rectangle = self.record(id).rectangle();
         let mut found = vec![self.root(id)];
         let mut visited = 0;
         while let Some(&node) = found.get(visited) {
@@ -277,7 +252,7 @@ impl DataTree {
             }
             visited += 1;
         }
-        found.retain(|&other| other != id && self.record(other).rectangle.overlaps(rectangle));
+        found.retain(|&other| other != id && self.record(other).rectangle().overlaps(rectangle));
         found
     }
 
@@ -293,11 +268,10 @@ impl DataTree {
     }
 
     /// Takes out a [`family`](Self::family), whose groups are closed. Its handles are stale from now on.
-    pub(crate) fn uproot(&mut self, family: &[NodeId]) -> Remains {
-        let root = self.record(family[0]);
+    pub(crate) fn remove(&mut self, family: &[NodeId]) -> Remains {
         let nodes = family.iter().map(|&id| {
             let (node, details) = (&mut self.nodes[id.0 as usize], &mut self.details[id.0 as usize]);
-            node.history.clear();
+            node.history = H::default();
             (details.splits, details.name) = (Vec::new(), None);
             node.generation += 1;
             // A node whose generations have run out is left vacant, so that no old key ever matches again.
@@ -306,7 +280,7 @@ impl DataTree {
             }
             (node.record.take(), details.scratch.take())
         });
-        Remains { root, _nodes: nodes.collect() }
+        Remains(nodes.collect())
     }
 
     /// What messages call a node: `"A[2,3]"`, or where it was registered.
@@ -321,7 +295,7 @@ impl DataTree {
                 }
                 (None, Origin::Root(location)) => return format!("part {path} of the datum from {}", Line(location)),
                 (None, Origin::Part { parent, column, .. }) if details.is_picked => {
-                    let (part, whole) = (self.record(id).rectangle.clone(), self.record(parent).rectangle.clone());
+                    let (part, whole) = (self.record(id).rectangle().clone(), self.record(parent).rectangle().clone());
                     let [rows, columns] = [(part.rows, whole.rows.start), (part.columns, whole.columns.start)]
                         .map(|(range, first)| range.start - first..range.end - first);
                     let columns = column.map(|_| format!(",{columns:?}")).unwrap_or_default();
@@ -336,18 +310,18 @@ impl DataTree {
     }
 }
 
-impl Index<NodeId> for DataTree {
-    type Output = History;
+impl<H> Index<NodeId> for DataTree<H> {
+    type Output = H;
 
     #[inline]
-    fn index(&self, id: NodeId) -> &History {
+    fn index(&self, id: NodeId) -> &H {
         &self.nodes[id.0 as usize].history
     }
 }
 
-impl IndexMut<NodeId> for DataTree {
+impl<H> IndexMut<NodeId> for DataTree<H> {
     #[inline]
-    fn index_mut(&mut self, id: NodeId) -> &mut History {
+    fn index_mut(&mut self, id: NodeId) -> &mut H {
         &mut self.nodes[id.0 as usize].history
     }
 }

@@ -1,11 +1,8 @@
-//! Cancelling. It only raises a flag and opens the gates: tasks then drain in their usual order, without running.
+//! Cancelling a flow from elsewhere.
 
-use std::{
-    fmt,
-    sync::{Arc, atomic::Ordering::Relaxed},
-};
+use std::{fmt, sync::Arc};
 
-use crate::schedule::{CANCELLED, TaskGroup};
+use crate::schedule::TaskGroup;
 
 /// Cancels a flow from any thread. A long task can also ask it whether to stop early.
 ///
@@ -36,16 +33,6 @@ impl Canceller {
 
 impl fmt::Debug for Canceller {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Canceller").field("flow", &self.0.id).finish()
-    }
-}
-
-impl TaskGroup {
-    pub(crate) fn cancel(&self) {
-        self.state.fetch_or(CANCELLED, Relaxed);
-        self.open_gates_if_cancelled();
-        // Where no worker can come, its waiter and those of the flows nested in it must drop the tasks themselves.
-        self.parker.unpark();
-        self.scheduler.wake_waiters();
+        f.debug_struct("Canceller").field("flow", &self.0.id()).finish()
     }
 }

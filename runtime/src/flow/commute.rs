@@ -11,15 +11,17 @@ use tasklane_core::AccessMode;
 
 use crate::{
     base::Mutex,
-    task::{Job, Ready},
+    graph::touches,
+    schedule::{Ready, TaskGroup},
+    task::Job,
 };
 
 /// The keys of the records on which a task commutes.
-pub(crate) type Commuted = SmallVec<[usize; 2]>;
+type Commuted = SmallVec<[usize; 2]>;
 
-pub(crate) fn commuted(job: &dyn Job) -> Commuted {
+fn commuted(job: &dyn Job<TaskGroup>) -> Commuted {
     let mut data = Commuted::new();
-    job.touches(&mut |record, mode| data.extend((mode == AccessMode::Commute).then(|| record.key())));
+    touches(job, |record, mode| data.extend((mode == AccessMode::Commute).then(|| record.key())));
     data
 }
 
@@ -27,26 +29,28 @@ pub(crate) fn commuted(job: &dyn Job) -> Commuted {
 type Busy = FxHashMap<usize, VecDeque<(Ready, Commuted)>>;
 
 #[derive(Default)]
-pub(crate) struct Turns(Mutex<Busy>);
+pub(crate) struct CommuteLocks(Mutex<Busy>);
 
-impl Turns {
-    /// Gives the task back if it has its turn, and otherwise keeps it.
-    pub(crate) fn take(&self, task: Ready, data: Commuted) -> Option<Ready> {
-        attempt(&mut self.0.lock(), task, data)
+impl CommuteLocks {
+    /// Gives the task back if it now has its locks, and otherwise keeps it.
+    pub(crate) fn lock(&self, task: Ready) -> Option<Ready> {
+        let data = commuted(task.job());
+        try_lock(&mut self.0.lock(), task, data)
     }
 
-    /// Ends a turn, and returns the tasks whose turn it now is. Those that no worker would come for are returned without
-    /// a turn, to ask again when they run.
-    pub(crate) fn give_up(&self, data: &Commuted) -> SmallVec<[Ready; 2]> {
-        let busy = &mut *self.0.lock();
+    /// Gives up the locks of a task that has been executed, and returns the tasks that now have theirs. Those that no worker
+    /// would come for are returned without, to ask again when they run.
+    pub(crate) fn unlock(&self, job: &dyn Job<TaskGroup>) -> SmallVec<[Ready; 2]> {
+        let (data, busy) = (commuted(job), &mut *self.0.lock());
         let queues: SmallVec<[_; 2]> = data.iter().filter_map(|datum| busy.remove_entry(datum)).collect();
         let mut next = SmallVec::new();
         for (datum, mut queue) in queues {
             while !busy.contains_key(&datum)
                 && let Some((task, data)) = queue.pop_front()
             {
-                let is_obstructed = task.flow().scheduler.obstacle_to(task.context(), task.whereabouts()).is_some();
-                next.extend(if is_obstructed { Some(task) } else { attempt(busy, task, data) });
+                let is_obstructed =
+                    task.owner().scheduler().obstacle_to(task.context(), task.placement(), task.tie()).is_some();
+                next.extend(if is_obstructed { Some(task) } else { try_lock(busy, task, data) });
             }
             if let Some(newcomers) = busy.get_mut(&datum) {
                 queue.append(newcomers);
@@ -57,12 +61,13 @@ impl Turns {
     }
 }
 
-fn attempt(busy: &mut Busy, task: Ready, data: Commuted) -> Option<Ready> {
+fn try_lock(busy: &mut Busy, task: Ready, data: Commuted) -> Option<Ready> {
     if let Some(&taken) = data.iter().find(|datum| busy.contains_key(datum)) {
         busy.entry(taken).or_default().push_back((task, data));
         return None;
     }
     busy.extend(data.iter().map(|&datum| (datum, VecDeque::new())));
-    task.grant_turn();
+    // SAFETY: its data are now busy, and only `unlock` frees them, after the task has been executed.
+    unsafe { task.grant_locks() };
     Some(task)
 }

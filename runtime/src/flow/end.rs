@@ -1,71 +1,108 @@
 //! Waiting for all of a flow's tasks, and ending it.
 
-use std::{mem, panic::Location, time::Duration};
+use std::{mem::ManuallyDrop, ops::Deref, panic::Location, thread, time::Duration};
 
-use super::{Submitter, wait::Awaited};
+use super::{goal::Awaited, submitter::Submitter};
 use crate::{
-    base::{Error, simulation},
-    data::DataTree,
+    base::{Deadline, Error, simulation, spawn},
+    schedule::running,
 };
 
 impl Submitter {
     /// Waits for everything, and reports any failure.
     #[track_caller]
-    pub(crate) fn drain(&self, limit: Option<Duration>) -> Result<(), Error> {
+    pub(super) fn wait_and_report(&self, limit: Option<Duration>) -> Result<(), Error> {
         simulation::note(Some(Location::caller()));
-        if self.distribution.is_some() {
-            return self.drain_together(limit);
+        match self.router() {
+            Some(router) => router.wait(self, limit),
+            None => self.wait_for_all(Deadline::after(limit)).and_then(|()| self.group.report()),
         }
-        self.settle(limit)?;
-        self.shared.report()
     }
 
-    pub(crate) fn settle(&self, limit: Option<Duration>) -> Result<(), Error> {
+    /// Waits until no task is unfinished. Failures are left for the caller to report.
+    pub(crate) fn wait_for_all(&self, deadline: Deadline) -> Result<(), Error> {
         loop {
             let mut graph = self.graph.borrow_mut();
             graph.close_groups();
             self.flush(&mut graph);
             // A body that ran on this thread may have submitted more, so only this test ends the loop.
-            if graph.tasks.live() == 0 {
-                graph.tasks.journal.iter_mut().for_each(|journal| journal.waited(None));
+            if graph.tasks().live() == 0 {
+                if let Some(journal) = graph.journal() {
+                    journal.waited(None);
+                }
                 graph.shrink(self.window());
-                self.distribution.iter().for_each(|distribution| distribution.borrow_mut().forget_tickets());
-                self.grace.set(0);
+                self.throttle.reset();
                 return Ok(());
             }
             drop(graph);
-            self.wait(Awaited::Everything, limit)?;
+            self.wait(Awaited::Everything, deadline)?;
         }
     }
 
-    /// Waits for everything, whatever it takes, and drops the data. Not from one of the flow's own tasks.
+    /// Waits for everything, whatever it takes, and drops the data. It must not be called from one of the flow's own tasks.
     pub(crate) fn end(&self) -> Result<(), Error> {
         let mut outcome = Ok(());
         // A datum's destructor may reach the flow, and give it more tasks and data.
         loop {
-            let settled = self.settle(None);
+            let waited = self.wait_for_all(Deadline::NEVER);
             // Tasks may borrow, so there is no leaving before they are gone. Cancelling cures every known deadlock.
-            while settled.is_err() && self.graph.borrow().tasks.live() > 0 {
-                self.shared.cancel();
-                drop(self.settle(None));
+            while waited.is_err() && self.graph.borrow().tasks().live() > 0 {
+                self.group.cancel();
+                drop(self.wait_for_all(Deadline::NEVER));
             }
-            outcome = outcome.and(settled).and(self.shared.report());
-
+            outcome = outcome.and(waited).and(self.group.report());
             let mut graph = self.graph.borrow_mut();
-            if graph.tasks.live() > 0 {
+            if graph.tasks().live() > 0 {
                 continue;
             }
-            outcome = outcome.and(graph.data.let_go());
-            graph.leak_claimed();
-            if graph.data.is_empty() {
+            outcome = outcome.and(graph.let_go());
+            if graph.data().is_empty() {
                 break;
             }
-            let data = mem::replace(&mut graph.data, DataTree::new());
+            let data = graph.take_data();
             drop(graph);
             outcome = outcome.and(data.destroy());
         }
-        self.ended.set(true);
-        self.shared.scheduler.end_lease();
+        self.has_ended.set(true);
+        self.group.scheduler().end_lease();
         outcome
+    }
+}
+
+/// Ends a flow when it is dropped. It has no lifetimes, so that a scope can lend out a flow for the flow's own `'s`.
+pub(super) struct EndOnDrop(Option<Submitter>);
+
+impl EndOnDrop {
+    pub(super) fn new(submitter: Submitter) -> Self {
+        Self(Some(submitter))
+    }
+}
+
+impl Deref for EndOnDrop {
+    type Target = Submitter;
+
+    #[inline]
+    fn deref(&self) -> &Submitter {
+        self.0.as_ref().expect("only dropping takes it")
+    }
+}
+
+impl Drop for EndOnDrop {
+    fn drop(&mut self) {
+        let Some(submitter) = self.0.take_if(|submitter| !submitter.has_ended.get()) else { return };
+        if thread::panicking() && !submitter.opened_in_panic {
+            submitter.group.cancel();
+        }
+        let (is_inside, stack_size) =
+            (running::is_inside(&submitter.group), submitter.group.scheduler().settings.stack_size);
+        // If `end` is never called, the flow must leak, since its tasks may still be running.
+        let submitter = ManuallyDrop::new(submitter);
+        let end = move || drop(ManuallyDrop::into_inner(submitter).end());
+        if is_inside {
+            // One of its own tasks has dropped it, and can't wait for itself.
+            drop(spawn("tasklane-end", stack_size, end));
+        } else {
+            end();
+        }
     }
 }

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use tasklane_comm::Rank;
 use tasklane_core::WorkerId;
 
-use super::{Submitter, builder::TaskId};
+use super::{builder::TaskId, submitter::Submitter};
 use crate::{
     base::{Error, ErrorKind},
     graph::Graph,
-    schedule::{ContextState, Event},
-    task::{Draft, Flags, flag},
+    schedule::{ContextState, Event, TaskGroup},
+    task::{Fate, Holds, TaskOptions},
 };
 
 #[derive(Default)]
@@ -21,15 +21,30 @@ pub(crate) struct Extras {
     pub(crate) context: Option<Arc<ContextState>>,
     pub(crate) tie: Option<WorkerId>,
     pub(crate) mark: Option<u32>,
-    /// A distributed flow takes it before the task is admitted.
+    /// A router takes it before the task is admitted.
     pub(crate) rank: Option<Rank>,
+}
+
+impl Extras {
+    /// Makes the graph's next task follow the tasks that these name. Returns its context and its options.
+    #[inline(never)]
+    pub(super) fn apply<'a>(&'a self, group: &'a TaskGroup, graph: &mut Graph) -> (&'a Arc<ContextState>, TaskOptions) {
+        let mut fate = None;
+        for task in &self.tasks {
+            if !task.precede_next(graph) && group.has_lost(task.sequence()) {
+                fate = Some(Fate::PredecessorFailed);
+            }
+        }
+        let options = TaskOptions { tie: self.tie, mark: self.mark, fate, tag: 0, holds: self.events.len() as u32 };
+        (self.context.as_ref().unwrap_or(group.home()), options)
+    }
 }
 
 impl Submitter {
     /// Checks a task's extras, and has its context count it.
-    pub(crate) fn admit_with(&self, extras: &Extras, flags: Flags) -> Result<(), Error> {
-        let (scheduler, context) = (&self.shared.scheduler, extras.context.as_ref().unwrap_or(&self.shared.home));
-        if extras.tasks.iter().any(|task| task.flow != self.shared.id) {
+    pub(crate) fn admit_with(&self, extras: &Extras, is_placed: bool) -> Result<(), Error> {
+        let (scheduler, context) = (self.group.scheduler(), extras.context.as_ref().unwrap_or(self.group.home()));
+        if extras.tasks.iter().any(|task| !task.is_of(&self.group)) {
             let fault = "comes after a task of another flow; order two flows with an Event";
             return Err(Error::new(ErrorKind::StaleHandle, fault));
         }
@@ -37,12 +52,12 @@ impl Submitter {
             return Err(Error::new(ErrorKind::InvalidArgument, format!("names {rank}, but the flow has 1 rank")));
         }
         scheduler.check_own(context).map_err(|error| error.prefixed("can't be placed:"))?;
-        self.strays.update(|strays| strays || extras.context.is_some() || extras.tie.is_some());
+        if extras.context.is_some() || extras.tie.is_some() {
+            self.note_task_elsewhere();
+        }
         match extras.tie {
             Some(worker)
-                if flags & flag::OFFER == 0
-                    && scheduler.check_worker(worker).is_ok()
-                    && scheduler.device_index(worker).is_some() =>
+                if !is_placed && scheduler.check_worker(worker).is_ok() && scheduler.device_index(worker).is_some() =>
             {
                 Err(Error::new(
                     ErrorKind::Unrunnable,
@@ -54,24 +69,14 @@ impl Submitter {
         }
     }
 
-    /// # Safety
-    ///
-    /// The task was admitted with these extras.
-    pub(crate) unsafe fn launch_with(&self, graph: &mut Graph, mut draft: Draft, mut extras: Box<Extras>) {
-        let (flow, named) = (&*self.shared, extras.context.take());
-        let context = named.as_ref().unwrap_or(&flow.home);
-        // SAFETY: the caller's promise.
-        unsafe { draft.place(context, extras.tie.take(), extras.mark.take()) };
-        for task in extras.tasks.drain(..) {
-            graph.tasks.journal.iter_mut().for_each(|journal| journal.after(task.sequence));
-            if !graph.tasks.follow_explicitly(task.slot, task.sequence) && flow.has_lost(task.sequence) {
-                draft.flags |= flag::DOOMED;
-            }
+    /// Gives a task's holds to its events, and keeps its extras for the next task.
+    pub(super) fn hold_for_events(&self, mut extras: Box<Extras>, holds: Holds<TaskGroup>) {
+        let Extras { tasks, events, context, tie, mark, rank } = &mut *extras;
+        for (event, hold) in events.drain(..).zip(holds) {
+            event.detain(&self.group, context.as_ref().unwrap_or(self.group.home()), hold);
         }
-        graph.enter_histories(&draft);
-        let holds = graph.tasks.launch(draft, extras.events.len() as u32);
-        extras.events.drain(..).zip(holds).for_each(|(event, hold)| event.detain(flow, context, hold));
-        extras.rank = None;
+        tasks.clear();
+        (*context, *tie, *mark, *rank) = (None, None, None, None);
         self.spare_extras.set(Some(extras));
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ops::{Bound, RangeBounds};
 
-use super::Flow;
+use super::{Flow, router::DataStep};
 use crate::{
     base::Error,
     data::{Handle, Key, Matrix, NodeId, Split, Tiles},
@@ -14,14 +14,7 @@ impl<'s> Flow<'s, '_> {
     /// The whole, the chunks, their own parts and those of other splits can all be used from then on, in any order. Two
     /// tasks are ordered only if they share an element.
     pub fn chunks<T, P>(&self, slice: Handle<'s, [T], P>, split: Split<'_>) -> Result<Vec<Handle<'s, [T], P>>, Error> {
-        let graph = &mut *self.submitter.graph.borrow_mut();
-        let whole = graph.find(slice.key)?;
-        let (parts, ..) = graph.data.split(whole, split, None)?;
-        self.submitter
-            .distribution
-            .iter()
-            .for_each(|distribution| distribution.borrow_mut().split(&graph.data, whole, &parts));
-        Ok(parts.into_iter().map(|part| Handle::new(graph.data.key(part))).collect())
+        Ok(self.split(slice, split, None)?.0)
     }
 
     /// Splits a matrix into tiles, which share its leading dimension. They behave as [`chunks`](Self::chunks) do.
@@ -45,14 +38,8 @@ impl<'s> Flow<'s, '_> {
         rows: Split<'_>,
         columns: Split<'_>,
     ) -> Result<Tiles<'s, T, P>, Error> {
-        let graph = &mut *self.submitter.graph.borrow_mut();
-        let whole = graph.find(matrix.key)?;
-        let (parts, rows, columns) = graph.data.split(whole, rows, Some(columns))?;
-        self.submitter
-            .distribution
-            .iter()
-            .for_each(|distribution| distribution.borrow_mut().split(&graph.data, whole, &parts));
-        Ok(Tiles { handles: parts.into_iter().map(|part| Handle::new(graph.data.key(part))).collect(), rows, columns })
+        let (handles, rows, columns) = self.split(matrix, rows, Some(columns))?;
+        Ok(Tiles { handles, rows, columns })
     }
 
     /// One range of a slice, such as a halo. It behaves as one of the [`chunks`](Self::chunks) does.
@@ -82,8 +69,23 @@ impl<'s> Flow<'s, '_> {
         Ok(part)
     }
 
+    /// The parts, column after column, and how many rows and columns they form.
+    #[expect(clippy::type_complexity, reason = "both callers take it apart at once")]
+    fn split<D: ?Sized, P>(
+        &self,
+        datum: Handle<'s, D, P>,
+        rows: Split<'_>,
+        columns: Option<Split<'_>>,
+    ) -> Result<(Vec<Handle<'s, D, P>>, usize, usize), Error> {
+        let whole = self.submitter.graph.borrow().find(datum.key)?;
+        let (parts, rows, columns) = self.submitter.graph.borrow_mut().data_mut().split(whole, rows, columns)?;
+        self.submitter.tell_router(DataStep::Split { whole, parts: &parts })?;
+        let graph = self.submitter.graph.borrow();
+        Ok((parts.into_iter().map(|part| Handle::new(graph.data().key(part))).collect(), rows, columns))
+    }
+
     fn name_by_ranges(&self, part: Key) {
-        self.submitter.graph.borrow_mut().data.details(NodeId::of(part)).is_picked = true;
+        self.submitter.graph.borrow_mut().data_mut().details(NodeId::of(part)).is_picked = true;
     }
 }
 

@@ -4,110 +4,103 @@ use std::fmt::Write;
 
 use rustc_hash::FxHashMap;
 
-use super::Submitter;
+use super::submitter::Submitter;
 use crate::{
     base::Tasks,
-    data::NodeId,
-    graph::Graph,
-    task::{Placement, Search, Unfinished, flag},
+    graph::{Graph, UnfinishedTask},
+    schedule::{Outstanding, Placement, TaskGroup},
+    task::{Search, State, Unfinished},
 };
 
 /// How many tasks of each sort are listed.
 const LISTED: usize = 8;
 
-impl Graph {
-    /// The datum for which `task` has to wait for `other`, and whether that one changes it.
-    fn bone(&self, task: &Unfinished<'_>, other: &Unfinished<'_>) -> Option<(NodeId, bool)> {
-        let live = |task: &Unfinished<'_>| {
-            let is_live =
-                |&(node, _): &(NodeId, bool)| self.vacated.get(node.number() as usize) < Some(&task.identity.sequence);
-            Vec::from_iter(task.uses.iter().filter(is_live))
-        };
-        let theirs = live(other);
-        let clashes = live(task).into_iter().flat_map(|ours| theirs.iter().map(move |&theirs| (ours, theirs)));
-        let clash = |&((ours, writes), (theirs, is_written)): &((NodeId, bool), (NodeId, bool))| {
-            (writes || is_written) && self.data.record(ours).overlaps(&self.data.record(theirs))
-        };
-        clashes
-            .filter(clash)
-            .map(|((node, _), (_, is_written))| (node, is_written))
-            .max_by_key(|&(_, is_written)| is_written)
-    }
-}
-
 impl Submitter {
-    /// The end of a sentence with the count of the tasks that the search's goal needs, or of all, and then lines for the first few.
-    pub(crate) fn stall(&self, search: Option<Search>) -> String {
-        let (flow, scheduler) = (&*self.shared, &*self.shared.scheduler);
-        let sources = flow.link.as_ref().map(|link| link.sources(flow)).unwrap_or_default();
-        let (needed, obstacles) = (self.graph.borrow_mut().tasks.needed(search), scheduler.obstacles());
-        let graph = &*self.graph.borrow();
-        let (mut tasks, blockers): (Vec<_>, FxHashMap<_, _>) = (graph.tasks.describe(&needed), graph.tasks.blockers());
-        tasks.sort_by_key(|task| task.identity.sequence);
-
-        let awaited = |task: &Unfinished<'_>| {
-            let other = blockers.get(&task.slot).and_then(|&slot| graph.tasks.describe(&[slot]).pop());
-            let (sequence, other) = (task.identity.sequence, other.as_ref());
-            let writer = |other: &Unfinished<'_>| match sources.get(&other.identity.sequence) {
-                Some(rank) => format!("{rank} has yet to send"),
-                None => format!("{} has yet to write", other.identity.label),
-            };
-            match (obstacles(task.whereabouts), other.map(|other| (other, graph.bone(task, other)))) {
-                _ if task.flags & flag::WANTS_MEMORY != 0 => {
-                    format!("is waiting for device memory: {}", scheduler.fleet.fullness())
-                }
-                _ if task.flags & flag::LAUNCHED != 0 => "is running on a device".into(),
-                _ if let Some(worker) = task.worker => format!("is running on {worker}"),
-                _ if flow.gates.detain(sequence) => "is waiting for an event".into(),
-                (_, Some((other, Some((node, true))))) => {
-                    format!("is waiting for {}, which {}", graph.data.describe(node), writer(other))
-                }
-                (_, Some((other, Some((node, false))))) => {
-                    format!(
-                        "is waiting to change {}, which {} has yet to read",
-                        graph.data.describe(node),
-                        other.identity.label
-                    )
-                }
-                (_, Some((other, None))) => format!("is waiting for {}", other.identity.label),
-                _ if let Some(rank) = sources.get(&sequence) => format!("is waiting for {rank}"),
-                (Some((obstacle, context)), _) => format!("is in context {:?}, and {obstacle}", context.name),
-                _ if !task.is_runnable && task.flags & flag::CHORE != 0 && flow.link.is_some() => {
-                    "is waiting for another rank".into()
-                }
-                _ if !task.is_runnable => "is about to become ready".into(),
-                _ if task.flags & flag::WANTS_TURN != 0 => {
-                    "is waiting for a worker, or for its turn on data that it commutes on".into()
-                }
-                _ if task.whereabouts.placement == Placement::Device => {
-                    "is waiting for its device, or for its data to arrive there".into()
-                }
-                _ => "is waiting for a worker".into(),
-            }
-        };
+    /// The end of a sentence with the count of the tasks that the search's goals need, or of all, and then lines for the first few.
+    pub(super) fn describe_stall(&self, search: Option<Search>) -> String {
+        let (group, graph) = (&*self.group, &*self.graph.borrow());
+        let Outstanding { senders, summary } =
+            group.progress().map(|progress| progress.outstanding(group)).unwrap_or_default();
+        let mut tasks = Vec::from_iter(graph.tasks().needed(search));
+        tasks.sort_by_key(Unfinished::sequence);
+        let report = StallReport { group, graph, senders, blockers: graph.tasks().blockers() };
 
         let mut text = format!("with {} unfinished", Tasks(tasks.len() as u64));
         if let Some(first) = tasks.first() {
-            _ = write!(text, "; the earliest, {}, {}", first.identity.label, awaited(first));
+            _ = write!(text, "; the earliest, {}, {}", first.label(), report.activity(first));
         }
-        flow.link
-            .as_ref()
-            .and_then(|link| link.awaited(flow))
-            .inspect(|awaited| _ = write!(text, "; this rank {awaited}"));
-        text += if scheduler.is_paused() { "; the runtime is paused" } else { "" };
-        let sort = |task: &&Unfinished<'_>| match task.worker {
-            _ if task.flags & flag::LAUNCHED != 0 => 0,
-            worker => 2 - usize::from(task.is_runnable) - usize::from(worker.is_some()),
-        };
-        for (index, adjective) in ["running", "ready", "blocked"].into_iter().enumerate() {
-            let mut some = tasks.iter().skip(1).filter(|task| sort(task) == index);
-            some.by_ref()
-                .take(LISTED)
-                .for_each(|task| _ = write!(text, "\n  {} {}", task.identity.label, awaited(task)));
-            Some(some.count())
-                .filter(|&more| more > 0)
-                .inspect(|more| _ = write!(text, "\n  and {more} more that are {adjective}"));
+        if let Some(summary) = summary {
+            _ = write!(text, "; {summary}");
+        }
+        if group.scheduler().is_paused() {
+            text += "; the runtime is paused";
+        }
+        for sort in ["running", "ready", "blocked"] {
+            let mut some = tasks.iter().skip(1).filter(|task| sort_of(task) == sort);
+            for task in some.by_ref().take(LISTED) {
+                _ = write!(text, "\n  {} {}", task.label(), report.activity(task));
+            }
+            if let more @ 1.. = some.count() {
+                _ = write!(text, "\n  and {more} more that are {sort}");
+            }
         }
         text
+    }
+}
+
+fn sort_of(task: &UnfinishedTask<'_>) -> &'static str {
+    match (task.state(), Placement::from_tag(task.tag())) {
+        (State::Running(_), _) | (_, Placement::Launched) => "running",
+        (State::Unlocked | State::Ready, _) => "ready",
+        _ => "blocked",
+    }
+}
+
+struct StallReport<'a> {
+    group: &'a TaskGroup,
+    graph: &'a Graph,
+    /// Who each task that the source of progress holds is waiting for, by sequence number.
+    senders: FxHashMap<u64, String>,
+    /// By slot, the earliest task that each waits for.
+    blockers: FxHashMap<u32, u32>,
+}
+
+impl StallReport<'_> {
+    /// What a task is doing, as the rest of a sentence that begins with its label.
+    fn activity(&self, task: &UnfinishedTask<'_>) -> String {
+        let (scheduler, state) = (self.group.scheduler(), task.state());
+        let blocker = self.blockers.get(&task.slot()).and_then(|&slot| self.graph.tasks().unfinished_in(slot));
+        match (state, Placement::from_tag(task.tag())) {
+            (_, Placement::AwaitingMemory) => {
+                format!("is waiting for device memory: {}", scheduler.placer().memory_use())
+            }
+            (_, Placement::Launched) => "is running on a device".into(),
+            (State::Running(worker), _) => format!("is running on {worker}"),
+            _ if self.group.awaits_event(task.sequence()) => "is waiting for an event".into(),
+            _ if let Some(blocker) = blocker => self.wait_for(task, &blocker),
+            _ if let Some(sender) = self.senders.get(&task.sequence()) => format!("is waiting for {sender}"),
+            _ if let Some((obstacle, context)) = scheduler.obstacles()(task) => {
+                format!("is in context {:?}, and {obstacle}", context.name)
+            }
+            _ if !state.is_runnable() && task.is_chore() && self.group.progress().is_some() => {
+                "is waiting for another rank".into()
+            }
+            _ if !state.is_runnable() => "is about to become ready".into(),
+            (State::Unlocked, _) => "is waiting for a worker, or for its turn on data that it commutes on".into(),
+            (_, Placement::Device) => "is waiting for its device, or for its data to arrive there".into(),
+            _ => "is waiting for a worker".into(),
+        }
+    }
+
+    fn wait_for(&self, task: &UnfinishedTask<'_>, blocker: &UnfinishedTask<'_>) -> String {
+        let Some((node, is_written)) = self.graph.contested_datum(task, blocker) else {
+            return format!("is waiting for {}", blocker.label());
+        };
+        let datum = self.graph.data().describe(node);
+        match self.senders.get(&blocker.sequence()) {
+            _ if !is_written => format!("is waiting to change {datum}, which {} has yet to read", blocker.label()),
+            Some(sender) => format!("is waiting for {datum}, which {sender} has yet to send"),
+            None => format!("is waiting for {datum}, which {} has yet to write", blocker.label()),
+        }
     }
 }

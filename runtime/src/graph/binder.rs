@@ -3,35 +3,39 @@
 
 use std::{mem, panic::Location, sync::Arc};
 
-use tasklane_core::{AccessMode, WorkerId};
+use tasklane_core::AccessMode;
 
-use super::history::{AccessGroup, Graph, Merge, Rights};
+use super::{Graph, NodeUse, groups::Merge, history::Rights, launch::Launched};
 use crate::{
-    base::{Error, ErrorKind, Settings, Stash, prefetch_to_read},
-    data::{AnyStash, Key, NodeId, Record, RecordRef},
-    schedule::TaskGroup,
-    task::{Flags, Job, flag},
+    base::{Error, ErrorKind, Label, Settings, prefetch_to_read},
+    data::{AnyStash, Key, NodeId, Record},
+    task::Needs,
 };
 
-/// Turns handles into records, and gets each the rights that its access needs.
+/// Turns one task's handles into records, and gets each the rights that its access needs.
 #[expect(missing_debug_implementations, reason = "users never see one")]
 pub struct Binder<'g> {
     graph: &'g mut Graph,
-    pub(crate) settings: &'g Settings,
+    settings: &'g Settings,
     location: &'static Location<'static>,
+    uses: Vec<NodeUse>,
+    needs: Needs,
     fault: Option<Error>,
     /// Whether the accesses may conflict: a node was named twice, or rights moved, as they must if two nodes overlap.
-    suspect: bool,
-    flags: Flags,
+    may_alias: bool,
 }
 
 impl<'g> Binder<'g> {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn new(graph: &'g mut Graph, settings: &'g Settings, location: &'static Location<'static>) -> Self {
-        graph.uses.clear();
         graph.submission = graph.submission.wrapping_add(2);
         graph.tasks.replenish();
-        Self { graph, settings, location, fault: None, suspect: false, flags: 0 }
+        let uses = mem::take(&mut graph.spare_uses);
+        Self { graph, settings, location, uses, needs: Needs::NONE, fault: None, may_alias: false }
+    }
+
+    pub(super) fn settings(&self) -> &Settings {
+        self.settings
     }
 
     #[inline]
@@ -51,9 +55,9 @@ impl<'g> Binder<'g> {
     #[inline]
     fn enlist(&mut self, key: Key, mode: AccessMode) -> Option<NodeId> {
         let id = self.find(key)?;
-        self.graph.uses.push((id, mode));
-        self.flags |= self.graph.data[id].flags();
-        self.suspect |= self.graph.data[id].name(self.graph.submission, mode.writes());
+        self.uses.push((id, mode));
+        self.needs |= self.graph.data[id].needs;
+        self.may_alias |= name(&mut self.graph.data[id].last_named, self.graph.submission, mode.writes());
         if !self.graph.claims.is_empty()
             && let Err(fault) = self.graph.check_claims(id, mode)
         {
@@ -63,59 +67,57 @@ impl<'g> Binder<'g> {
         Some(id)
     }
 
-    /// For `read`, or else for `write` and `update`.
+    /// Binds a `read`, or else a `write` or an `update`, and passes its record to `keep`.
     #[inline(always)]
-    pub(crate) fn plain<const WRITES: bool>(&mut self, key: Key, mode: AccessMode) -> Option<RecordRef> {
+    pub(super) fn plain<const WRITES: bool, R>(
+        &mut self,
+        key: Key,
+        mode: AccessMode,
+        keep: impl FnOnce(&Record) -> R,
+    ) -> Option<R> {
         let rights = if WRITES { Rights::Write } else { Rights::Read };
-        let Graph { data, uses, submission, claims, .. } = self.graph;
+        let Graph { data, submission, claims, .. } = self.graph;
         match data.open(key) {
-            Some((id, record, history)) if history.rights >= rights && claims.is_empty() => {
-                self.suspect |= history.name(*submission, WRITES);
-                self.flags |= history.flags();
-                uses.push((id, mode));
+            Some((id, record, history)) if history.rights() >= rights && claims.is_empty() => {
+                self.may_alias |= name(&mut history.last_named, *submission, WRITES);
+                self.needs |= history.needs;
+                self.uses.push((id, mode));
                 // The task will read it, and with many data it has probably left the caches.
-                prefetch_to_read::<Record>(&*record);
-                Some(record)
+                prefetch_to_read::<Record>(record);
+                Some(keep(record))
             }
-            _ => self.plain_with_care(key.flow, key.index, key.generation, mode),
+            _ => self.plain_with_care(key.flow, key.index, key.generation, mode).map(keep),
         }
     }
 
     /// The key comes in pieces, so that the usual case needn't put it in memory.
     #[cold]
-    fn plain_with_care(&mut self, flow: u64, index: u32, generation: u32, mode: AccessMode) -> Option<RecordRef> {
-        let key = Key { flow, index, generation };
-        let id = self.enlist(key, mode)?;
-        if self.graph.data[id].rights < Rights::to(mode) {
+    fn plain_with_care(&mut self, flow: u64, index: u32, generation: u32, mode: AccessMode) -> Option<&Record> {
+        let id = self.enlist(Key { flow, index, generation }, mode)?;
+        if self.graph.data[id].rights() < Rights::to(mode) {
             self.graph.acquire(id, Rights::to(mode));
-            self.suspect = true;
+            self.may_alias = true;
         }
         Some(self.graph.data.record(id))
     }
 
-    pub(crate) fn commute(&mut self, key: Key) -> Option<RecordRef> {
-        self.flags |= flag::WANTS_TURN;
-        self.join_group(key, AccessMode::Commute, 0, usize::MAX, || None).map(|(record, _)| record)
+    pub(super) fn commute(&mut self, key: Key) -> Option<&Record> {
+        self.needs |= Needs::LOCKS;
+        let id = self.join_group(key, AccessMode::Commute, 0, usize::MAX, |_| None)?;
+        Some(self.graph.data.record(id))
     }
 
-    /// Joins the datum's open group if that is of this `kind` and has room, or else a new one, which `make` equips.
-    /// Returns the group's accumulators, which outlive its members.
-    ///
-    /// # Safety
-    ///
-    /// Every `M` made for one `kind` is of one type, and outlives the flow's tasks.
-    pub(crate) unsafe fn reduce<'s, M: Merge + 's>(
+    /// Joins the datum's open group if that is of this `kind` and has room, or else a new one, whose accumulators `make`
+    /// gives. Returns the group's accumulators, which the task that closes it keeps until its members have finished.
+    pub(super) fn reduce(
         &mut self,
         key: Key,
         kind: usize,
         room: usize,
-        make: impl FnOnce() -> M,
-    ) -> Option<(RecordRef, &'s M)> {
-        // SAFETY: only the lifetime changes, and the caller answers for it.
-        let make = || Some(unsafe { mem::transmute::<Arc<dyn Merge + 's>, Arc<dyn Merge>>(Arc::new(make())) });
-        let (record, group) = self.join_group(key, AccessMode::Reduce, kind, room, make)?;
-        // SAFETY: the caller's promise gives the type, and the task that closes the group keeps it until the members end.
-        Some((record, unsafe { &*Arc::as_ptr(group.merge.as_ref()?).cast::<M>() }))
+        make: impl FnOnce(&Record) -> Arc<dyn Merge>,
+    ) -> Option<(&Record, &Arc<dyn Merge>)> {
+        let id = self.join_group(key, AccessMode::Reduce, kind, room, |record| Some(make(record)))?;
+        Some((self.graph.data.record(id), self.graph.groups.accumulators(id)?))
     }
 
     fn join_group(
@@ -124,64 +126,93 @@ impl<'g> Binder<'g> {
         mode: AccessMode,
         kind: usize,
         room: usize,
-        make: impl FnOnce() -> Option<Arc<dyn Merge>>,
-    ) -> Option<(RecordRef, &AccessGroup)> {
+        make: impl FnOnce(&Record) -> Option<Arc<dyn Merge>>,
+    ) -> Option<NodeId> {
         let id = self.enlist(key, mode)?;
-        if !self.graph.data.details(id).group.as_ref().is_some_and(|group| group.kind == kind && group.room > 0) {
-            self.graph.open_group(id, AccessGroup { kind, room, merge: make(), location: self.location });
-            self.suspect = true;
+        if !self.graph.join_group(id, kind) {
+            let merge = make(self.graph.data.record(id));
+            self.graph.open_group(id, kind, room, merge, self.location);
+            self.may_alias = true;
         }
-        let record = self.graph.data.record(id);
-        let group = self.graph.data.details(id).group.as_mut()?;
-        group.room -= 1;
-        Some((record, group))
+        Some(id)
     }
 
-    /// A datum's record, and its spare buffers.
-    ///
-    /// # Safety
-    ///
-    /// `T` is the same for every call with this key, and outlives the flow.
-    pub(crate) unsafe fn scratch<'s, T: Send + 's>(&mut self, key: Key) -> Option<(RecordRef, Arc<Stash<T>>)> {
+    /// A datum's shape, and the place for its spare buffers.
+    pub(super) fn scratch(&mut self, key: Key) -> Option<((usize, usize), &mut Option<AnyStash>)> {
         let id = self.find(key)?;
-        let stash = self.graph.data.details(id).scratch.get_or_insert_with(|| {
-            let stash = Arc::new(Stash::<T>::new(self.settings.workers));
-            // SAFETY: only the lifetime changes, and the caller answers for it.
-            unsafe { mem::transmute::<Arc<dyn Send + Sync + 's>, AnyStash>(stash) }
-        });
-        // SAFETY: it was made above, by this call or by one with the same `T`.
-        let stash = unsafe { Arc::from_raw(Arc::into_raw(stash.clone()).cast::<Stash<T>>()) };
-        Some((self.graph.data.record(id), stash))
+        Some((self.graph.data.record(id).shape(), &mut self.graph.data.details(id).scratch))
     }
 
-    /// Returns the task's flags if no access is at fault, and every one of them has its rights.
+    /// Returns what the task needs, if no access is at fault and every one of them has its rights.
     #[inline(always)]
-    pub(crate) fn finish(self) -> Result<Flags, Error> {
-        match self.fault {
-            Some(fault) => Err(fault),
-            None if self.suspect => self.graph.check_aliasing().map(|()| self.flags),
-            None => Ok(self.flags),
+    pub(crate) fn check(&mut self) -> Result<Needs, Error> {
+        if let Some(fault) = self.fault.take() {
+            return Err(fault);
+        } else if self.may_alias {
+            self.graph.check_aliasing(&mut self.uses)?;
         }
+        if self.needs.any_of(Needs::INITIALISER) {
+            self.graph.note_made(&self.uses);
+        }
+        Ok(self.needs)
+    }
+
+    /// The graph, and the accesses that have been bound.
+    #[inline(always)]
+    pub(crate) fn parts(&mut self) -> (&mut Graph, &[NodeUse]) {
+        (self.graph, &self.uses)
+    }
+
+    /// Launches a task that only fails, in place of this one.
+    #[cold]
+    pub(crate) fn reject(&mut self, label: Label, fault: Error) -> Launched {
+        self.graph.launch_rejection(label, &mut self.uses, fault)
+    }
+
+    /// Leaves its list for the next task.
+    #[inline(always)]
+    pub(crate) fn finish(mut self) {
+        self.uses.clear();
+        self.graph.spare_uses = self.uses;
     }
 }
 
+/// Notes that a submission, whose number is even, names a node. Returns whether that may clash with an earlier access of
+/// the same submission. It can be a false alarm, since the numbers wrap around.
+#[inline(always)]
+fn name(last_named: &mut u32, submission: u32, writes: bool) -> bool {
+    let before = mem::replace(last_named, submission | u32::from(writes));
+    before | u32::from(writes) == submission | 1
+}
+
 impl Graph {
+    /// Spares later tasks the care that a declared datum needs, once it has been made.
     #[inline(never)]
-    fn check_aliasing(&mut self) -> Result<(), Error> {
-        self.uses.sort_by_key(|&(id, _)| id);
-        let repeat = self.uses.array_windows().find(|[a, b]| a.0 == b.0 && a.1.conflicts_with(b.1)).copied();
-        let has_rights = |&(id, mode): &(NodeId, AccessMode)| match Rights::to(mode) {
-            Rights::Group => self.data[id].rights == Rights::Group,
-            rights => self.data[id].rights >= rights,
+    fn note_made(&mut self, uses: &[NodeUse]) {
+        for &(id, _) in uses {
+            let needs = self.data[id].needs;
+            if needs.any_of(Needs::INITIALISER) && self.data.record(id).is_made() {
+                self.data[id].needs = needs.without(Needs::INITIALISER);
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn check_aliasing(&self, uses: &mut [NodeUse]) -> Result<(), Error> {
+        uses.sort_by_key(|&(id, _)| id);
+        let repeat = uses.array_windows().find(|[a, b]| a.0 == b.0 && a.1.conflicts_with(b.1)).copied();
+        let has_rights = |&(id, mode): &NodeUse| match Rights::to(mode) {
+            Rights::Group => self.data[id].rights() == Rights::Group,
+            rights => self.data[id].rights() >= rights,
         };
         let overlap = || {
-            let loser = *self.uses.iter().find(|access| !has_rights(access))?;
-            let clashes = |&&(id, mode): &&(NodeId, AccessMode)| {
+            let loser = *uses.iter().find(|access| !has_rights(access))?;
+            let clashes = |&&(id, mode): &&NodeUse| {
                 id != loser.0
                     && mode.conflicts_with(loser.1)
-                    && self.data.record(id).overlaps(&self.data.record(loser.0))
+                    && self.data.record(id).overlaps(self.data.record(loser.0))
             };
-            Some([loser, *self.uses.iter().find(clashes).expect("only a conflict takes rights away")])
+            Some([loser, *uses.iter().find(clashes).expect("only a conflict takes rights away")])
         };
         repeat.or_else(overlap).map_or(Ok(()), |pair| Err(self.explain_aliasing(pair)))
     }
@@ -200,37 +231,5 @@ impl Graph {
             ),
         };
         Error::new(ErrorKind::Aliased, message)
-    }
-
-    /// Turns the accesses of a refused task into plain ones, for a task that only fails and so poisons what they write.
-    /// Since they may conflict, the caller must [`strip`](Self::strip_rights) them once it has recorded them.
-    #[cold]
-    pub(crate) fn reject(&mut self, fault: Error) -> Rejection {
-        for index in 0..self.uses.len() {
-            let (id, mode) = &mut self.uses[index];
-            *mode = if mode.writes() { AccessMode::Update } else { AccessMode::Read };
-            let (id, rights) = (*id, Rights::to(*mode));
-            self.acquire(id, rights);
-        }
-        Rejection { fault, data: self.uses.iter().map(|&(id, mode)| (self.data.record(id), mode)).collect() }
-    }
-
-    pub(crate) fn strip_rights(&mut self) {
-        self.uses.iter().for_each(|&(id, _)| self.data[id].rights = Rights::None);
-    }
-}
-
-pub(crate) struct Rejection {
-    fault: Error,
-    data: Vec<(RecordRef, AccessMode)>,
-}
-
-impl Job for Rejection {
-    unsafe fn run(&mut self, _flow: &TaskGroup, _worker: WorkerId) -> Result<(), Error> {
-        Err(self.fault.clone())
-    }
-
-    fn touches(&self, visit: &mut dyn FnMut(&Record, AccessMode)) {
-        self.data.iter().for_each(|(record, mode)| visit(record, *mode));
     }
 }

@@ -1,32 +1,45 @@
-//! Finding a task's predecessors. Each datum remembers its last writer and its readers since, privately to the flow, so
-//! this takes no lock, atomic or hash.
+//! Inferring dependencies from accesses. This is the one place that does so, for a running flow and for a trace alike.
+//!
+//! Each datum remembers its last writer and its readers since. That is private to one thread, so it takes no lock, atomic
+//! or hash. What a task is, and whether finished ones are forgotten, is up to the [`Edges`] that are being built.
 //!
 //! # Parts
 //!
 //! A datum and its parts overlap, and each has its own history. As with a cache line, a node's [`Rights`] say which
-//! accesses its history alone can order. An access that lacks them first *acquires* them: it folds in the histories of
+//! accesses its history alone can order. An access that lacks them first [`acquire`]s them: it folds in the histories of
 //! the nodes that overlap, and takes away their conflicting rights. So a run of accesses to tiles, or to the whole, pays
 //! once, and only tasks that really share an element are ordered.
 //!
 //! # Groups
 //!
-//! A run of `commute` accesses, or of `reduce` accesses with one reduction, is a group. To the history it is a write that
-//! opens it, a read for each member, and a write that closes it, which is a task of the runtime's own.
+//! A run of `commute` accesses, or of `reduce` accesses with one reduction, is an *access group*. To the history it is a
+//! write that opens it, a read for each member, and a write that closes it, which is a task of the runtime's own.
 
-use std::{collections::BTreeSet, mem, panic::Location, sync::Arc};
+use std::ops::IndexMut;
 
-use tasklane_core::{AccessMode, WorkerId};
+use tasklane_core::AccessMode;
 
-use crate::{
-    base::{Error, Label},
-    data::{DataTree, NodeId, Record, RecordRef},
-    flow::Claim,
-    schedule::{Pace, TaskGroup},
-    task::{Flags, Job, Plan, Slab, Ticket, flag},
-};
+use crate::{data::NodeId, task::Needs};
 
 /// More readers than this are stood for by one join before other nodes inherit them.
 const MANY_READERS: usize = 2;
+
+/// A graph that is being built, one task at a time.
+pub(crate) trait Edges {
+    type Task: Copy;
+
+    /// Following this does nothing.
+    const NO_TASK: Self::Task;
+
+    /// Makes the next task or join follow this one.
+    fn follow(&mut self, task: Self::Task);
+
+    /// Returns one task that stands for all those followed since the last task or join.
+    fn join(&mut self) -> Self::Task;
+
+    /// Returns false if following this task can make no difference any more.
+    fn still_matters(&self, task: Self::Task) -> bool;
+}
 
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub(crate) enum Rights {
@@ -50,266 +63,150 @@ impl Rights {
     }
 }
 
-pub(crate) struct History {
-    pub(crate) rights: Rights,
-    /// What a task that names this node must be flagged with. They are among the low ones, to keep a node in one line.
-    flags: u16,
-    /// The number of the last submission to name this node, which is even, plus one if that may write it.
-    named: u32,
+pub(crate) struct History<E: Edges> {
+    rights: Rights,
+    /// These two are for the [`Binder`]. They are here because they fit into padding, which keeps a node in one cache line.
+    pub(super) needs: Needs,
+    pub(super) last_named: u32,
     /// What a reader must follow: the last writer, and whatever was inherited from other nodes since.
-    writer: Ticket,
+    writer: E::Task,
     /// The last writer alone. Other nodes inherit this, since they may not overlap what this one inherited.
-    own_writer: Ticket,
+    own_writer: E::Task,
     /// Each follows the writer of its time, so a writer that follows them needn't.
-    readers: Vec<Ticket>,
+    readers: Vec<E::Task>,
 }
 
-impl History {
-    pub(crate) fn new(is_root: bool, is_declared: bool) -> Self {
-        let rights = if is_root { Rights::Write } else { Rights::None };
-        let flags = if is_declared { flag::DECLARED as u16 } else { 0 };
-        Self { rights, flags, named: 0, writer: Ticket::NONE, own_writer: Ticket::NONE, readers: Vec::new() }
+/// A node that nothing has accessed, and that has no rights.
+impl<E: Edges> Default for History<E> {
+    fn default() -> Self {
+        Self::new(Rights::None, Needs::NONE)
+    }
+}
+
+impl<E: Edges> History<E> {
+    pub(super) fn new(rights: Rights, needs: Needs) -> Self {
+        Self { rights, needs, last_named: 0, writer: E::NO_TASK, own_writer: E::NO_TASK, readers: Vec::new() }
     }
 
     #[inline(always)]
-    pub(crate) fn flags(&self) -> Flags {
-        self.flags.into()
+    pub(crate) fn rights(&self) -> Rights {
+        self.rights
     }
 
-    pub(crate) fn roams(&self) -> bool {
-        self.flags() & flag::ROAMS != 0
+    /// Makes its next access acquire its rights again.
+    pub(super) fn revoke_rights(&mut self) {
+        self.rights = Rights::None;
     }
 
-    pub(crate) fn note_made(&mut self) {
-        self.flags &= !(flag::DECLARED as u16);
+    /// Frees its list of readers. They must all have finished.
+    pub(super) fn forget_readers(&mut self) {
+        self.readers = Vec::new();
     }
 
-    pub(crate) fn let_roam(&mut self) {
-        self.flags |= flag::ROAMS as u16;
-    }
-
-    pub(crate) fn clear(&mut self) {
-        (self.writer, self.own_writer, self.readers) = (Ticket::NONE, Ticket::NONE, Vec::new());
-    }
-
-    /// A join that wakes the submitter when an access, to which this has the rights, may begin. It takes the place of the
-    /// tasks that it stands for, so that asking again and again builds no more.
-    pub(crate) fn await_turn(&mut self, rights: Rights, tasks: &mut Slab) -> Ticket {
-        self.precede(rights, tasks);
-        let join = tasks.join_awaited();
-        if rights == Rights::Write && !self.readers.is_empty() {
-            self.readers.clear();
-            self.readers.push(join);
-        } else {
-            self.writer = join;
-        }
-        join
-    }
-
-    /// Adds a reader that has followed no writer, and so must not stand for one.
-    pub(crate) fn add_bystander(&mut self, task: Ticket) {
-        self.readers.extend([self.writer, task]);
-    }
-
-    /// Notes an access of a submission, and says whether it may clash with an earlier one of the same. That can be a
-    /// false alarm, since the numbers wrap around.
+    /// Orders a task by one of its accesses, to which this node has the rights. The edges must ignore a task that follows itself.
     #[inline(always)]
-    pub(crate) fn name(&mut self, submission: u32, writes: bool) -> bool {
-        let before = mem::replace(&mut self.named, submission | u32::from(writes));
-        before | u32::from(writes) == submission | 1
-    }
-
-    /// Makes the task being built follow all that conflicts with an access, to which this has the rights.
-    #[inline(always)]
-    pub(crate) fn precede(&self, rights: Rights, tasks: &mut Slab) {
-        if rights == Rights::Write && !self.readers.is_empty() {
-            self.readers.iter().for_each(|&reader| tasks.follow(reader));
-        } else {
-            tasks.follow(self.writer);
-        }
-    }
-
-    #[inline(always)]
-    pub(crate) fn record(&mut self, rights: Rights, task: Ticket, tasks: &Slab) {
-        if rights == Rights::Write {
-            (self.writer, self.own_writer) = (task, task);
-            self.readers.clear();
+    pub(crate) fn access(&mut self, mode: AccessMode, task: E::Task, edges: &mut E) {
+        // A member of a group is a reader to the history.
+        let writes = matches!(mode, AccessMode::Write | AccessMode::Update);
+        self.follow_conflicts(writes, edges);
+        if writes {
+            self.set_writer(task);
         } else {
             if self.readers.len() == self.readers.capacity() {
-                self.prune(tasks);
+                self.prune(edges);
             }
             self.readers.push(task);
         }
     }
 
+    /// Makes the next task or join follow all that conflicts with an access, to which this node has the rights.
+    #[inline(always)]
+    pub(crate) fn follow_conflicts(&self, writes: bool, edges: &mut E) {
+        if writes && !self.readers.is_empty() {
+            self.readers.iter().for_each(|&reader| edges.follow(reader));
+        } else {
+            edges.follow(self.writer);
+        }
+    }
+
+    /// Makes the next task or join follow every access that was made through this very node.
+    pub(super) fn follow_own(&self, edges: &mut E) {
+        self.readers.iter().chain([&self.own_writer]).for_each(|&task| edges.follow(task));
+    }
+
+    /// Puts a join in the place of the tasks that [`follow_conflicts`](Self::follow_conflicts) gave it, so that asking again and
+    /// again builds no more.
+    pub(super) fn replace_conflicts(&mut self, writes: bool, join: E::Task) {
+        if writes && !self.readers.is_empty() {
+            self.readers.clear();
+            self.readers.push(join);
+        } else {
+            self.writer = join;
+        }
+    }
+
+    /// Adds a reader that has followed no writer, and so must not stand for one.
+    pub(super) fn add_unordered_reader(&mut self, task: E::Task) {
+        self.readers.extend([self.writer, task]);
+    }
+
+    /// The node must have the right to be written.
+    pub(crate) fn open_group(&mut self, edges: &mut E) {
+        self.follow_conflicts(true, edges);
+        self.set_writer(edges.join());
+        self.rights = Rights::Group;
+    }
+
+    /// The caller goes on to enter the write that closes the group.
+    pub(crate) fn close_group(&mut self) {
+        self.rights = Rights::Write;
+    }
+
+    #[inline(always)]
+    fn set_writer(&mut self, task: E::Task) {
+        (self.writer, self.own_writer) = (task, task);
+        self.readers.clear();
+    }
+
     /// Drops finished readers, and leaves room for as many again, so that the list follows the tasks in flight.
     #[inline(never)]
-    fn prune(&mut self, tasks: &Slab) {
-        self.readers.retain(|&reader| tasks.is_live(reader));
+    fn prune(&mut self, edges: &E) {
+        self.readers.retain(|&reader| edges.still_matters(reader));
         self.readers.reserve(self.readers.len());
     }
 }
 
-/// The accumulators of a `reduce` group.
-pub(crate) trait Merge: Send + Sync {
-    /// # Safety
-    ///
-    /// The group's members are over, and the caller has the datum to itself.
-    unsafe fn merge_into(&self, record: &Record) -> Result<(), Error>;
-}
-
-pub(crate) struct AccessGroup {
-    /// The address of its reduction, or 0 for `commute`.
-    pub(crate) kind: usize,
-    /// How many more members it takes.
-    pub(crate) room: usize,
-    pub(crate) merge: Option<Arc<dyn Merge>>,
-    pub(crate) location: &'static Location<'static>,
-}
-
-struct Closing {
-    record: RecordRef,
-    merge: Option<Arc<dyn Merge>>,
-    /// The run of accesses goes on in another group, so this must do nothing to the later members that an earlier one
-    /// wouldn't. Where a run is cut depends on the settings.
-    is_cut: bool,
-}
-
-impl Job for Closing {
-    unsafe fn run(&mut self, flow: &TaskGroup, _worker: WorkerId) -> Result<(), Error> {
-        if !self.is_cut {
-            flow.seal(&self.record);
-        }
-        match self.merge.take() {
-            // SAFETY: this task follows every member, as a writer.
-            Some(merge) if flow.check_poison(&self.record).is_ok() && !flow.is_dry() => unsafe {
-                merge.merge_into(&self.record)
-            },
-            _ => Ok(()),
+/// Gets a node the right to be read or written. The groups of the node, and of all that are `overlapping` it, are closed.
+pub(crate) fn acquire<E: Edges>(
+    histories: &mut impl IndexMut<NodeId, Output = History<E>>,
+    id: NodeId,
+    overlapping: &[NodeId],
+    rights: Rights,
+    edges: &mut E,
+) {
+    let writes = rights == Rights::Write;
+    for &other in overlapping {
+        let readers = &mut histories[other].readers;
+        if writes && readers.len() > MANY_READERS {
+            readers.drain(..).for_each(|reader| edges.follow(reader));
+            readers.push(edges.join());
         }
     }
-
-    fn touches(&self, visit: &mut dyn FnMut(&Record, AccessMode)) {
-        visit(&self.record, if self.is_cut { AccessMode::Reduce } else { AccessMode::Update });
-    }
-}
-
-/// All that only the submitter touches. The tasks come first, so that they are known to be over before data are dropped.
-pub(crate) struct Graph {
-    pub(crate) tasks: Slab,
-    pub(crate) data: DataTree,
-    /// The accesses of the task being submitted.
-    pub(crate) uses: Vec<(NodeId, AccessMode)>,
-    /// Its number, for [`History::name`].
-    pub(crate) submission: u32,
-    /// The data that the submitter is holding.
-    pub(crate) claims: Vec<Claim>,
-    pub(crate) pace: Pace,
-    /// By node: the sequence number of the latest task when it was last released.
-    pub(crate) vacated: Vec<u64>,
-    groups: BTreeSet<NodeId>,
-}
-
-impl Graph {
-    pub(crate) fn new(flow: &Arc<TaskGroup>) -> Self {
-        let (uses, submission, claims, pace, vacated, groups) = Default::default();
-        Self { tasks: Slab::new(flow.clone()), data: DataTree::new(), uses, submission, claims, pace, vacated, groups }
-    }
-
-    /// Gets a node the right to be read or written, if it lacks it. This may build joins and close groups.
-    #[inline(never)]
-    pub(crate) fn acquire(&mut self, id: NodeId, rights: Rights) {
-        self.close_group(id);
-        if self.data[id].rights >= rights {
-            return;
-        }
-        let (others, writes) = (self.data.overlapping(id), rights == Rights::Write);
-        for &other in &others {
-            self.close_group(other);
-            if writes && self.data[other].readers.len() > MANY_READERS {
-                let readers = &mut self.data[other].readers;
-                readers.drain(..).for_each(|reader| self.tasks.follow(reader));
-                readers.push(self.tasks.join());
-            }
-        }
-        for &other in &others {
-            let other = &mut self.data[other];
-            self.tasks.follow(other.own_writer);
-            if writes {
-                other.readers.iter().for_each(|&reader| self.tasks.follow(reader));
-                other.rights = Rights::None;
-            } else if other.rights == Rights::Write {
-                other.rights = Rights::Read;
-            }
-        }
-        let history = &mut self.data[id];
-        self.tasks.follow(history.writer);
-        (history.writer, history.rights) = (self.tasks.join(), rights);
-        if writes && !history.readers.is_empty() {
-            // Its readers came before what it has just inherited, so they no longer stand for the writer.
-            history.readers.push(history.writer);
+    for &other in overlapping {
+        let other = &mut histories[other];
+        edges.follow(other.own_writer);
+        if writes {
+            other.readers.iter().for_each(|&reader| edges.follow(reader));
+            other.rights = Rights::None;
+        } else if other.rights == Rights::Write {
+            other.rights = Rights::Read;
         }
     }
-
-    /// Spares later tasks the care that a declared datum needs, once it has been made.
-    #[inline(never)]
-    pub(crate) fn note_made(&mut self) {
-        for &(id, _) in &self.uses {
-            if self.data[id].flags() & flag::DECLARED != 0 && self.data.record(id).is_made() {
-                self.data[id].note_made();
-            }
-        }
-    }
-
-    pub(crate) fn open_group(&mut self, id: NodeId, group: AccessGroup) {
-        if self.data.details(id).group.as_ref().is_some_and(|full| full.kind == group.kind) {
-            self.end_group(id, true);
-        }
-        self.acquire(id, Rights::Write);
-        let history = &mut self.data[id];
-        history.precede(Rights::Write, &mut self.tasks);
-        history.record(Rights::Write, self.tasks.join(), &self.tasks);
-        history.rights = Rights::Group;
-        self.data.details(id).group = Some(group);
-        self.groups.insert(id);
-    }
-
-    pub(crate) fn close_group(&mut self, id: NodeId) {
-        if self.data[id].rights == Rights::Group {
-            self.end_group(id, false);
-        }
-    }
-
-    fn end_group(&mut self, id: NodeId, is_cut: bool) {
-        let AccessGroup { merge, location, .. } = self.data.details(id).group.take().expect("its rights say so");
-        self.groups.remove(&id);
-        let job = Closing { record: self.data.record(id), merge, is_cut };
-        let plan = Plan::chore(Label { name: Some("merge".into()), location });
-        let history = &mut self.data[id];
-        history.precede(Rights::Write, &mut self.tasks);
-        // SAFETY: it follows the group as a writer, and borrows no more than the members do.
-        let task = unsafe { self.tasks.spawn(plan, job, Some(id)) };
-        history.record(Rights::Write, task, &self.tasks);
-        history.rights = Rights::Write;
-    }
-
-    pub(crate) fn close_groups(&mut self) {
-        mem::take(&mut self.groups).into_iter().for_each(|id| self.close_group(id));
-    }
-
-    /// Makes the task being built follow everything that has touched these nodes, whose groups are closed.
-    pub(crate) fn follow_all(&mut self, nodes: &[NodeId]) {
-        for &id in nodes {
-            let history = &self.data[id];
-            history.readers.iter().chain([&history.own_writer]).for_each(|&task| self.tasks.follow(task));
-        }
-    }
-
-    /// Gives back the memory of a burst that went past the bound. No task may be unfinished.
-    pub(crate) fn shrink(&mut self, window: usize) {
-        if self.tasks.shrink(2 * window) {
-            self.data.histories().for_each(History::clear);
-            self.data.forget_makers();
-        }
+    let history = &mut histories[id];
+    edges.follow(history.writer);
+    (history.writer, history.rights) = (edges.join(), rights);
+    if writes && !history.readers.is_empty() {
+        // Its readers came before what it has just inherited, so they no longer stand for the writer.
+        history.readers.push(history.writer);
     }
 }

@@ -11,9 +11,10 @@ use rustc_hash::FxHashMap;
 use tasklane_comm::Rank;
 use tasklane_core::AccessMode;
 
+use super::FlowData;
 use crate::{
     base::{Author, Label, Note, Recorder, Tape, TaskKey},
-    data::{DataTree, NodeId, Rectangle},
+    data::{NodeId, Rectangle},
     schedule::running,
 };
 
@@ -178,7 +179,7 @@ impl Journal {
 
     /// Must come before a record that names the nodes.
     #[inline]
-    pub(crate) fn introduce(&mut self, data: &DataTree, uses: &[(NodeId, AccessMode)]) {
+    pub(crate) fn introduce(&mut self, data: &FlowData, uses: &[(NodeId, AccessMode)]) {
         for &(node, _) in uses {
             if self.described.get(node.number() as usize) != Some(&(data.key(node).generation + 1)) {
                 self.describe(data, node);
@@ -187,12 +188,16 @@ impl Journal {
     }
 
     #[cold]
-    fn describe(&mut self, data: &DataTree, node: NodeId) {
+    fn describe(&mut self, data: &FlowData, node: NodeId) {
+        if data.is_vacant(node) {
+            // The task that releases a datum names it just after it has gone, and has introduced it before.
+            return;
+        }
         let (index, record, root) = (node.number() as usize, data.record(node), data.key(data.root(node)));
         self.described.resize(self.described.len().max(index + 1), 0);
         self.described[index] = data.key(node).generation + 1;
         let (Rectangle { rows, columns }, first) =
-            (&record.rectangle, u64::from(record.split) << 32 | (index as u64) << tag::BITS);
+            (record.rectangle(), u64::from(record.split()) << 32 | (index as u64) << tag::BITS);
         let [top, bottom, left, right] = [rows.start, rows.end, columns.start, columns.end].map(|bound| bound as u64);
         self.tape.write([
             first | tag::DATUM,

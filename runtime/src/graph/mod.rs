@@ -1,26 +1,202 @@
 //! What a task declares, and which earlier tasks it must follow.
+//!
+//! A task declares its [`access`]es. The [`binder`] checks them and gets each the rights to its datum, and [`launch`] starts
+//! the task behind the predecessors that the data's [`history`] gives. A [`Graph`] holds all this for one flow.
 
 mod access;
 mod binder;
+mod claims;
+mod groups;
 mod history;
 pub(crate) mod journal;
+mod launch;
+mod named;
+
+use std::{mem, sync::Arc};
+
+use rustc_hash::FxHashMap;
+use tasklane_core::AccessMode;
 
 pub use self::access::{
     Access, View,
     direct::{Exclusive, Read},
     list::{IntoViews, List, Views, each},
-    reduce::{Reduce, Reduction},
+    reduce::Reduce,
+    reduction::Reduction,
     scratch::Scratch,
 };
 pub(crate) use self::{
     access::{
-        bind::{Bind, Grant, Visitor},
+        bind::{Bind, Grant, Visitor, views},
+        reduce::Member,
         reducer::Reducer,
+        scratch::ScratchGrant,
     },
     binder::Binder,
-    history::{AccessGroup, Graph, History, Rights},
+    groups::Merge,
     journal::{Journal, JournalEntry, Message, Use},
+    launch::{Chore, Launched, prefetch_to_host, touches},
+    named::UnfinishedTask,
+};
+use self::{
+    claims::Claim,
+    groups::{AccessGroups, CloseGroup},
+    history::{Edges, History, Rights},
+    named::NamedData,
+};
+use crate::{
+    base::Error,
+    data::{DataTree, Key, NodeId, Record},
+    schedule::{ContextState, TaskGroup},
+    task::{Needs, Slab, Ticket},
 };
 
 #[rustfmt::skip]
 pub(crate) use self::access::tuple::for_each_tuple;
+
+/// A flow's tasks, each with the data that it names.
+pub(crate) type FlowTasks = Slab<TaskGroup, NamedData>;
+
+/// A flow's data, each with its history.
+pub(crate) type FlowData = DataTree<History<FlowTasks>>;
+
+/// One access of a task.
+pub(crate) type NodeUse = (NodeId, AccessMode);
+
+/// All that only the submitter touches.
+pub(crate) struct Graph {
+    /// The tasks come first, so that they are known to be over before data are dropped.
+    tasks: FlowTasks,
+    data: FlowData,
+    groups: AccessGroups,
+    /// The accesses that the submitter itself is making, through guards.
+    claims: Vec<Claim>,
+    /// For a declared root: the join behind the task that makes it for a timed wait.
+    makers: FxHashMap<NodeId, Ticket>,
+    /// By node: the sequence number of the task that last released it.
+    released_at: Vec<u64>,
+    /// The binder's list of accesses, kept for its capacity, and the number of its last submission.
+    spare_uses: Vec<NodeUse>,
+    submission: u32,
+    journal: Option<Box<Journal>>,
+    /// The context of chores.
+    home: Arc<ContextState>,
+}
+
+impl Graph {
+    pub(crate) fn new(group: &Arc<TaskGroup>, close_group: CloseGroup, journal: Option<Box<Journal>>) -> Self {
+        Self {
+            tasks: Slab::new(group.clone()),
+            data: DataTree::new(),
+            groups: AccessGroups::new(close_group),
+            claims: Vec::new(),
+            makers: FxHashMap::default(),
+            released_at: Vec::new(),
+            spare_uses: Vec::new(),
+            submission: 0,
+            journal,
+            home: group.home().clone(),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn tasks(&self) -> &FlowTasks {
+        &self.tasks
+    }
+
+    #[inline]
+    pub(crate) fn tasks_mut(&mut self) -> &mut FlowTasks {
+        &mut self.tasks
+    }
+
+    #[inline]
+    pub(crate) fn data(&self) -> &FlowData {
+        &self.data
+    }
+
+    pub(crate) fn data_mut(&mut self) -> &mut FlowData {
+        &mut self.data
+    }
+
+    /// The flow's journal, in a traced run.
+    pub(crate) fn journal(&mut self) -> Option<&mut Journal> {
+        self.journal.as_deref_mut()
+    }
+
+    /// Looks up a handle that was given to one of the flow's own methods.
+    pub(crate) fn find(&self, key: Key) -> Result<NodeId, Error> {
+        self.data.find(key).ok_or_else(|| self.data.stale(key).prefixed("the flow"))
+    }
+
+    /// Gets a node the right to be read or written, if it lacks it. This may build joins and close groups.
+    #[inline(never)]
+    fn acquire(&mut self, id: NodeId, rights: Rights) {
+        self.close_group(id);
+        if self.data[id].rights() < rights {
+            let overlapping = self.data.overlapping(id);
+            overlapping.iter().for_each(|&other| self.close_group(other));
+            history::acquire(&mut self.data, id, &overlapping, rights, &mut self.tasks);
+        }
+    }
+
+    /// Makes the next task follow this one and share its failure. Returns false if that has finished already.
+    pub(crate) fn follow_explicitly(&mut self, slot: u32, sequence: u64) -> bool {
+        if let Some(journal) = self.journal() {
+            journal.after(sequence);
+        }
+        self.tasks.follow_explicitly(slot, sequence)
+    }
+
+    /// Lets a node and all its relatives [roam](Record).
+    pub(crate) fn let_roam(&mut self, id: NodeId) {
+        if !self.data[id].needs.any_of(Needs::PREFETCH) {
+            for member in self.data.family(self.data.root(id)) {
+                self.data.record(member).let_roam();
+                self.data[member].needs |= Needs::PREFETCH;
+            }
+        }
+    }
+
+    /// Gives back the memory of a burst that went past the window, if no task is unfinished.
+    pub(crate) fn shrink(&mut self, window: usize) {
+        if self.tasks.shrink(2 * window) {
+            self.data.histories().for_each(History::forget_readers);
+        }
+    }
+
+    /// Takes out all the data, for the caller to drop. No task may be unfinished.
+    pub(crate) fn take_data(&mut self) -> FlowData {
+        assert_eq!(self.tasks.live(), 0);
+        self.leak_claimed();
+        self.makers.clear();
+        mem::replace(&mut self.data, DataTree::new())
+    }
+}
+
+impl Edges for FlowTasks {
+    type Task = Ticket;
+
+    const NO_TASK: Ticket = Ticket::NONE;
+
+    #[inline(always)]
+    fn follow(&mut self, task: Ticket) {
+        Slab::follow(self, task);
+    }
+
+    fn join(&mut self) -> Ticket {
+        Slab::join(self)
+    }
+
+    #[inline]
+    fn still_matters(&self, task: Ticket) -> bool {
+        self.is_live(task)
+    }
+}
+
+impl From<&Record> for History<FlowTasks> {
+    fn from(record: &Record) -> Self {
+        let need_if = |condition: bool, need: Needs| if condition { need } else { Needs::NONE };
+        let needs = need_if(!record.is_made(), Needs::INITIALISER) | need_if(record.roams(), Needs::PREFETCH);
+        Self::new(if record.is_root() { Rights::Write } else { Rights::None }, needs)
+    }
+}

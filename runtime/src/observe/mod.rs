@@ -2,5 +2,6 @@
 
 pub mod hypervisor;
 mod trace;
+mod watchdog;
 
-pub(crate) use self::trace::{events, file::TraceFile, graph::Run};
+pub(crate) use self::{trace::TraceWriter, watchdog::Watchdog};

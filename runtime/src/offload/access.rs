@@ -1,14 +1,17 @@
 //! Accesses as a device's body gets them. Only plain data can have one.
 
-use std::slice;
+use std::{marker::PhantomData, slice};
 
+use smallvec::SmallVec;
 use tasklane_core::{AccessMode, WorkerId};
 use tasklane_devices::{DeviceMut, DeviceRef, Pod};
 
 use crate::{
     base::Error,
-    data::{Datum, RecordRef, Site},
-    graph::{Access, Bind, Exclusive, List, Read, Reduce, Scratch, Views},
+    data::{Datum, Permit, Record, Site},
+    graph::{Access, Bind, Exclusive, List, Member, Read, Reduce, Scratch, ScratchGrant, Views, touches},
+    schedule::Ready,
+    task::Needs,
 };
 
 /// The buffers of a task's operands, in order.
@@ -37,32 +40,87 @@ pub struct Need {
 
 /// The grant of one access to plain data.
 pub trait Operand {
-    fn shape(&self) -> (usize, usize);
-
     /// The bytes of its buffer, and a key that is the same for all who would share that.
     fn buffer(&self) -> (usize, Option<usize>);
 
-    /// Gets the host's side ready, when it is the task's turn or the task has been adopted.
-    fn need(&mut self, worker: WorkerId) -> Result<Need, Error>;
+    /// Gets the host's side ready.
+    fn need(&mut self, staging: Staging<'_>) -> Result<Need, Error>;
 
     /// The task has been launched, or won't be launched here.
     fn set_down(&mut self, _worker: WorkerId) {}
 }
 
-impl Operand for (RecordRef, AccessMode) {
-    fn shape(&self) -> (usize, usize) {
-        self.0.shape()
-    }
+/// Proof that a task is being staged on a device.
+#[derive(Clone, Copy, Debug)]
+pub struct Staging<'a>(WorkerId, PhantomData<&'a ()>);
 
+impl Staging<'_> {
+    /// # Safety
+    ///
+    /// It is shown only to the operands of one task, which has its locks, and is ready or has been adopted by this device.
+    /// The sites that they give are used only for that task.
+    pub(super) unsafe fn new(device: WorkerId) -> Self {
+        Self(device, PhantomData)
+    }
+}
+
+/// An access to the elements of a datum. Only the accesses to plain data below make one.
+struct DatumOperand<'a>(&'a Record, AccessMode);
+
+impl Operand for DatumOperand<'_> {
     fn buffer(&self) -> (usize, Option<usize>) {
         (self.0.bytes(), Some(self.0.key()))
     }
 
-    fn need(&mut self, _worker: WorkerId) -> Result<Need, Error> {
-        self.0.materialise()?;
-        // SAFETY: it is the task's turn, and it has a device's body only if its data are plain.
-        Ok(Need { site: unsafe { self.0.site() }, mode: self.1, bytes: self.0.bytes() })
+    fn need(&mut self, _staging: Staging<'_>) -> Result<Need, Error> {
+        let Self(record, mode) = *self;
+        record.materialise()?;
+        // SAFETY: the datum is plain. The task's predecessors have finished, or are before it in this device's queue.
+        Ok(Need { site: unsafe { Permit::new(record, mode).site() }, mode, bytes: record.bytes() })
     }
+}
+
+impl<T: Pod + Send> Operand for Member<'_, T> {
+    fn buffer(&self) -> (usize, Option<usize>) {
+        (self.record().bytes(), None)
+    }
+
+    fn need(&mut self, Staging(device, _): Staging<'_>) -> Result<Need, Error> {
+        // SAFETY: the elements are plain, and staging uses the site only for this task.
+        let site = unsafe { self.check_out_to_device(device) }?;
+        Ok(Need { site, mode: AccessMode::Update, bytes: self.record().bytes() })
+    }
+
+    fn set_down(&mut self, device: WorkerId) {
+        self.pass_on(device);
+    }
+}
+
+impl<T> Operand for ScratchGrant<T> {
+    fn buffer(&self) -> (usize, Option<usize>) {
+        let (rows, columns) = self.shape();
+        (rows.saturating_mul(columns).saturating_mul(size_of::<T>()), None)
+    }
+
+    fn need(&mut self, _staging: Staging<'_>) -> Result<Need, Error> {
+        Ok(Need { site: None, mode: AccessMode::Scratch, bytes: self.buffer().0 })
+    }
+}
+
+pub(super) type Sites = SmallVec<[(Site, AccessMode); 4]>;
+
+/// Where an offer's data are, for those that exist. One on which it commutes may be in another task's hands, so the caller
+/// may look at that, but must not copy it.
+pub(super) fn sites(offer: &Ready) -> Sites {
+    assert!(offer.needs(Needs::PLACER));
+    let mut sites = SmallVec::new();
+    touches(offer.job(), |record, mode| {
+        // SAFETY: an offer's data are plain. Its predecessors have finished, or it is being adopted behind them.
+        if let Some(site) = unsafe { Permit::new(record, mode).site() }.filter(|_| mode != AccessMode::Reduce) {
+            sites.push((site, mode));
+        }
+    });
+    sites
 }
 
 /// Makes one kind of access a single operand.
@@ -92,9 +150,9 @@ fn read_only<T: Pod>(view: DeviceMut<'_, T>) -> DeviceRef<'_, T> {
     *view
 }
 
-single!(Read<'s, D>, [], DeviceRef, grant => &mut (*grant, AccessMode::Read), grant.shape(), read_only);
-single!(Exclusive<'s, D>, [], DeviceMut, grant => grant, grant.shape(), std::convert::identity);
-single!(Reduce<'_, 's, D>, [], DeviceMut, grant => grant, grant.shape(), std::convert::identity);
+single!(Read<'s, D>, [], DeviceRef, grant => &mut DatumOperand(grant.record(), AccessMode::Read), grant.record().shape(), read_only);
+single!(Exclusive<'s, D>, [], DeviceMut, grant => &mut DatumOperand(grant.record(), grant.mode()), grant.record().shape(), std::convert::identity);
+single!(Reduce<'_, 's, D>, [], DeviceMut, grant => grant, grant.record().shape(), std::convert::identity);
 single!(Scratch<'s, D>, [+ Default], DeviceMut, grant => grant, grant.shape(), std::convert::identity);
 
 macro_rules! tuple {

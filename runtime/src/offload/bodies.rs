@@ -2,26 +2,26 @@
 
 use std::{
     any::{Any, TypeId},
-    fmt,
+    fmt, mem,
+    time::Duration,
 };
 
 use smallvec::SmallVec;
-use tasklane_core::{AccessMode, WorkerId};
 use tasklane_devices as devices;
 use tasklane_devices::{DeviceMut, Driver, Queue};
 
 use super::{
     access::{DeviceAccess, DeviceView, Operand},
-    model::Class,
-    offer::{Offer, Proposal, Terms},
+    devices::DeviceSet,
+    offer::{AnyBodies, Offer, Proposal},
 };
 use crate::{
     base::{BoxError, Error, now},
-    data::{DeviceMemory, Record},
+    data::DeviceMemory,
     flow::{Submission, TaskBuilder, TaskId},
-    graph::{Grant, Graph, View},
-    schedule::{TaskGroup, running},
-    task::{Flags, Job, flag},
+    graph::{Grant, View, views},
+    schedule::Placement,
+    task::Running,
 };
 
 type CpuBody<'s, A> = Box<dyn for<'a> FnOnce(<A as View<'a>>::Out) -> Result<(), BoxError> + Send + 's>;
@@ -67,8 +67,8 @@ macro_rules! adders {
     () => {
         /// Gives it a body for the CPU's cores.
         pub fn cpu(self, body: impl for<'a> FnOnce(<A as View<'a>>::Out) + Send + 's) -> Bodies<'f, 's, A> {
-            self.try_cpu(move |views| {
-                body(views);
+            self.try_cpu(move |arguments| {
+                body(arguments);
                 Ok(())
             })
         }
@@ -108,7 +108,7 @@ macro_rules! adders {
         ) -> Bodies<'f, 's, A> {
             let mut bodies = self.into_bodies();
             let body: DeviceBody<'s, A> =
-                Box::new(move |queue, views| body(queue.downcast_ref().expect("it was chosen by its driver"), views));
+                Box::new(move |queue, arguments| body(queue.downcast_ref().expect("it was chosen by its driver"), arguments));
             bodies.set.devices.retain(|(driver, ..)| *driver != TypeId::of::<D>());
             bodies.set.devices.push((TypeId::of::<D>(), D::NAME, body));
             bodies
@@ -142,20 +142,32 @@ impl<'f, 's, A: DeviceAccess<'s>> Bodies<'f, 's, A> {
             buffers.sort_unstable();
             buffers.dedup_by(|a, b| a == b && a.1.is_some());
 
-            let Submission { submitter, graph, label, flops, tie } = task;
-            let (flow, buffers) = (&submitter.shared, buffers.into_iter().map(|(bytes, _)| bytes).collect());
+            let Submission { submitter, graph, uses, label, flops, tie } = task;
+            let (flow, buffers) = (submitter.group(), buffers.into_iter().map(|(bytes, _)| bytes).collect());
             tie.map_or(Ok(()), |tie| {
-                flow.scheduler.check_worker(tie).map_err(|error| error.prefixed("can't be tied:"))
+                flow.scheduler().check_worker(tie).map_err(|error| error.prefixed("can't be tied:"))
             })?;
-            let tie = tie.map(|worker| flow.scheduler.device_index(worker).ok_or(worker));
-            let is_under_device = flow.is_under_device || running::is_device();
+            let tie = tie.map(|worker| flow.scheduler().device_index(worker).ok_or(worker));
+            let is_under_device = flow.is_under_device();
             let proposal = Proposal { label, flops, has_cpu, drivers, buffers, tie, is_under_device };
-            let terms = flow.scheduler.fleet.negotiate(&proposal)?;
-            submitter.strays.update(|strays| strays || terms.is_some());
-            Ok((terms.as_ref().map_or(0, |terms| graph.open_to_devices(terms)), terms))
+            let terms = DeviceSet::of(flow.scheduler()).negotiate(&proposal)?;
+            let placement =
+                terms.as_ref().map(|terms| if terms.devices == 0 { Placement::Cores } else { Placement::Device });
+            if placement.is_some() {
+                submitter.note_task_elsewhere();
+            }
+            if placement == Some(Placement::Device) {
+                uses.iter().for_each(|&(id, _)| graph.let_roam(id));
+            }
+            Ok((placement, terms))
         };
-        // SAFETY: the grant and the bodies live for `'s`, and the job touches only what was granted.
-        unsafe { builder.submit(vet, |grant, terms| Offered::<A> { grant, set, terms }) }
+        let make = |grant, terms| {
+            let offer: Box<Offer<dyn AnyBodies + '_>> = Box::new(Offer::new(terms, Offered::<A> { grant, set }));
+            // SAFETY: only the lifetime changes. The offer becomes a job, which is dropped within `'s`.
+            unsafe { mem::transmute::<Box<Offer<dyn AnyBodies + '_>>, Box<Offer>>(offer) }
+        };
+        // SAFETY: the offer keeps the grant, and reaches data only through it. The grant and the bodies live for `'s`.
+        unsafe { builder.submit(vet, make) }
     }
 }
 
@@ -166,80 +178,37 @@ impl<'s, A: DeviceAccess<'s>> fmt::Debug for Bodies<'_, 's, A> {
     }
 }
 
-impl Graph {
-    /// Lets the data of the task being submitted roam, if it may go to a device. Returns its flags.
-    fn open_to_devices(&mut self, terms: &Terms) -> Flags {
-        if terms.devices == 0 {
-            return flag::OFFER;
-        }
-        self.uses.iter().for_each(|&(id, _)| self.data.let_roam(id));
-        flag::OFFER | flag::ON_DEVICE
-    }
-}
-
 /// The bodies, with the data that they were granted.
 struct Offered<'s, A: DeviceAccess<'s>> {
     grant: A::Grant,
     set: BodySet<'s, A>,
-    /// None in a runtime without devices, where it is a plain task.
-    terms: Option<Terms>,
 }
 
-impl<'s, A: DeviceAccess<'s>> Job for Offered<'s, A> {
-    unsafe fn run(&mut self, flow: &TaskGroup, worker: WorkerId) -> Result<(), Error> {
-        match self.terms.as_mut().and_then(|terms| terms.outcome.take()) {
-            Some(outcome) => outcome?,
-            None => {
-                let body = self.set.cpu.take().expect("only a task with a body for them is placed on the cores");
-                self.terms.iter_mut().flat_map(|terms| &mut terms.booking).for_each(|booking| booking.start());
-                self.grant.prepare(worker)?;
-                let began = self.terms.is_some().then(now);
-                // SAFETY: the grant is prepared, and the caller says that it is this task's turn.
-                body(unsafe { A::view(&mut self.grant) }).map_err(Error::returned)?;
-                if let Some((terms, took)) = self.terms.as_mut().zip(began.map(|began| now() - began))
-                    && let Some(((), context)) = running::running_context(|_| Some(()))
-                {
-                    flow.scheduler.learn(&context, terms, Class::CPU, took);
-                }
-            }
-        }
-        // SAFETY: it is still this task's turn.
-        unsafe { self.grant.conclude(worker) };
-        Ok(())
+impl<'s, A: DeviceAccess<'s>> AnyBodies for Offered<'s, A> {
+    fn run_on_core(&mut self, running: Running<'_>, is_timed: bool) -> Result<Option<Duration>, Error> {
+        let body = self.set.cpu.take().expect("only a task with a body for them is placed on the cores");
+        let (arguments, began) = (views::<A>(&mut self.grant, running)?, is_timed.then(now));
+        body(arguments).map_err(Error::returned)?;
+        Ok(began.map(|began| now() - began))
     }
 
-    fn touches(&self, visit: &mut dyn FnMut(&Record, AccessMode)) {
-        self.grant.touches(visit);
-    }
-
-    fn terms(&self) -> Option<&Terms> {
-        self.terms.as_ref()
-    }
-
-    fn offer(&mut self) -> Option<&mut dyn Offer> {
-        self.terms.is_some().then_some(self)
-    }
-}
-
-impl<'s, A: DeviceAccess<'s>> Offer for Offered<'s, A> {
-    fn terms(&mut self) -> &mut Terms {
-        self.terms.as_mut().expect("without them it is no offer")
+    fn launch(&mut self, queue: &dyn Any, node: &DeviceMemory, buffers: &[DeviceMut<'_, u8>]) -> Result<(), Error> {
+        let index = self.set.devices.iter().position(|(driver, ..)| *driver == node.device.driver_id());
+        let (.., body) =
+            self.set.devices.swap_remove(index.expect("only a task with a body for it is placed on a device"));
+        body(queue, A::device_view(&self.grant, &mut buffers.iter()))
+            .map_err(|error| node.blame(format_args!("failed on"), error))
     }
 
     fn operands(&mut self, visit: &mut dyn FnMut(&mut dyn Operand)) {
         A::operands(&mut self.grant, visit);
     }
 
-    unsafe fn launch(
-        &mut self,
-        queue: &dyn Any,
-        node: &DeviceMemory,
-        buffers: &[DeviceMut<'_, u8>],
-    ) -> Result<(), Error> {
-        let index = self.set.devices.iter().position(|(driver, ..)| *driver == node.device.driver_id());
-        let (.., body) =
-            self.set.devices.swap_remove(index.expect("only a task with a body for it is placed on a device"));
-        body(queue, A::device_view(&self.grant, &mut buffers.iter()))
-            .map_err(|error| node.blame(format_args!("failed on"), error))
+    fn grant(&self) -> &dyn Grant {
+        &self.grant
+    }
+
+    fn grant_mut(&mut self) -> &mut dyn Grant {
+        &mut self.grant
     }
 }

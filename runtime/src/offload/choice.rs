@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::any::AnyDevice;
+use super::engine::WorkerDevice;
 
 /// The devices of a driver, or why it has none.
-type Found = Result<Vec<Arc<dyn AnyDevice>>, String>;
+type Found = Result<Vec<Arc<dyn WorkerDevice>>, String>;
 
 const DRIVERS: [&str; 2] = ["cuda", "opencl"];
 
@@ -35,7 +35,7 @@ pub(crate) enum DeviceChoice {
 
 #[derive(Default)]
 pub(crate) struct Chosen {
-    pub(crate) devices: Vec<Arc<dyn AnyDevice>>,
+    pub(crate) devices: Vec<Arc<dyn WorkerDevice>>,
     /// The drivers that were asked for in vain, with their reasons.
     pub(crate) absences: Vec<(&'static str, String)>,
 }

@@ -1,6 +1,8 @@
 //! A runtime's devices, and what it has learnt about them.
 
 use std::{
+    any::Any,
+    io,
     path::PathBuf,
     sync::{
         Arc,
@@ -10,10 +12,16 @@ use std::{
 
 use tasklane_core::WorkerId;
 
-use super::{booking::BookedWork, choice::Chosen, model::Models};
+use super::{
+    booking::BookedWork,
+    choice::Chosen,
+    engine::WorkerDevice,
+    model::{Class, Models, copies::CopyModels},
+};
 use crate::{
-    base::{Error, Parker, warn},
+    base::{Error, Parker, Recorder, warn},
     data::DeviceMemory,
+    schedule::{Scheduler, Service},
 };
 
 /// A set of devices is the bits of one word.
@@ -22,6 +30,9 @@ pub(crate) const MAX_DEVICES: usize = u64::BITS as usize;
 /// The side of a device's engine that other threads see.
 pub(crate) struct DeviceWorker {
     pub(crate) node: Arc<DeviceMemory>,
+    pub(crate) device: Arc<dyn WorkerDevice>,
+    pub(crate) class: Class,
+    pub(crate) copy_models: Arc<CopyModels>,
     pub(crate) load: Arc<BookedWork>,
     pub(crate) parker: Arc<Parker<()>>,
     /// The engine sleeps with no time limit, and so isn't watching the cores' queues.
@@ -50,13 +61,32 @@ impl DeviceSet {
         let Chosen { devices, absences } = chosen;
         let names = devices.iter().map(|device| format!("{}: {}", device.driver_name(), device.properties().name));
         let (models, classes) = Models::new(names, file)?;
-        let stations = (cores as u16..).zip(devices).zip(classes).map(|((worker, device), class)| DeviceWorker {
-            node: Arc::new(DeviceMemory::new(WorkerId::new(worker), device, class, cap, &models)),
-            load: Arc::default(),
-            parker: Arc::new(Parker::new()),
-            is_dormant: AtomicBool::new(false),
+        let stations = (cores as u16..).zip(devices).zip(classes).map(|((worker, device), class)| {
+            let copy_models = Arc::new(CopyModels::new(&models, class));
+            let node = Arc::new(DeviceMemory::new(WorkerId::new(worker), device.clone(), cap, copy_models.clone()));
+            DeviceWorker {
+                node,
+                device,
+                class,
+                copy_models,
+                load: Arc::default(),
+                parker: Arc::new(Parker::new()),
+                is_dormant: AtomicBool::new(false),
+            }
         });
         Ok(Self { stations: stations.collect(), models, absences, is_closed: AtomicBool::new(false) })
+    }
+
+    pub(crate) fn of(scheduler: &Scheduler) -> &Self {
+        (scheduler.placer() as &dyn Any).downcast_ref().expect("the builder makes it the placer")
+    }
+
+    pub(crate) fn names(&self) -> impl Iterator<Item = String> {
+        self.stations.iter().map(|station| station.node.to_string())
+    }
+
+    pub(crate) fn trace_to(&self, recorder: &Arc<Recorder>) {
+        self.stations.iter().for_each(|station| _ = station.node.trace.set(recorder.clone()));
     }
 
     /// The stations in a set, with their indices.
@@ -75,9 +105,21 @@ impl DeviceSet {
     pub(crate) fn unpark(&self) {
         self.stations.iter().for_each(|station| station.parker.unpark());
     }
+}
 
-    /// Lets its threads end. No task is left by now.
-    pub(crate) fn close(&self) {
+impl Service for DeviceSet {
+    /// Each device has an engine, and a thread for its copies in each direction.
+    fn start(self: Arc<Self>, scheduler: &Scheduler) -> io::Result<()> {
+        for (index, station) in self.stations.iter().enumerate() {
+            let (inward, outward, device) = (station.node.clone(), station.node.clone(), station.device.clone());
+            scheduler.spawn("tasklane-in", move |_| inward.device.run_courier(&inward.inbound))?;
+            scheduler.spawn("tasklane-out", move |_| outward.device.run_courier(&outward.outbound))?;
+            scheduler.spawn("tasklane-device", move |scheduler| device.run_engine(&scheduler, index))?;
+        }
+        Ok(())
+    }
+
+    fn stop(&self) {
         self.is_closed.store(true, SeqCst);
         self.unpark();
         self.stations.iter().for_each(|station| station.node.evacuate());

@@ -8,7 +8,7 @@
 //! Waiting for a kernel before launching its successor would idle the device for a round trip each time. But the queue is
 //! in order, so a task whose only unfinished predecessors are flying here can be launched behind them: the engine *adopts*
 //! it, if the policy would place it here anyway. It still finishes after them, and is reported as skipped if one fails.
-//! [`Scout`] finds such tasks.
+//! [`Adoption`] finds such tasks.
 
 use std::{
     collections::VecDeque,
@@ -21,14 +21,17 @@ use std::{
 use tasklane_devices::{Device, Driver, Event, Queue};
 
 use super::{
-    devices::DeviceWorker,
+    access::Staging,
+    devices::{DeviceSet, DeviceWorker},
+    offer::Offer,
     queue::DeviceQueue,
     stage::{DeviceBlocks, Progress, Stage},
 };
 use crate::{
     base::{Error, ErrorKind, Instant, Note, Parker, Recorder, after, contain, now},
-    schedule::{POLL, Scheduler, running},
-    task::{Ready, Scout},
+    data::AnyDevice,
+    schedule::{POLL, Placement, Ready, Scheduler, TaskGroup, running},
+    task::{Adoption, State},
 };
 
 /// Enough to hide the next tasks' copies behind a kernel, and few enough that an urgent task doesn't wait long.
@@ -83,15 +86,15 @@ pub(crate) struct Engine<'a, D: Driver> {
     last_landing: Instant,
     /// A task is waiting for blocks whose release rings no parker.
     is_short_of_room: bool,
-    scout: Scout,
-    /// How many of the flights the scout has been shown.
-    scouted: usize,
+    adoption: Adoption<TaskGroup>,
+    /// How many of the flights the adoption has been shown.
+    visited: usize,
 }
 
 impl<'a, D: Driver> Engine<'a, D> {
     pub(crate) fn new(scheduler: &'a Scheduler, index: usize, device: &'a Device<D>) -> Self {
-        let (station, queues) = (&scheduler.fleet.stations[index], DeviceQueue::new(scheduler, index));
-        let (queue, staged, flights, aloft, is_short_of_room, scout, scouted) = Default::default();
+        let (station, queues) = (&DeviceSet::of(scheduler).stations[index], DeviceQueue::new(scheduler, index));
+        let (queue, staged, flights, aloft, is_short_of_room, adoption, visited) = Default::default();
         Self {
             scheduler,
             station,
@@ -105,14 +108,15 @@ impl<'a, D: Driver> Engine<'a, D> {
             aloft,
             last_landing: now(),
             is_short_of_room,
-            scout,
-            scouted,
+            adoption,
+            visited,
         }
     }
 
     pub(crate) fn run(mut self) {
         running::become_device(self.station.node.worker);
-        while !self.scheduler.fleet.is_closed.load(SeqCst) {
+        let devices = DeviceSet::of(self.scheduler);
+        while !devices.is_closed.load(SeqCst) {
             self.land();
             self.advance();
             while self.has_room() && self.take() {
@@ -134,13 +138,14 @@ impl<'a, D: Driver> Engine<'a, D> {
         if self.queue.is_none() {
             self.queue = self.device.queue().inspect_err(|error| node.lose(error)).ok();
         }
-        if node.is_lost() && !task.is_adopted() {
+        if node.is_lost() && task.state() != State::Adopted {
             self.scheduler.queue_again(task);
             return true;
         }
         let mut stage = mem::take(&mut self.spare);
-        let is_void = task.is_void();
-        match if is_void { Err(void()) } else { running::inside(&mut task, |task| stage.open(task.offer(), node)) } {
+        // SAFETY: the task came from the queue with its locks, or has been adopted. Its stage stays with it.
+        let staging = unsafe { Staging::new(node.worker) };
+        match if task.is_void() { Err(void()) } else { task.inside(|offer| stage.open(offer, staging)) } {
             Ok(()) => self.staged.push_back(Staged { task, stage }),
             Err(error) => self.ground(task, stage, error),
         }
@@ -148,12 +153,12 @@ impl<'a, D: Driver> Engine<'a, D> {
     }
 
     fn adopt(&mut self) -> Option<Ready> {
-        for flight in self.flights.range(self.scouted..).filter(|flight| flight.outcome.is_ok()) {
-            // SAFETY: the scout is cleared before any flight is finished.
-            unsafe { self.scout.visit(&flight.task) };
+        for flight in self.flights.range(self.visited..).filter(|flight| flight.outcome.is_ok()) {
+            // SAFETY: `land` clears the visits before it finishes any flight, and flights finish in order on this thread.
+            unsafe { self.adoption.visit(&flight.task) };
         }
-        self.scouted = self.flights.len();
-        self.scout.adopt(|task| self.queues.wants(task))
+        self.visited = self.flights.len();
+        self.adoption.adopt(|task, predecessors| task.may_run_ahead_of(predecessors) && self.queues.wants(task))
     }
 
     /// Moves every staged task on, and launches those whose data are there.
@@ -163,7 +168,7 @@ impl<'a, D: Driver> Engine<'a, D> {
         while let Some(Staged { stage, task }) = self.staged.get_mut(index) {
             let progress = stage.advance(node, parker);
             let is_full = matches!(progress, Ok(Progress::Full));
-            task.set_wants_memory(is_full);
+            task.set_placement(if is_full { Placement::AwaitingMemory } else { Placement::Device });
             // Nothing but this task holds memory, so the driver has less than the cap promised.
             let is_hopeless = is_full && index == 0 && self.flights.is_empty() && stage.bytes().0 == node.usage().live;
             if matches!(progress, Ok(Progress::Waiting | Progress::Full)) && !is_hopeless {
@@ -175,7 +180,7 @@ impl<'a, D: Driver> Engine<'a, D> {
                 continue;
             }
             let Some(Staged { task, stage }) = self.staged.remove(index) else { return };
-            task.set_wants_memory(false);
+            task.set_placement(Placement::Device);
             match progress {
                 Err(error) => self.ground(task, stage, error),
                 Ok(_) if is_hopeless => self.give_up(task, stage),
@@ -197,16 +202,14 @@ impl<'a, D: Driver> Engine<'a, D> {
     fn launch(&mut self, mut task: Ready, mut stage: Stage) {
         let (node, queue) = (&self.station.node, self.queue.as_ref().expect("a task is staged only with a queue"));
         let blame = |error| node.blame(format_args!("failed on"), error);
-        task.note_launch(node.worker);
+        task.set_placement(Placement::Launched);
+        task.report_popped(node.worker);
         let launched = self.scheduler.trace.as_deref().map(Recorder::ticks);
         let booking = task.offer().terms().booking.as_ref();
         let (seconds, is_trial) = booking.map_or((0.0, false), |booking| (booking.seconds(), booking.is_trial()));
         let began = (seconds > QUICK || is_trial || self.dice.u32(..FEW) == 0).then(now);
-        // SAFETY: the stage is ready, and goes with the flight.
-        let body = |task: &mut Ready| contain(|| unsafe { task.offer().launch(queue, node, &stage.buffers(node)) });
-        let outcome = began
-            .map_or(Ok(()), |_| queue.start_clock().map_err(blame))
-            .and_then(|()| running::inside(&mut task, body));
+        let body = |offer: &mut Offer| contain(|| offer.launch(queue, node, &stage));
+        let outcome = began.map_or(Ok(()), |_| queue.start_clock().map_err(blame)).and_then(|()| task.inside(body));
         // Also after a failure, since the body may have enqueued something first.
         let event = queue.mark().map_err(blame);
         stage.commit(outcome.is_ok());
@@ -244,8 +247,8 @@ impl<'a, D: Driver> Engine<'a, D> {
     /// Finishes the flights that are over.
     fn land(&mut self) {
         let (node, before) = (&self.station.node, self.flights.len());
-        self.scout.clear();
-        self.scouted = 0;
+        self.adoption.clear();
+        self.visited = 0;
         while let Some(ended) =
             self.flights.front().and_then(|flight| flight.event.as_ref().map_or(Some(Ok(())), Event::outcome))
             && let Some(Flight { task, event, outcome, launching, seconds, launched, _blocks, .. }) =
@@ -260,7 +263,7 @@ impl<'a, D: Driver> Engine<'a, D> {
             self.aloft = if self.flights.is_empty() { 0.0 } else { self.aloft - seconds };
             if let Some(trace) = &self.scheduler.trace {
                 let (task, launched) =
-                    ((task.flow().id, task.identity().sequence), launched.unwrap_or_else(|| trace.ticks()));
+                    ((task.owner().id(), task.sequence()), launched.unwrap_or_else(|| trace.ticks()));
                 let (seconds, failed) = (took.map_or(seconds, |took| took.as_secs_f64()), outcome.is_err());
                 trace.note(Note::Flew { worker: node.worker, task, launched, seconds, failed });
             }
@@ -307,4 +310,15 @@ impl<'a, D: Driver> Engine<'a, D> {
 /// Stands in for the verdict that finishing the task will reach again.
 fn void() -> Error {
     Error::new(ErrorKind::Cancelled, "was cancelled")
+}
+
+/// A device that can be a worker. Its engine gets the driver's type back, and so makes no dynamic call to it.
+pub(crate) trait WorkerDevice: AnyDevice {
+    fn run_engine(&self, scheduler: &Scheduler, index: usize);
+}
+
+impl<D: Driver> WorkerDevice for Device<D> {
+    fn run_engine(&self, scheduler: &Scheduler, index: usize) {
+        Engine::new(scheduler, index, self).run();
+    }
 }

@@ -5,7 +5,6 @@
 //! device has.
 
 mod access;
-mod any;
 mod bodies;
 mod booking;
 mod choice;
@@ -13,7 +12,7 @@ mod devices;
 mod engine;
 mod model;
 mod offer;
-pub(crate) mod place;
+mod place;
 mod queue;
 mod stage;
 mod status;
@@ -24,11 +23,8 @@ pub use self::{
     status::{DeviceStatus, LinkStatus},
 };
 pub(crate) use self::{
-    access::{Need, Operand},
-    any::AnyDevice,
     choice::{Chosen, DeviceChoice},
     devices::{DeviceSet, MAX_DEVICES},
-    model::{Class, Kind, Models},
-    offer::{Offer, Terms},
-    place::Board,
+    engine::WorkerDevice,
+    place::DevicePlacer,
 };

@@ -3,40 +3,160 @@
 use std::{
     any::{Any, TypeId},
     sync::Arc,
+    time::Duration,
 };
 
 use smallvec::SmallVec;
-use tasklane_core::WorkerId;
+use tasklane_core::{AccessMode, WorkerId};
 use tasklane_devices::DeviceMut;
 
 use super::{
     access::Operand,
     booking::Booking,
     devices::DeviceSet,
-    model::{Kind, Measure},
+    model::{Class, Kind, Measure},
+    place::DevicePlacer,
+    stage::Stage,
 };
 use crate::{
     base::{Error, ErrorKind, Label},
     data::{DeviceMemory, footprint},
+    graph::{Grant, touches},
+    schedule::{Placement, Ready, Task, TaskGroup, running},
+    task::{Fate, Job, Running},
 };
 
-pub(crate) trait Offer {
-    fn terms(&mut self) -> &mut Terms;
+/// A task's bodies and its grant, without their types.
+pub(super) trait AnyBodies: Send {
+    /// Runs the body for the cores. Returns how long that took, if it `is_timed`.
+    fn run_on_core(&mut self, running: Running<'_>, is_timed: bool) -> Result<Option<Duration>, Error>;
 
-    /// Visits its accesses, in the order of their views.
+    /// Runs the body for the driver whose queue this is. There is a buffer for each operand.
+    fn launch(&mut self, queue: &dyn Any, node: &DeviceMemory, buffers: &[DeviceMut<'_, u8>]) -> Result<(), Error>;
+
+    /// Visits the accesses, in the order of their views.
     fn operands(&mut self, visit: &mut dyn FnMut(&mut dyn Operand));
 
-    /// Runs its body for the driver whose queue this is.
-    ///
-    /// # Safety
-    ///
-    /// There is a buffer for each operand, which is ready for that access and is kept until the commands are over.
-    unsafe fn launch(
-        &mut self,
-        queue: &dyn Any,
-        node: &DeviceMemory,
-        buffers: &[DeviceMut<'_, u8>],
-    ) -> Result<(), Error>;
+    fn grant(&self) -> &dyn Grant;
+
+    fn grant_mut(&mut self) -> &mut dyn Grant;
+}
+
+pub(super) struct Offer<B: ?Sized = dyn AnyBodies> {
+    /// A runtime without devices gives none, and runs it as a plain task.
+    terms: Option<Terms>,
+    bodies: B,
+}
+
+impl<B> Offer<B> {
+    pub(super) fn new(terms: Option<Terms>, bodies: B) -> Self {
+        Self { terms, bodies }
+    }
+}
+
+impl Offer {
+    pub(super) fn terms(&mut self) -> &mut Terms {
+        self.terms.as_mut().expect("only a task that has terms goes to the placer")
+    }
+
+    pub(super) fn operands(&mut self, visit: &mut dyn FnMut(&mut dyn Operand)) {
+        self.bodies.operands(visit);
+    }
+
+    /// Enqueues its commands, on the buffers of a stage that is ready.
+    pub(super) fn launch(&mut self, queue: &dyn Any, node: &DeviceMemory, stage: &Stage) -> Result<(), Error> {
+        self.bodies.launch(queue, node, &stage.buffers(node))
+    }
+
+    fn run_on_core(&mut self, group: &TaskGroup, running: Running<'_>) -> Result<(), Error> {
+        if let Some(booking) = self.terms.as_mut().and_then(|terms| terms.booking.as_mut()) {
+            booking.start();
+        }
+        let took = self.bodies.run_on_core(running, self.terms.is_some())?;
+        if let Some((terms, took)) = self.terms.as_mut().zip(took) {
+            let planner = DevicePlacer::of(group.scheduler());
+            running::with_current_task(|task| planner.learn(task.context(), terms, Class::CPU, took));
+        }
+        Ok(())
+    }
+}
+
+impl Job<TaskGroup> for Box<Offer> {
+    fn run(&mut self, group: &TaskGroup, running: Running<'_>) -> Result<(), Error> {
+        match self.terms.as_mut().and_then(|terms| terms.outcome.take()) {
+            Some(outcome) => outcome,
+            None => self.run_on_core(group, running),
+        }?;
+        self.bodies.grant_mut().conclude(running);
+        Ok(())
+    }
+
+    fn resources<'a>(&'a self, visit: &mut dyn FnMut(&'a dyn Any, AccessMode)) {
+        self.bodies.grant().touches(&mut |record, mode| visit(record, mode));
+    }
+
+    fn extension(&self) -> Option<&dyn Any> {
+        Some(self)
+    }
+
+    fn extension_mut(&mut self) -> Option<&mut dyn Any> {
+        Some(self)
+    }
+}
+
+/// These are for a task that has [`Needs::PLACER`].
+impl Ready {
+    pub(super) fn offer(&mut self) -> &mut Offer {
+        self.task_and_offer().1
+    }
+
+    fn task_and_offer(&mut self) -> (&Task, &mut Offer) {
+        let (task, job) = self.parts();
+        (task, job.extension_mut().and_then(|job| job.downcast_mut::<Box<Offer>>()).expect("it is an offer"))
+    }
+
+    /// Runs a part of the task that may call the user's code, so that this knows which task it is in.
+    pub(super) fn inside<R>(&mut self, part: impl FnOnce(&mut Offer) -> R) -> R {
+        let (task, offer) = self.task_and_offer();
+        running::with_frame(task, None, || part(offer)).0
+    }
+
+    pub(super) fn terms(&self) -> &Terms {
+        let offer = self.job().extension().and_then(|job| job.downcast_ref::<Box<Offer>>());
+        offer.and_then(|offer| offer.terms.as_ref()).expect("it is an offer")
+    }
+
+    /// Marks it as one that any core can finish, since it will only fail.
+    pub(super) fn abandon(self) -> Self {
+        self.set_placement(Placement::Device);
+        self.with_fate(Fate::Unrunnable)
+    }
+
+    /// Whether finishing it now would find that it is to be skipped or refused.
+    pub(super) fn is_void(&self) -> bool {
+        let (group, mut is_poisoned) = (self.owner(), false);
+        if !group.is_healthy() {
+            touches(self.job(), |record, _| is_poisoned |= group.check_poison(record).is_err());
+        }
+        is_poisoned || group.is_cancelled() || self.has_fate(Fate::PredecessorFailed) || self.refusal().is_some()
+    }
+
+    /// Whether it may be launched before these predecessors are known to have succeeded. One may yet fail, and then it
+    /// should have been skipped. So it must change no datum that such a failure wouldn't poison anyway.
+    pub(super) fn may_run_ahead_of(&self, predecessors: &[&dyn Job<TaskGroup>]) -> bool {
+        let changes = |mode| matches!(mode, AccessMode::Write | AccessMode::Update);
+        let poisons = |job: &dyn Job<TaskGroup>, key: usize| {
+            let mut poisons = false;
+            touches(job, |record, mode| poisons |= changes(mode) && record.key() == key);
+            poisons
+        };
+        let mut is_safe = true;
+        touches(self.job(), |record, mode| {
+            is_safe &=
+                record.is_made() && (!changes(mode) || predecessors.iter().all(|&job| poisons(job, record.key())));
+        });
+        is_safe
+    }
 }
 
 /// Where a task can run, and what has become of it.

@@ -10,15 +10,17 @@ use smallvec::SmallVec;
 use tasklane_core::{AccessMode, WorkerId};
 
 use super::{
+    access::{self, Sites},
     booking::BookedWork,
+    devices::DeviceSet,
     model::{Class, Trial},
     offer::Terms,
 };
 use crate::{
-    base::{Builtin, Error, ErrorKind, Instant, Mutex, now},
-    data::{BlockLease, DeviceMemory, Direction, Site},
-    schedule::{Backlog, ContextState, POLL, Scheduler, draw},
-    task::{Placement, Ready},
+    base::{Builtin, Direction, Error, ErrorKind, Instant, Mutex, now},
+    data::{BlockLease, DeviceMemory, Site},
+    schedule::{ContextState, POLL, Placement, Placer, Ready, Scheduler, draw},
+    task::{Fate, Needs},
 };
 
 /// What a task is booked at while nothing is known about it.
@@ -26,26 +28,48 @@ const GUESS: f64 = 1e-3;
 /// Replans that can wait take at most one part in this many of a core.
 const REPLAN_THRIFT: u32 = 50;
 
-/// A context's offers, apart from those in its backlog for the cores.
-pub(crate) struct Board {
-    policy: Builtin,
-    pub(crate) cores: Arc<BookedWork>,
-    /// For each device.
-    pub(crate) placed: Box<[Backlog]>,
-    /// Those that none of its present members can run.
-    stranded: Backlog,
+/// What the placer keeps for each context.
+pub(super) struct ContextPlan {
+    pub(super) cores: Arc<BookedWork>,
     next_replan: Mutex<Instant>,
 }
 
-impl Board {
-    pub(crate) fn new(devices: usize, policy: Builtin) -> Self {
-        let order = if policy.steals() { Builtin::Priority } else { policy };
-        let placed = (0..devices).map(|_| Backlog::new(order)).collect();
-        Self { policy, cores: Arc::default(), placed, stranded: Backlog::new(order), next_replan: Mutex::new(now()) }
+impl Default for ContextPlan {
+    fn default() -> Self {
+        Self { cores: Arc::default(), next_replan: Mutex::new(now()) }
+    }
+}
+
+impl ContextPlan {
+    pub(super) fn of(context: &ContextState) -> &Self {
+        context.placer_state()
+    }
+}
+
+/// A runtime's devices, with its scheduler.
+#[derive(Clone, Copy)]
+pub(crate) struct DevicePlacer<'a> {
+    scheduler: &'a Scheduler,
+    devices: &'a DeviceSet,
+}
+
+impl Placer for DeviceSet {
+    fn place(&self, scheduler: &Scheduler, task: Ready) -> Option<Ready> {
+        DevicePlacer { scheduler, devices: self }.place(task)
     }
 
-    pub(crate) fn backlogs(&self) -> impl Iterator<Item = &Backlog> {
-        self.placed.iter().chain([&self.stranded])
+    fn replan(&self, scheduler: &Scheduler, context: &ContextState) {
+        if !self.stations.is_empty() {
+            DevicePlacer { scheduler, devices: self }.replan(context);
+        }
+    }
+
+    fn resume(&self) {
+        self.unpark();
+    }
+
+    fn memory_use(&self) -> String {
+        self.fullness()
     }
 }
 
@@ -71,20 +95,6 @@ impl Bid<'_> {
     }
 }
 
-pub(crate) type Sites = SmallVec<[(Site, AccessMode); 4]>;
-
-/// The task's data that exist and can be copied now. One on which it commutes may be in another task's hands.
-pub(crate) fn sites(task: &Ready) -> Sites {
-    let mut sites = SmallVec::new();
-    task.touches(&mut |record, mode| {
-        // SAFETY: the task is ready or adopted, and only an offer's data, which are plain, go to a device.
-        if let Some(site) = unsafe { record.site() }.filter(|_| mode != AccessMode::Reduce) {
-            sites.push((site, mode));
-        }
-    });
-    sites
-}
-
 /// Starts the copies that a ready task will need on a node, or on the host. It evicts nothing for them.
 pub(crate) fn prefetch(sites: Sites, node: Option<&Arc<DeviceMemory>>) {
     for (site, mode) in sites.into_iter().filter(|&(_, mode)| mode != AccessMode::Commute) {
@@ -103,11 +113,15 @@ pub(crate) fn prefetch(sites: Sites, node: Option<&Arc<DeviceMemory>>) {
     }
 }
 
-impl Scheduler {
+impl<'s> DevicePlacer<'s> {
+    pub(crate) fn of(scheduler: &'s Scheduler) -> Self {
+        Self { scheduler, devices: DeviceSet::of(scheduler) }
+    }
+
     /// The devices of a context that could run a task.
     fn able_devices(&self, context: &ContextState, terms: &Terms) -> u64 {
         let members =
-            self.fleet.among(terms.devices).filter(|(_, station)| context.devices.contains(station.node.worker));
+            self.devices.among(terms.devices).filter(|(_, station)| context.devices.contains(station.node.worker));
         members.filter(|(_, station)| !station.node.is_lost()).fold(0, |set, (index, _)| set | 1 << index)
     }
 
@@ -120,13 +134,13 @@ impl Scheduler {
         sites: &Sites,
         behind: Option<usize>,
     ) -> Option<Bid<'a>> {
-        let (board, terms) = (context.queues.board.as_deref()?, task.terms());
-        let cores = if terms.has_cpu { context.members.iter_within(self.settings.workers).count() } else { 0 };
+        let (plan, terms) = (ContextPlan::of(context), task.terms());
+        let cores =
+            if terms.has_cpu { context.members.iter_within(self.scheduler.settings.workers).count() } else { 0 };
         let bid = |device: Option<usize>, sites: &[(Site, AccessMode)]| {
-            let station = device.map(|index| &self.fleet.stations[index]);
+            let station = device.map(|index| &self.devices.stations[index]);
             let node = station.map(|station| &*station.node);
-            let (load, class, seats) =
-                station.map_or((&board.cores, Class::CPU, cores), |it| (&it.load, it.node.class, 1));
+            let (load, class, seats) = station.map_or((&plan.cores, Class::CPU, cores), |it| (&it.load, it.class, 1));
             let forecast = terms.kind.forecast(class, terms.size);
             let copying = sites.iter().map(|(site, mode)| site.distance(node, *mode)).sum::<f64>();
             let is_trial = forecast.seconds.unwrap_or(0.0) + copying < forecast.trial_budget;
@@ -141,12 +155,12 @@ impl Scheduler {
         }
         let mut bids = SmallVec::<[_; 4]>::new();
         (cores > 0).then(|| bids.push(bid(None, sites)));
-        self.fleet.among(devices).for_each(|(index, _)| bids.push(bid(Some(index), sites)));
+        self.devices.among(devices).for_each(|(index, _)| bids.push(bid(Some(index), sites)));
 
         // Cores that are lent, or busy with plain tasks, can hold no trial. Unless the models can weigh that delay, any
         // idle device is better.
-        if cores > 0 && board.cores.is_stalled(GUESS, cores) {
-            let is_blind = board.policy != Builtin::EarliestFinish || bids[0].running.is_none();
+        if cores > 0 && plan.cores.is_stalled(GUESS, cores) {
+            let is_blind = context.policy != Builtin::EarliestFinish || bids[0].running.is_none();
             bids[0].is_trial = false;
             if is_blind && bids[1..].iter().any(|bid| bid.load.tasks_before(i32::MIN) == 0) {
                 bids.remove(0);
@@ -159,9 +173,9 @@ impl Scheduler {
             costs.min_by(|a, b| a.1.total_cmp(&b.1)).map(|(index, _)| index)
         };
         let shortest_queue = || least(&|bid| Some((bid.load.tasks_before(priority) / bid.seats) as f64));
-        let index = match board.policy {
+        let index = match context.policy {
             Builtin::EarliestFinish => {
-                let (now, leader) = (now(), behind.map(|index| &self.fleet.stations[index]));
+                let (now, leader) = (now(), behind.map(|index| &self.devices.stations[index]));
                 let earliest = leader
                     .map_or(0.0, |leader| leader.load.wait(i32::MAX, 1, now) + leader.node.predict(Direction::Out, 0));
                 let finish = |bid: &Bid<'_>| {
@@ -172,27 +186,27 @@ impl Scheduler {
                 let on_cores = bids.iter().position(|bid| bid.device.is_none());
                 bids.iter().position(|bid| bid.is_trial).or_else(|| least(&finish)).or(on_cores).or_else(shortest_queue)
             }
-            Builtin::Shuffle { seed } => Some(draw(!seed, task.identity().sequence) as usize % bids.len()),
+            Builtin::Shuffle { seed } => Some(draw(!seed, task.sequence()) as usize % bids.len()),
             _ => shortest_queue(),
         };
         let bid = bids.swap_remove(index?);
-        Some(Bid { is_trial: bid.is_trial && board.policy == Builtin::EarliestFinish, ..bid })
+        Some(Bid { is_trial: bid.is_trial && context.policy == Builtin::EarliestFinish, ..bid })
     }
 
     /// Queues an offer for a device, or gives it back for the cores.
     pub(crate) fn place(&self, mut task: Ready) -> Option<Ready> {
-        let (context, epoch) = (task.share_context(), self.registry.epoch());
-        let board = context.queues.board.as_deref().expect("only a runtime with devices has offers");
+        let (context, epoch) = (task.share_context(), self.scheduler.registry.epoch());
+        let (stranded, placed) = context.queues.placed().split_last().expect("only a runtime with devices has offers");
         task.offer().terms().booking = None;
-        if task.is_hopeless() {
+        if task.has_fate(Fate::Unrunnable) {
             return Some(task);
         } else if context.has_ended() {
-            return Some(task.evict().abandon());
+            return Some(task.with_fate(Fate::ContextDeleted).abandon());
         }
-        let sites = sites(&task);
+        let sites = access::sites(&task);
         let Some(bid) = self.choose(&context, &task, &sites, None) else {
             let (has_cpu, devices) = (task.terms().has_cpu, task.terms().devices);
-            let nodes = || self.fleet.among(devices).map(|(_, station)| &station.node);
+            let nodes = || self.devices.among(devices).map(|(_, station)| &station.node);
             if !has_cpu && nodes().all(|node| node.is_lost()) {
                 let lost = |node: &Arc<DeviceMemory>| {
                     Some(node.blame(format_args!("can't run, after the loss of"), node.loss()?.clone()))
@@ -201,13 +215,13 @@ impl Scheduler {
                 task.offer().terms().outcome = Some(Err(nodes().find_map(lost).unwrap_or_else(unrunnable)));
                 return Some(task.abandon());
             } else if context.is_closed() {
-                return Some(task.evict().abandon());
+                return Some(task.with_fate(Fate::ContextDeleted).abandon());
             }
             task.set_placement(Placement::Stranded);
-            board.stranded.push(task);
-            self.pool.wake_waiters();
+            stranded.push(task);
+            self.scheduler.wake_waiters();
             // A change since the choice may have found the list without it.
-            if self.registry.epoch() != epoch {
+            if self.scheduler.registry.epoch() != epoch {
                 self.replan(&context);
             }
             return None;
@@ -218,35 +232,35 @@ impl Scheduler {
             // A user's policy keeps what it is given, so no device can come to the rescue.
             let rescuers = if context.has_own_policy() { 0 } else { self.able_devices(&context, task.terms()) };
             task.set_placement(if rescuers == 0 { Placement::Cores } else { Placement::Device });
-            self.fleet.among(rescuers).for_each(|(_, station)| station.alert());
+            self.devices.among(rescuers).for_each(|(_, station)| station.alert());
             prefetch(sites, None);
             return Some(task);
         };
-        let station = &self.fleet.stations[index];
+        let station = &self.devices.stations[index];
         task.set_placement(Placement::Device);
         prefetch(sites, Some(&station.node));
-        board.placed[index].push(task);
+        placed[index].push(task);
         station.parker.unpark();
         None
     }
 
     /// Takes back a context's queued offers, and places them again.
     pub(crate) fn replan(&self, context: &ContextState) {
-        let Some(board) = context.queues.board.as_deref() else { return };
+        let plan = ContextPlan::of(context);
         let began = now();
         // Keeps the cores' load from emptying, and so from forgetting how long they have been stalled.
-        let _placeholder = board.cores.has_queue().then(|| board.cores.book(i32::MIN, 0.0, None));
-        let queues = board.backlogs().chain([&context.queues.backlog]);
-        let mut tasks: Vec<_> = queues.flat_map(|backlog| backlog.extract(Ready::is_offer)).collect();
+        let _placeholder = plan.cores.has_queue().then(|| plan.cores.book(i32::MIN, 0.0, None));
+        let queues = context.queues.placed().iter().chain([&context.queues.backlog]);
+        let mut tasks: Vec<_> = queues.flat_map(|backlog| backlog.extract(|task| task.needs(Needs::PLACER))).collect();
         tasks.iter_mut().for_each(|task| task.offer().terms().booking = None);
-        tasks.sort_by_key(|task| (Reverse(task.priority()), task.identity().sequence));
-        tasks.into_iter().for_each(|task| self.queue_again(task));
-        *board.next_replan.lock() = began + (REPLAN_THRIFT * (now() - began)).max(POLL);
+        tasks.sort_by_key(|task| (Reverse(task.priority()), task.sequence()));
+        tasks.into_iter().for_each(|task| self.scheduler.queue_again(task));
+        *plan.next_replan.lock() = began + (REPLAN_THRIFT * (now() - began)).max(POLL);
     }
 
     /// Replans, unless that was done a moment ago.
     pub(crate) fn reconsider(&self, context: &ContextState) {
-        if context.queues.board.as_deref().is_some_and(|board| *board.next_replan.lock() <= now()) {
+        if *ContextPlan::of(context).next_replan.lock() <= now() {
             self.replan(context);
         }
     }
@@ -268,11 +282,10 @@ impl Scheduler {
 
     /// Whether a context has a ready task that this worker could run.
     pub(crate) fn has_work_for(&self, context: &ContextState, worker: WorkerId) -> bool {
-        let (offers, device) =
-            (context.queues.board.iter().flat_map(|board| board.backlogs()), self.device_index(worker));
+        let (offers, device) = (context.queues.placed().iter(), self.scheduler.device_index(worker));
         let suits = |task: &Ready| match device {
-            Some(index) => task.is_offer() && task.terms().devices >> index & 1 == 1,
-            None => !task.is_offer() || task.terms().has_cpu,
+            Some(index) => task.needs(Needs::PLACER) && task.terms().devices >> index & 1 == 1,
+            None => !task.needs(Needs::PLACER) || task.terms().has_cpu,
         };
         device.is_none() && (context.queues.any_work() || context.host.as_ref().is_some_and(|host| host.len() > 0))
             || offers.chain([&context.queues.backlog]).any(|backlog| backlog.has_tasks() && backlog.any(suits))

@@ -7,11 +7,15 @@ use std::{
 
 use tasklane_core::WorkerId;
 
-use super::{devices::DeviceWorker, place};
+use super::{
+    access::sites,
+    devices::{DeviceSet, DeviceWorker},
+    place::{ContextPlan, DevicePlacer},
+};
 use crate::{
     base::{Error, Instant, after, now},
-    schedule::{ContextState, Filter, Listed, POLL, Scheduler, running},
-    task::{Placement, Ready, Retired},
+    schedule::{ContextState, Filter, Listed, POLL, Placement, Ready, Scheduler, TaskGroup},
+    task::Retired,
 };
 
 /// While the cores have offers queued, an idle device looks at them after a pause that doubles up to this.
@@ -19,6 +23,7 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(32);
 
 pub(crate) struct DeviceQueue<'a> {
     scheduler: &'a Scheduler,
+    placer: DevicePlacer<'a>,
     station: &'a DeviceWorker,
     index: usize,
     worker: WorkerId,
@@ -27,7 +32,7 @@ pub(crate) struct DeviceQueue<'a> {
     epoch: Option<u64>,
     /// The one to look into first. They take turns.
     cursor: usize,
-    retired: Retired,
+    retired: Retired<TaskGroup>,
     /// The contexts that have yet to hear of tasks that it has finished.
     news: Vec<Arc<ContextState>>,
     pause: Duration,
@@ -36,10 +41,11 @@ pub(crate) struct DeviceQueue<'a> {
 
 impl<'a> DeviceQueue<'a> {
     pub(crate) fn new(scheduler: &'a Scheduler, index: usize) -> Self {
-        let station = &scheduler.fleet.stations[index];
+        let station = &DeviceSet::of(scheduler).stations[index];
         let (listed, epoch, cursor, retired, news, next_look) = Default::default();
         Self {
             scheduler,
+            placer: DevicePlacer::of(scheduler),
             station,
             index,
             worker: station.node.worker,
@@ -62,7 +68,7 @@ impl<'a> DeviceQueue<'a> {
         while !scheduler.is_paused() {
             let mut task = (0..self.listed.len()).find_map(|_| {
                 self.cursor = (self.cursor + 1) % self.listed.len();
-                let placed = &self.listed[self.cursor].queues.board.as_deref()?.placed[self.index];
+                let placed = &self.listed[self.cursor].queues.placed()[self.index];
                 placed.has_tasks().then(|| placed.take(&mut Filter::all_of(None), i32::MIN).pop())?
             })?;
             if scheduler.is_paused() || !task.context().devices.contains(self.worker) {
@@ -71,7 +77,7 @@ impl<'a> DeviceQueue<'a> {
             }
             // Another thread may have the task from the moment that it is set aside.
             let booking = task.offer().terms().booking.take();
-            if let Some(mut task) = task.take_turn() {
+            if let Some(mut task) = task.acquire() {
                 task.offer().terms().booking = booking;
                 self.begin(&mut task);
                 return Some(task);
@@ -82,19 +88,19 @@ impl<'a> DeviceQueue<'a> {
 
     /// Books a task that is behind this device's flights, if it belongs here and can be staged before they are over.
     pub(crate) fn wants(&mut self, task: &mut Ready) -> bool {
-        let (scheduler, context, sites) = (self.scheduler, task.share_context(), place::sites(task));
-        let is_clear = || sites.iter().all(|(site, _)| site.is_clear_on(&self.station.node));
-        if scheduler.is_paused() || context.is_closed() || !task.flow().is_healthy() || !is_clear() {
+        let (scheduler, context, places) = (self.scheduler, task.share_context(), sites(task));
+        let is_clear = || places.iter().all(|(site, _)| site.is_clear_on(&self.station.node));
+        if scheduler.is_paused() || context.is_closed() || !task.owner().is_healthy() || !is_clear() {
             return false;
         }
         let Some(bid) =
-            scheduler.choose(&context, task, &sites, Some(self.index)).filter(|bid| bid.device == Some(self.index))
+            self.placer.choose(&context, task, &places, Some(self.index)).filter(|bid| bid.device == Some(self.index))
         else {
             return false;
         };
         bid.book(task);
         task.set_placement(Placement::Device);
-        task.note_ready();
+        task.report_pushed();
         self.begin(task);
         true
     }
@@ -107,7 +113,6 @@ impl<'a> DeviceQueue<'a> {
 
     /// Gives a task that is truly ready back to the other workers. If none can run it, it fails with this error.
     pub(crate) fn decline(&mut self, mut task: Ready, error: Error) {
-        task.disown();
         let terms = task.offer().terms();
         terms.devices &= !(1 << self.index);
         if terms.devices == 0 && !terms.has_cpu {
@@ -121,15 +126,11 @@ impl<'a> DeviceQueue<'a> {
         let (scheduler, context, terms) = (self.scheduler, task.share_context(), task.offer().terms());
         took.filter(|_| outcome.is_ok())
             .into_iter()
-            .for_each(|took| scheduler.learn(&context, terms, self.station.node.class, took));
+            .for_each(|took| self.placer.learn(&context, terms, self.station.class, took));
         terms.outcome = Some(outcome);
-        self.retired.turn_to(&task);
-        running::conclude(task, self.worker).finish(Some(self.worker), &mut self.retired, |successor| {
-            // One that has been adopted is in the engine's hands already.
-            if !successor.is_adopted() {
-                scheduler.queue(successor);
-            }
-        });
+        self.retired.prepare_for(&task);
+        task.conclude_on(self.worker)
+            .finish(Some(self.worker), &mut self.retired, |successor| scheduler.queue(successor));
         if self.news.iter().all(|known| known.id != context.id) {
             self.news.push(context);
         }
@@ -150,12 +151,11 @@ impl<'a> DeviceQueue<'a> {
             });
         }
         self.station.is_dormant.store(true, SeqCst);
-        let busy =
-            || own().filter(|context| context.queues.board.as_deref().is_some_and(|board| board.cores.has_queue()));
+        let busy = || own().filter(|context| ContextPlan::of(context).cores.has_queue());
         if self.next_look.is_some_and(|look| now() >= look) {
             self.next_look = None;
             self.pause = LONGEST_PAUSE.min(2 * self.pause);
-            busy().filter(|_| !self.scheduler.is_paused()).for_each(|context| self.scheduler.reconsider(context));
+            busy().filter(|_| !self.scheduler.is_paused()).for_each(|context| self.placer.reconsider(context));
         }
         if self.next_look.is_none() && busy().next().is_some() {
             self.next_look = after(self.pause);

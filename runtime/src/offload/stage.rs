@@ -9,7 +9,10 @@ use smallvec::SmallVec;
 use tasklane_core::AccessMode;
 use tasklane_devices::DeviceMut;
 
-use super::{access::Need, offer::Offer};
+use super::{
+    access::{Need, Staging},
+    offer::Offer,
+};
 use crate::{
     base::{Error, Parker, contain},
     data::{BlockLease, DeviceBlock, DeviceMemory, Eviction, PendingCopies},
@@ -37,10 +40,10 @@ pub(crate) struct Stage {
 
 impl Stage {
     /// This may run the user's initialisers.
-    pub(crate) fn open(&mut self, offer: &mut dyn Offer, node: &DeviceMemory) -> Result<(), Error> {
+    pub(crate) fn open(&mut self, offer: &mut Offer, staging: Staging<'_>) -> Result<(), Error> {
         contain(|| {
             let mut outcome = Ok(());
-            offer.operands(&mut |operand| match operand.need(node.worker) {
+            offer.operands(&mut |operand| match operand.need(staging) {
                 Ok(need) => self.needs.push(need),
                 Err(error) => outcome = Err(error),
             });

@@ -5,10 +5,12 @@ use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 use tasklane_core::WorkerId;
 use tasklane_devices::Properties;
 
-use super::model::Class;
+use super::{
+    devices::{DeviceSet, DeviceWorker},
+    model::Class,
+};
 use crate::{
-    base::Error,
-    data::{DeviceMemory, Direction},
+    base::{Direction, Error},
     schedule::Runtime,
 };
 
@@ -54,9 +56,9 @@ pub struct LinkStatus {
     pub bytes_per_second: Option<f64>,
 }
 
-fn describe(node: &DeviceMemory) -> DeviceStatus {
+fn describe(DeviceWorker { node, copy_models, .. }: &DeviceWorker) -> DeviceStatus {
     let [uploads, downloads, peer_copies] = [Direction::In, Direction::Out, Direction::Peer].map(|link| {
-        let (traffic, (latency, slope)) = (node.traffic(link), node.line(link).unzip());
+        let (traffic, (latency, slope)) = (node.traffic(link), copy_models.line(link).unzip());
         LinkStatus {
             copies: traffic.copies.load(Relaxed),
             bytes: traffic.bytes.load(Relaxed),
@@ -83,7 +85,7 @@ fn describe(node: &DeviceMemory) -> DeviceStatus {
 impl Runtime {
     /// Its devices. As workers they are numbered after the [cores](Self::workers).
     pub fn devices(&self) -> Vec<DeviceStatus> {
-        self.scheduler().fleet.stations.iter().map(|station| describe(&station.node)).collect()
+        DeviceSet::of(self.scheduler()).stations.iter().map(describe).collect()
     }
 
     /// How long a kind of task is expected to take on a worker, apart from its copies.
@@ -93,15 +95,15 @@ impl Runtime {
     pub fn predict(&self, kind: &str, worker: WorkerId, size: u64) -> Option<Duration> {
         let scheduler = self.scheduler();
         let class = match scheduler.device_index(worker) {
-            Some(index) => scheduler.fleet.stations.get(index)?.node.class,
+            Some(index) => DeviceSet::of(scheduler).stations.get(index)?.class,
             None => Class::CPU,
         };
-        Duration::try_from_secs_f64(scheduler.fleet.models.predict(kind, class, size as f64)?).ok()
+        Duration::try_from_secs_f64(DeviceSet::of(scheduler).models.predict(kind, class, size as f64)?).ok()
     }
 
     /// Writes the [models file](crate::Builder::models), if there is one. The runtime does that when it ends too, but can
     /// then only warn of a failure.
     pub fn save_models(&self) -> Result<(), Error> {
-        self.scheduler().fleet.models.save()
+        DeviceSet::of(self.scheduler()).models.save()
     }
 }

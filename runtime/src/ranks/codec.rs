@@ -6,7 +6,7 @@ use bytemuck::Pod;
 
 use crate::{
     base::{BoxError, Error},
-    data::{Matrix, MatrixBuf, Memory, Record, RecordBox},
+    data::{Matrix, MatrixBuf, NewDatum, Permit, RecordBox},
 };
 
 /// A value that can go to another rank although it isn't plain data. Its default stands in until it arrives.
@@ -69,8 +69,8 @@ pub(crate) struct Codec {
 /// These are for a record that is open, in its turn.
 #[derive(Clone, Copy)]
 pub(crate) struct Packing {
-    pub(crate) pack: unsafe fn(&Record, &mut Vec<u8>),
-    pub(crate) unpack: unsafe fn(&Record, &[u8]) -> Result<(), Error>,
+    pub(crate) pack: unsafe fn(Permit<'_>, &mut Vec<u8>),
+    pub(crate) unpack: unsafe fn(Permit<'_>, &[u8]) -> Result<(), Error>,
 }
 
 /// # Safety
@@ -82,7 +82,7 @@ pub(crate) unsafe fn declare<T: Send + Sync>(
     make: impl FnOnce() -> Result<MatrixBuf<T>, Error> + Send,
 ) -> RecordBox {
     // SAFETY: the caller's promise, and that `make` gives this shape.
-    unsafe { RecordBox::declared(shape, size_of::<T>(), Box::new(|| Ok(Memory::owning(make()?))), location) }
+    unsafe { NewDatum::<Matrix<T>>::declared(shape, location, make).into_record() }
 }
 
 impl Codec {
@@ -98,8 +98,8 @@ impl Codec {
         // SAFETY: the caller of each function promises what the two structures say.
         unsafe {
             let blank = |_, location| declare((1, 1), location, || Ok(MatrixBuf::one_column(vec![T::default()])));
-            let pack = |record: &Record, bytes: &mut Vec<u8>| (*record.view::<T>()).pack(bytes);
-            let unpack = |record: &Record, bytes: &[u8]| {
+            let pack = |record: Permit<'_>, bytes: &mut Vec<u8>| (*record.view::<T>()).pack(bytes);
+            let unpack = |record: Permit<'_>, bytes: &[u8]| {
                 T::unpack(bytes).map(|value| *record.view::<T>() = value).map_err(Error::returned)
             };
             Self { blank, packing: Some(Packing { pack, unpack }) }
@@ -120,9 +120,9 @@ impl Bytes {
     /// # Safety
     ///
     /// The record is materialised and plain, and this is used only in an access's turn, to do what that allows.
-    pub(crate) unsafe fn of(record: &Record) -> Self {
+    pub(crate) unsafe fn of(record: Permit<'_>) -> Self {
         // SAFETY: every datum is also a matrix, and only its region is looked at.
-        let (region, size) = (unsafe { &*record.view::<Matrix<u8>>() }.region(), record.element_size());
+        let (region, size) = (unsafe { &*record.view::<Matrix<u8>>() }.region(), record.record().element_size());
         let (height, stride) = (region.rows * size, region.stride * size);
         Self { start: region.start.as_ptr(), height, columns: if height == 0 { 0 } else { region.columns }, stride }
     }

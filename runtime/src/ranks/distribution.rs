@@ -20,8 +20,8 @@ use super::{
 };
 use crate::{
     base::Line,
-    data::{DataTree, Key, NodeId},
-    graph::Reducer,
+    data::{Key, NodeId},
+    graph::{FlowData, Reducer},
     task::Ticket,
 };
 
@@ -202,7 +202,7 @@ impl Distribution {
 
     pub(crate) fn register(
         &mut self,
-        tree: &DataTree,
+        tree: &FlowData,
         key: Key,
         owner: Rank,
         codec: Codec,
@@ -232,11 +232,11 @@ impl Distribution {
     }
 
     /// Parts have their whole's owner.
-    pub(crate) fn split(&mut self, tree: &DataTree, whole: NodeId, parts: &[NodeId]) {
+    pub(crate) fn split(&mut self, tree: &FlowData, whole: NodeId, parts: &[NodeId]) {
         let Some(&mut Place { root, id, owner, is_watched, .. }) = self.get(whole) else { return };
         self.family(root).has_parts = true;
         for &part in parts {
-            let (key, rectangle) = (tree.key(part), &tree.record(part).rectangle);
+            let (key, rectangle) = (tree.key(part), tree.record(part).rectangle());
             if self.find(key).is_none() {
                 let id = mix(id, (&rectangle.rows, &rectangle.columns));
                 self.insert(Place { key, root, id, owner, is_watched, copies: SmallVec::new(), family: None });
@@ -244,7 +244,7 @@ impl Distribution {
         }
     }
 
-    pub(crate) fn watch(&mut self, tree: &DataTree, node: NodeId) {
+    pub(crate) fn watch(&mut self, tree: &FlowData, node: NodeId) {
         if !self.place(node).is_watched {
             tree.family(self.place(node).root).into_iter().for_each(|member| self.place(member).is_watched = true);
         }
@@ -264,10 +264,6 @@ impl Distribution {
     /// After a failure, copies may hold anything.
     pub(crate) fn outdate_all(&mut self) {
         self.places.iter_mut().flatten().flat_map(|place| &mut place.copies).for_each(|copy| copy.is_current = false);
-    }
-
-    pub(crate) fn forget_tickets(&mut self) {
-        self.peers.iter_mut().for_each(|peer| peer.eviction = Ticket::NONE);
     }
 
     /// Drops what refers to the user's types.

@@ -11,7 +11,7 @@
 
 use std::{
     collections::VecDeque,
-    mem,
+    fmt, mem,
     panic::Location,
     sync::{
         Arc,
@@ -31,16 +31,11 @@ use super::{
 };
 use crate::{
     base::{Error, ErrorKind, Instant, Label, Line, Mutex, MutexGuard, now, simulation},
-    schedule::TaskGroup,
-    task::Hold,
+    schedule::{Hold, Outstanding, ProgressSource, TaskGroup},
 };
 
 /// How many transfers a sender may be ahead of its receiver's submission. Grants go out in steps of half of this.
 pub(crate) const CREDIT: u64 = 256;
-/// How long a thread with nothing to do looks for messages without sleeping.
-pub(crate) const VIGIL: Duration = Duration::from_millis(1);
-/// Transfers have priorities from here up, so they go before tasks: another rank may be idle for want of one.
-pub(crate) const URGENT: i32 = 1 << 30;
 /// A batch is sent when it has this many bytes, without waiting for more.
 const BATCH: usize = 32 << 10;
 /// A look for messages costs a few tenths of a microsecond, so a worker that has tasks takes one this seldom.
@@ -62,8 +57,7 @@ pub struct Traffic {
 
 pub(crate) struct Link {
     pub(crate) rank: Rank,
-    /// Tells the flow from any other, and is the same on all its ranks.
-    pub(crate) tag: u64,
+
     state: Mutex<LinkState>,
     /// Under an MPI that allows no calls in the background.
     only_thread: Option<ThreadId>,
@@ -138,7 +132,7 @@ enum Start {
 }
 
 impl Link {
-    pub(crate) fn new(comm: Comm, tag: u64, only_thread: Option<ThreadId>) -> Self {
+    pub(crate) fn new(comm: Comm, only_thread: Option<ThreadId>) -> Self {
         let rank = comm.rank();
         let state = LinkState {
             peers: comm.ranks().map(|_| Channel::default()).collect(),
@@ -156,7 +150,7 @@ impl Link {
             is_dead: false,
         };
         let (is_aborted, is_dirty, due) = Default::default();
-        Self { rank, tag, state: Mutex::new(state), only_thread, is_aborted, is_dirty, born: now(), due }
+        Self { rank, state: Mutex::new(state), only_thread, is_aborted, is_dirty, born: now(), due }
     }
 
     pub(crate) fn lock<'a>(&'a self, flow: &'a TaskGroup) -> LinkGuard<'a> {
@@ -393,7 +387,7 @@ impl LinkGuard<'_> {
         self.state.abort = Some(reason.clone());
         self.link.is_aborted.store(true, Relaxed);
         self.flow.cancel();
-        self.flow.parker.unpark();
+        self.flow.parker().unpark();
         for (rank, index) in self.state.comm.ranks().zip(0..self.state.peers.len()) {
             let peer = &mut self.state.peers[index];
             peer.ungranted.drain(..).for_each(|(_, hold)| let_go(hold));
@@ -535,4 +529,29 @@ impl LinkGuard<'_> {
 pub(crate) fn diverged(place: String) -> Error {
     let cure = "every rank must submit the same tasks in the same order, which the order of a HashMap is not";
     Error::new(ErrorKind::Diverged, format!("the ranks' programs differ: {place}; {cure}"))
+}
+
+impl ProgressSource for Link {
+    fn poll(&self, group: &TaskGroup) {
+        self.pump(group);
+    }
+
+    fn after_task(&self, group: &TaskGroup, more_is_coming: bool) {
+        self.tend(group, more_is_coming);
+    }
+
+    fn check(&self) -> Result<(), Error> {
+        Link::check(self)
+    }
+
+    fn outstanding(&self, group: &TaskGroup) -> Outstanding {
+        let senders = self.sources(group).into_iter().map(|(task, rank)| (task, rank.to_string())).collect();
+        Outstanding { senders, summary: self.awaited(group).map(|awaited| format!("this rank {awaited}")) }
+    }
+}
+
+impl fmt::Display for Link {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.rank.fmt(f)
+    }
 }

@@ -13,12 +13,5 @@ mod transfer;
 mod verdict;
 mod wire;
 
+pub(crate) use self::share::Share;
 pub use self::{codec::Pack, link::Traffic, owners::Owners};
-pub(crate) use self::{
-    codec::declare,
-    distribution::Distribution,
-    link::{Link, URGENT, VIGIL},
-    route::{EVERYWHERE, Route, Sequels},
-    scope::PendingReport,
-    share::Share,
-};

@@ -68,12 +68,12 @@ impl Planner<'_> {
 
     /// Returns its index among the node's copies.
     fn add_copy(&mut self, node: NodeId, peer: Rank) -> usize {
-        let (is_holder, record) = (self.distribution.place(node).owner == peer, self.graph.data.record(node));
-        self.make_room(peer, is_holder, record.bytes());
-        self.distribution.watch(&self.graph.data, node);
+        let (is_holder, bytes) = (self.distribution.place(node).owner == peer, self.graph.data().record(node).bytes());
+        self.make_room(peer, is_holder, bytes);
+        self.distribution.watch(self.graph.data(), node);
         let ledger = &mut self.distribution.peers[peer.0].ledgers[usize::from(is_holder)];
         (ledger.serials, ledger.count, ledger.bytes) =
-            (ledger.serials + 1, ledger.count + 1, ledger.bytes + record.bytes() as u128);
+            (ledger.serials + 1, ledger.count + 1, ledger.bytes + bytes as u128);
         ledger.queue.push_back((node, ledger.serials));
         let (serial, used_by) = (ledger.serials, self.distribution.steps);
         let at = is_holder.then(|| self.plant_blank(node));
@@ -103,8 +103,8 @@ impl Planner<'_> {
                 queue.push_back(entry);
             } else if let Some(release) = self.drop_copy(entry.0, index) {
                 let earlier = self.distribution.peers[peer.0].eviction;
-                [earlier, release].into_iter().for_each(|release| self.graph.tasks.follow(release));
-                self.distribution.peers[peer.0].eviction = self.graph.tasks.join();
+                [earlier, release].into_iter().for_each(|release| self.graph.tasks_mut().follow(release));
+                self.distribution.peers[peer.0].eviction = self.graph.tasks_mut().join();
             }
         }
         self.distribution.peers[peer.0].ledgers[side].queue = queue;
@@ -113,7 +113,8 @@ impl Planner<'_> {
     fn drop_copy(&mut self, node: NodeId, index: usize) -> Option<Ticket> {
         let RemoteCopy { peer, node: at, .. } = self.distribution.place(node).copies.remove(index);
         let ledger = &mut self.distribution.peers[peer.0].ledgers[usize::from(at.is_some())];
-        (ledger.count, ledger.bytes) = (ledger.count - 1, ledger.bytes - self.graph.data.record(node).bytes() as u128);
+        (ledger.count, ledger.bytes) =
+            (ledger.count - 1, ledger.bytes - self.graph.data().record(node).bytes() as u128);
         self.discard(at?)
     }
 
@@ -121,13 +122,13 @@ impl Planner<'_> {
     fn discard(&mut self, copy: NodeId) -> Option<Ticket> {
         self.distribution.pinned.push(copy);
         let free: Vec<_> = self.distribution.pinned.extract_if(.., |&mut copy| !self.graph.is_claimed(copy)).collect();
-        free.into_iter().fold(None, |_, copy| Some(self.graph.release(copy, self.label.location)))
+        free.into_iter().fold(None, |_, copy| Some(self.graph.release_datum(copy, self.label.location)))
     }
 
     /// Hands in a root's partial results, and drops the copies of it and of its parts.
     pub(crate) fn recall(&mut self, root: NodeId) -> Result<(), Error> {
         self.settle(root, |_, _| true)?;
-        for member in self.graph.data.family(root) {
+        for member in self.graph.data().family(root) {
             (0..self.distribution.place(member).copies.len()).rev().for_each(|index| _ = self.drop_copy(member, index));
         }
         Ok(())
@@ -138,7 +139,7 @@ impl Planner<'_> {
         if from != to {
             self.recall(root)?;
             self.convey(root, (from, to), root, Contents::Bytes)?;
-            for member in self.graph.data.family(root) {
+            for member in self.graph.data().family(root) {
                 self.convey(member, (from, to), member, Contents::Poison)?;
                 self.distribution.place(member).owner = to;
             }
@@ -148,16 +149,16 @@ impl Planner<'_> {
 
     /// A local datum of the node's type and shape.
     fn plant_blank(&mut self, node: NodeId) -> NodeId {
-        let (shape, family) = (self.graph.data.record(node).shape(), self.distribution.family(node));
+        let (shape, family) = (self.graph.data().record(node).shape(), self.distribution.family(node));
         // SAFETY: the codec is that of the node's elements, which outlive the flow's data.
-        NodeId::of(self.graph.data.plant(unsafe { (family.codec.blank)(shape, family.location) }, family.location))
+        NodeId::of(self.graph.data_mut().add(unsafe { (family.codec.blank)(shape, family.location) }))
     }
 
     /// Notes that the node is being written, so that no copy of any element of it is current.
     pub(crate) fn outdate(&mut self, node: NodeId) {
         if self.distribution.place(node).is_watched {
             let others =
-                if self.distribution.family(node).has_parts { self.graph.data.overlapping(node) } else { Vec::new() };
+                if self.distribution.family(node).has_parts { self.graph.data().overlapping(node) } else { Vec::new() };
             for node in others.into_iter().chain([node]) {
                 self.distribution.place(node).copies.iter_mut().for_each(|copy| copy.is_current = false);
             }
@@ -185,13 +186,13 @@ impl Planner<'_> {
         // SAFETY: the reduction and its elements outlive the flow's data, and the distribution is cleared before those are.
         let (reducer, location) = (unsafe { reducer.share() }, self.label.location);
         // SAFETY: as above.
-        let blank = (me == rank).then(|| unsafe { reducer.blank(self.graph.data.record(node).shape(), location) });
-        let at = blank.map(|blank| NodeId::of(self.graph.data.plant(blank, location)));
+        let blank = (me == rank).then(|| unsafe { reducer.blank(self.graph.data().record(node).shape(), location) });
+        let at = blank.map(|blank| NodeId::of(self.graph.data_mut().add(blank)));
         let partial = Partial { target: node, rank, node: at, reducer };
         if partial.reducer.is_ordered() {
             self.distribution.sequels.push(Sequel::HandIn(partial));
         } else {
-            self.distribution.watch(&self.graph.data, node);
+            self.distribution.watch(self.graph.data(), node);
             let (root, family) = (self.distribution.place(node).root, self.distribution.family(node));
             family.partials.push(partial);
             let number = family.number;
@@ -205,11 +206,11 @@ impl Planner<'_> {
         if self.distribution.reducing.is_empty() {
             return Ok(());
         }
-        let (record, root) = (self.graph.data.record(node), self.distribution.place(node).root);
+        let root = self.distribution.place(node).root;
         self.settle(root, |graph, partial| {
             let is_alike =
                 partial.target == node && reducer.is_some_and(|reducer| reducer.kind() == partial.reducer.kind());
-            !is_alike && graph.data.record(partial.target).overlaps(&record)
+            !is_alike && graph.data().record(partial.target).overlaps(graph.data().record(node))
         })
     }
 
@@ -230,7 +231,7 @@ impl Planner<'_> {
         if owner == self.distribution.me {
             self.absorb(target, part, Arc::clone(&reducer))?;
         }
-        self.graph.release(part, self.label.location);
+        self.graph.release_datum(part, self.label.location);
         Ok(())
     }
 

@@ -1,18 +1,18 @@
 //! Giving a distributed flow its data, and moving them by hand.
 
-use std::{panic::Location, ptr::NonNull, sync::Arc};
+use std::{panic::Location, sync::Arc};
 
 use bytemuck::Pod;
 use tasklane_comm::Rank;
 use tasklane_core::AccessMode;
 
 use super::{
-    codec::{Codec, Pack, declare},
+    codec::{Codec, Pack},
     plan::Planner,
 };
 use crate::{
-    base::{Error, ErrorKind, Label},
-    data::{Datum, Handle, Held, Key, Matrix, MatrixBuf, Memory, NodeId, RecordBox, Split, Tenure, Tiles, check_count},
+    base::{Deadline, Error, ErrorKind, Label},
+    data::{Datum, Handle, Held, Key, Matrix, MatrixBuf, NewDatum, NodeId, Split, Tiles, check_count},
     flow::{Flow, Submitter},
 };
 
@@ -106,9 +106,7 @@ impl<'s> Flow<'s, '_> {
         }
         self.register(owner, shape, Codec::plain::<D::Element>(), true, || {
             let datum = datum.ok_or_else(|| refuse(format!("{owner} owns a datum, and gave None for it")))?;
-            // SAFETY: it is borrowed for `'s`, which the flow's end is within.
-            let memory = unsafe { Memory::new::<D::Element>(D::__region(NonNull::from(datum)), None) };
-            let record = RecordBox::present(memory, Tenure::Borrowed, location);
+            let record = NewDatum::borrowed(datum, location);
             match record.shape() {
                 actual if actual == shape => Ok(record),
                 actual => Err(refuse(format!("a datum's shape is given as {shape:?}, but is {actual:?}"))),
@@ -125,30 +123,37 @@ impl<'s> Flow<'s, '_> {
         make: impl FnOnce() -> Result<MatrixBuf<D::Element>, Error> + Send + 's,
     ) -> Result<Handle<'s, D>, Error> {
         let location = Location::caller();
-        // SAFETY: the elements and `make` live for `'s`, which the flow's end is within, and the callers make this shape.
-        self.register(owner, shape, codec, false, || Ok(unsafe { declare(shape, location, make) }))
+        self.register(owner, shape, codec, false, || Ok(NewDatum::declared(shape, location, make)))
     }
 
     /// The codec is that of `D`'s elements, and a `D` can have the shape.
     #[track_caller]
-    fn register<D: ?Sized + 's>(
+    fn register<D: Datum + ?Sized + 's>(
         &self,
         owner: Rank,
         shape: (usize, usize),
         codec: Codec,
         is_lent: bool,
-        record: impl FnOnce() -> Result<RecordBox, Error>,
+        record: impl FnOnce() -> Result<NewDatum<'s, D>, Error>,
     ) -> Result<Handle<'s, D>, Error> {
         let location = Location::caller();
         self.check_rank(owner)?;
-        // SAFETY: as this function asks, and `D` outlives the flow's data. It is made only if this rank comes to own it.
-        let record = if owner == self.rank() { record()? } else { unsafe { (codec.blank)(shape, location) } };
-        let tree = &mut self.submitter.graph.borrow_mut().data;
-        let key = tree.plant(record, location);
-        self.submitter
-            .distribution
-            .iter()
-            .for_each(|distribution| distribution.borrow_mut().register(tree, key, owner, codec, is_lent, location));
+        let key = if owner == self.rank() {
+            self.add(record()?).key
+        } else {
+            // SAFETY: the codec is that of `D`'s elements, which outlive the flow's data. It is made only if this rank comes to own it.
+            self.submitter().graph().borrow_mut().data_mut().add(unsafe { (codec.blank)(shape, location) })
+        };
+        if let Some(distribution) = self.submitter().try_distribution() {
+            distribution.borrow_mut().register(
+                self.submitter().graph().borrow().data(),
+                key,
+                owner,
+                codec,
+                is_lent,
+                location,
+            );
+        }
         Ok(Handle::new(key))
     }
 
@@ -160,11 +165,10 @@ impl<'s> Flow<'s, '_> {
 
     /// A datum's owner. A datum that each rank has for itself is this rank's.
     pub fn owner<D: ?Sized, P>(&self, datum: Handle<'s, D, P>) -> Result<Rank, Error> {
-        self.submitter.graph.borrow().find(datum.key)?;
+        self.submitter().graph().borrow().find(datum.key)?;
         let owner = self
-            .submitter
-            .distribution
-            .as_ref()
+            .submitter()
+            .try_distribution()
             .and_then(|distribution| Some(distribution.borrow().find(datum.key)?.1.owner));
         Ok(owner.unwrap_or(self.rank()))
     }
@@ -174,7 +178,7 @@ impl<'s> Flow<'s, '_> {
     pub fn fetch<D: ?Sized, P>(&self, datum: Handle<'s, D, P>, to: impl Into<Option<Rank>>) -> Result<(), Error> {
         let to = to.into();
         to.into_iter().try_for_each(|to| self.check_rank(to))?;
-        self.submitter.localise(datum.key, to, false).map(drop)
+        self.submitter().localise(datum.key, to, false, Location::caller()).map(drop)
     }
 
     /// [`read`](Self::read) on one rank. The others get none, and don't wait.
@@ -185,10 +189,10 @@ impl<'s> Flow<'s, '_> {
         datum: Handle<'s, D, P>,
     ) -> Result<Option<Held<'_, D>>, Error> {
         self.check_rank(rank)?;
-        Error::refuse_if_dry(self.submitter.shared.is_dry())?;
-        let key = self.submitter.localise(datum.key, Some(rank), false)?;
+        Error::refuse_if_dry(self.submitter().group.is_dry())?;
+        let key = self.submitter().localise(datum.key, Some(rank), false, Location::caller())?;
         if rank == self.rank() {
-            self.hold_here(Handle::<D, P>::new(key), AccessMode::Read, None).map(Some)
+            self.hold_here(Handle::<D, P>::new(key), AccessMode::Read, Deadline::NEVER).map(Some)
         } else {
             Ok(None)
         }
@@ -199,63 +203,67 @@ impl<'s> Flow<'s, '_> {
     #[track_caller]
     pub fn set_owner<D: ?Sized>(&self, datum: Handle<'s, D>, owner: Rank) -> Result<(), Error> {
         self.check_rank(owner)?;
-        let graph = self.submitter.graph.borrow();
+        let graph = self.submitter().graph().borrow();
         let node = graph.find(datum.key)?;
         let is_shared = self
-            .submitter
-            .distribution
-            .as_ref()
+            .submitter()
+            .try_distribution()
             .is_none_or(|distribution| distribution.borrow().find(datum.key).is_some());
-        if graph.data.root(node) != node || !is_shared {
+        if graph.data().root(node) != node || !is_shared {
             let fault =
-                format!("{} can't change hands; only a whole datum that has an owner can", graph.data.describe(node));
+                format!("{} can't change hands; only a whole datum that has an owner can", graph.data().describe(node));
             return Err(Error::new(ErrorKind::InvalidArgument, fault));
         }
         drop(graph);
-        self.submitter.step(datum.key, "set_owner", |planner, root| planner.hand_over(root, owner))?;
-        self.submitter.dispatch(self.submitter.graph.borrow_mut());
+        self.submitter()
+            .step(datum.key, "set_owner", Location::caller(), |planner, root| planner.hand_over(root, owner))?;
+        self.submitter().dispatch(self.submitter().graph().borrow_mut());
         Ok(())
     }
 }
 
 impl Submitter {
     /// Plans a step of the program that concerns one datum, if that is distributed.
-    #[track_caller]
     fn step<T>(
         &self,
         key: Key,
         name: &'static str,
+        location: &'static Location<'static>,
         step: impl FnOnce(&mut Planner<'_>, NodeId) -> Result<T, Error>,
     ) -> Result<Option<T>, Error> {
-        let Some(node) = self.distribution.as_ref().and_then(|distribution| Some(distribution.borrow().find(key)?.0))
+        let Some(node) = self.try_distribution().and_then(|distribution| Some(distribution.borrow().find(key)?.0))
         else {
             return Ok(None);
         };
-        let outcome = self
-            .plan(&Label { name: Some(name.into()), location: Location::caller() }, 0, |planner| step(planner, node));
-        self.flush(&mut self.graph.borrow_mut());
+        let outcome = self.plan(&Label::named(name, location), 0, |planner| step(planner, node));
+        self.flush(&mut self.graph().borrow_mut());
         outcome.map(Some)
     }
 
     /// Brings a datum to one rank or to all, for their submitters. Returns what this one should hold, if it is among them.
-    #[track_caller]
-    pub(crate) fn localise(&self, key: Key, to: Option<Rank>, is_timed: bool) -> Result<Key, Error> {
-        self.graph.borrow().find(key)?;
-        let here = self.step(key, "fetch", |planner, node| {
+    pub(crate) fn localise(
+        &self,
+        key: Key,
+        to: Option<Rank>,
+        is_timed: bool,
+        location: &'static Location<'static>,
+    ) -> Result<Key, Error> {
+        self.graph().borrow().find(key)?;
+        let here = self.step(key, "fetch", location, |planner, node| {
             planner.settle_before(node, None)?;
             let mut holders = to.map_or(0..planner.distribution.peers.len(), |to| to.0..to.0 + 1).map(Rank);
             let here = holders.try_fold(None, |here, holder| planner.fetch(node, holder).map(|at| here.or(at)))?;
-            Ok(here.map(|here| planner.graph.data.key(here)))
+            Ok(here.map(|here| planner.graph.data().key(here)))
         });
-        if !is_timed && self.distribution.is_some() {
-            self.dispatch(self.graph.borrow_mut());
+        if !is_timed && self.try_distribution().is_some() {
+            self.dispatch(self.graph().borrow_mut());
         }
         Ok(here?.flatten().unwrap_or(key))
     }
 
     /// Notes that the submitters are changing a datum.
     pub(crate) fn outdate(&self, key: Key) {
-        _ = self.step(key, "update", |planner, node| {
+        _ = self.step(key, "update", Location::caller(), |planner, node| {
             planner.outdate(node);
             Ok(())
         });
@@ -263,19 +271,18 @@ impl Submitter {
 
     /// Whether a guard holds this rank's copy of the root, or of a part of it.
     pub(crate) fn holds_copy(&self, root: NodeId) -> bool {
-        let (graph, Some(distribution)) = (self.graph.borrow(), &self.distribution) else { return false };
+        let (graph, Some(distribution)) = (self.graph().borrow(), self.try_distribution()) else { return false };
         let is_held = |member| {
             let distribution = &mut *distribution.borrow_mut();
             distribution.get(member).is_some_and(|place| {
                 place.copies.iter().filter_map(|copy| copy.node).any(|copy| graph.is_claimed(copy))
             })
         };
-        !graph.claims.is_empty() && graph.data.family(root).into_iter().any(is_held)
+        graph.has_claims() && graph.data().family(root).into_iter().any(is_held)
     }
 
     /// Comes before a root's release.
-    #[track_caller]
-    pub(crate) fn forget(&self, key: Key) -> Result<(), Error> {
+    pub(crate) fn forget(&self, key: Key, location: &'static Location<'static>) -> Result<(), Error> {
         let forget = |planner: &mut Planner<'_>, root| {
             planner
                 .distribution
@@ -284,9 +291,9 @@ impl Submitter {
                 .into_iter()
                 .try_for_each(|lender| planner.hand_over(root, lender))?;
             planner.recall(root)?;
-            planner.graph.data.family(root).into_iter().for_each(|member| planner.distribution.remove(member));
+            planner.graph.data().family(root).into_iter().for_each(|member| planner.distribution.remove(member));
             Ok(())
         };
-        self.step(key, "release", forget).map(drop)
+        self.step(key, "release", location, forget).map(drop)
     }
 }

@@ -1,5 +1,7 @@
 //! Where a task runs, and what its handles mean there.
 
+use std::cell::RefCell;
+
 use smallvec::SmallVec;
 use tasklane_comm::Rank;
 use tasklane_core::AccessMode;
@@ -11,19 +13,14 @@ use super::{
 use crate::{
     base::{Error, ErrorKind, Label},
     data::{Key, NodeId},
-    flow::{Extras, Submitter, TaskId},
-    graph::{Access, Reducer, Visitor},
+    flow::{Extras, Route, RoutedTask, Submitter, TaskBuilder, TaskId, VisitAccesses},
+    graph::{Access, Reducer},
 };
 
-/// In a [`TaskId`]: every rank runs the task.
-pub(crate) const EVERYWHERE: u32 = u32::MAX;
 /// Sequence numbers move on by this for each task of the program, so that they can be compared between ranks.
 const STRIDE: u64 = 1 << 16;
 /// A submitter looks for messages once in so many tasks.
 const TENDING: u64 = 64;
-
-/// A task's accesses, without their type, so that all but the first look at them is compiled once.
-type Accesses<'a> = dyn FnMut(&mut dyn FnMut(&mut Key, AccessMode, Option<&dyn Reducer>)) + 'a;
 
 /// What one pass over a task's accesses shows.
 #[derive(Default)]
@@ -37,111 +34,68 @@ struct Survey {
     changes_own: bool,
 }
 
-pub(crate) enum Route {
-    /// The caller submits it, and then drops [`Sequels`] if it was planned for.
-    Here {
-        rank: u32,
-        is_planned: bool,
-    },
-    Elsewhere(TaskId),
-}
-
 impl Submitter {
     /// Takes a task of a distributed flow. If it is to run here, its handles now name this rank's copies.
-    #[inline(always)]
-    pub(crate) fn route<'s>(
-        &self,
-        accesses: &mut impl Access<'s>,
-        label: &Label,
-        priority: i32,
-        extras: Option<&mut Extras>,
-    ) -> Route {
-        let (mut survey, mut distribution) = (Survey::default(), self.distribution().borrow_mut());
+    #[inline]
+    pub(super) fn route(&self, distribution: &RefCell<Distribution>, task: RoutedTask<'_>) -> Route {
+        let RoutedTask { accesses, label, priority, extras } = task;
+        let (mut survey, mut distribution) = (Survey::default(), distribution.borrow_mut());
         let Distribution { me, tasks, .. } = *distribution;
         distribution.tasks += 1;
-        accesses.visit(&mut Visitor::new(|&mut key, mode, reducer| {
+        accesses(&mut |&mut key, mode, reducer| {
             let Some((_, place)) = distribution.find(key) else { return survey.changes_own |= mode.writes() };
             survey.owners[if reducer.is_some() { 2 } else { usize::from(!mode.writes()) }].get_or_insert(place.owner);
             let is_noted = place.is_watched && (mode.writes() || !distribution.reducing.is_empty());
             survey.is_concerned |= place.owner == me || is_noted;
             survey.needs_plan |= place.owner != me || is_noted || reducer.is_some();
-        }));
+        });
         drop(distribution);
 
         let runner = survey.owners[0].or(survey.owners[1]).or(survey.owners[2]);
         let is_usual = extras.is_none() && !survey.changes_own;
         if tasks.is_multiple_of(TENDING) {
-            self.shared.link().tend(&self.shared, false);
+            self.group().link().tend(self.group(), false);
         }
         match runner {
-            Some(runner) if is_usual && !survey.is_concerned => Route::Elsewhere(self.elsewhere(runner.0 as u32)),
-            Some(_) if is_usual && !survey.needs_plan && !self.shared.link().is_aborted() => {
-                self.graph.borrow_mut().tasks.advance(tasks * STRIDE);
-                Route::Here { rank: me.0 as u32, is_planned: false }
+            Some(runner) if is_usual && !survey.is_concerned => Route::Elsewhere { rank: runner.0 as u32 },
+            Some(_) if is_usual && !survey.needs_plan && !self.group().link().is_aborted() => {
+                self.graph().borrow_mut().tasks_mut().advance(tasks * STRIDE);
+                Route::Here { rank: me.0 as u32, has_follow_up: false }
             }
-            _ => self.route_with_plan(
-                &mut |visit| accesses.visit(&mut Visitor::new(visit)),
-                &survey,
-                label,
-                priority,
-                extras,
-            ),
+            _ => self.route_with_plan(accesses, &survey, label, priority, extras),
         }
-    }
-
-    #[inline]
-    fn elsewhere(&self, rank: u32) -> TaskId {
-        TaskId { flow: self.shared.id, sequence: 0, slot: u32::MAX, rank }
     }
 
     #[inline(never)]
     fn route_with_plan(
         &self,
-        accesses: &mut Accesses<'_>,
+        accesses: &mut VisitAccesses<'_>,
         survey: &Survey,
         label: &Label,
         priority: i32,
         extras: Option<&mut Extras>,
     ) -> Route {
         let planned = self.plan(label, priority, |planner| {
-            planner.graph.tasks.advance((planner.distribution.tasks - 1) * STRIDE);
+            planner.graph.tasks_mut().advance((planner.distribution.tasks - 1) * STRIDE);
             let runner = planner.task(accesses, survey, extras)?;
             let is_here = runner.is_none_or(|runner| runner == planner.distribution.me);
             if !is_here {
                 planner.conclude()?;
             }
-            Ok((runner.map_or(EVERYWHERE, |runner| runner.0 as u32), is_here))
+            Ok((runner.map_or(TaskId::EVERYWHERE, |runner| runner.0 as u32), is_here))
         });
         match planned {
-            Ok((rank, true)) => Route::Here { rank, is_planned: true },
+            Ok((rank, true)) => Route::Here { rank, has_follow_up: true },
             elsewhere => {
-                self.dispatch(self.graph.borrow_mut());
-                Route::Elsewhere(self.elsewhere(elsewhere.map_or(EVERYWHERE, |(rank, _)| rank)))
+                self.dispatch(self.graph().borrow_mut());
+                Route::Elsewhere { rank: elsewhere.map_or(TaskId::EVERYWHERE, |(rank, _)| rank) }
             }
         }
     }
 }
 
-/// What follows the submission of a task that was planned for. It is done on drop, since the body of a refused task is dropped
-/// on the way, and may panic.
-pub(crate) struct Sequels<'a> {
-    pub(crate) submitter: &'a Submitter,
-    pub(crate) label: Label,
-    pub(crate) priority: i32,
-}
-
-impl Drop for Sequels<'_> {
-    fn drop(&mut self) {
-        let Self { submitter, label, priority } = self;
-        if !submitter.distribution().borrow().sequels.is_empty() {
-            _ = submitter.plan(label, *priority, |planner| planner.resume().conclude());
-            submitter.flush(&mut submitter.graph.borrow_mut());
-        }
-    }
-}
-
 impl Planner<'_> {
-    fn resume(&mut self) -> &mut Self {
+    pub(super) fn resume(&mut self) -> &mut Self {
         self.digest = self.distribution.task_digest;
         self
     }
@@ -149,7 +103,7 @@ impl Planner<'_> {
     /// Plans all that comes before a task. Returns its rank, or none if every rank runs it.
     fn task(
         &mut self,
-        accesses: &mut Accesses<'_>,
+        accesses: &mut VisitAccesses<'_>,
         survey: &Survey,
         mut extras: Option<&mut Extras>,
     ) -> Result<Option<Rank>, Error> {
@@ -186,10 +140,10 @@ impl Planner<'_> {
         });
         outcome?;
 
-        let is_remote = |task: &mut TaskId| task.flow == self.flow.id && task.rank != EVERYWHERE;
+        let is_remote = |task: &mut TaskId| task.is_of(self.flow) && task.rank() != TaskId::EVERYWHERE;
         if let Some(tasks) = extras.map(|extras| &mut extras.tasks) {
             for task in tasks.extract_if(.., is_remote).collect::<Vec<_>>() {
-                let from = Rank(task.rank as usize);
+                let from = Rank(task.rank() as usize);
                 tasks.extend((from == self.distribution.me).then_some(task));
                 runners.clone().try_for_each(|to| self.signal(task, (from, to)).map(|end| tasks.extend(end)))?;
             }
@@ -215,7 +169,7 @@ impl Planner<'_> {
                 Some(reducer) => self.accumulator(node, runner, reducer),
                 None => self.fetch(node, runner)?,
             };
-            here.into_iter().for_each(|here| *key = self.graph.data.key(here));
+            here.into_iter().for_each(|here| *key = self.graph.data().key(here));
             if mode.writes() && reducer.is_none() && runner != owner {
                 self.distribution.sequels.push(Sequel::WriteBack(node, runner));
             }
@@ -229,9 +183,9 @@ impl Planner<'_> {
             if mode == AccessMode::Reduce
                 || mode.writes() && self.distribution.me.0 != self.distribution.place(node).owner.0
             {
-                let record = self.graph.data.record(node);
+                let record = self.graph.data().record(node);
                 let clashes = |&(at, &(other, _)): &(usize, &(NodeId, _))| {
-                    at != index && self.graph.data.record(other).overlaps(&record)
+                    at != index && self.graph.data().record(other).overlaps(record)
                 };
                 if let Some((_, &other)) = uses.iter().enumerate().find(clashes) {
                     return Err(self.graph.explain_aliasing([(node, mode), other]));
@@ -245,5 +199,13 @@ impl Planner<'_> {
         let size = self.distribution.peers.len();
         let refuse = || Error::new(ErrorKind::InvalidArgument, format!("names {rank}, but the flow has {size} ranks"));
         (rank.0 < size).then_some(rank).ok_or_else(refuse)
+    }
+}
+
+impl<'s, A: Access<'s>> TaskBuilder<'_, 's, A> {
+    /// Runs on this rank of a [distributed](crate::Runtime::scope_on) flow, and not where its data are.
+    pub fn on_rank(mut self, rank: Rank) -> Self {
+        self.extras().rank = Some(rank);
+        self
     }
 }

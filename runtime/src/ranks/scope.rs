@@ -4,9 +4,9 @@
 //! [`route`]d to a copy, which is an ordinary local datum. The [`distribution`] knows the copies, and a [`plan`] makes them current.
 
 use std::{
-    cell::RefCell,
-    panic::{self, AssertUnwindSafe, Location},
-    sync::Arc,
+    any::Any,
+    cell::{Cell, RefCell},
+    panic::Location,
     thread,
     time::Duration,
 };
@@ -15,14 +15,18 @@ use tasklane_comm::{Comm, Rank};
 
 use super::{
     distribution::{Distribution, mix},
-    link::{Link, Traffic, VIGIL},
+    link::{Link, Traffic},
     plan::Planner,
     verdict::{Fault, Report},
 };
 use crate::{
-    base::{Error, ErrorKind, Instant, Label, after, now, simulation},
-    flow::{Flow, Submitter},
-    schedule::{Runtime, SeatRelease, TaskGroup, Vigil, running},
+    base::{
+        Deadline, Error, ErrorKind, Instant, Label, Parker, Sleeper, Wait, WaitStep, after, block_on, earliest, now,
+        simulation,
+    },
+    data::NodeId,
+    flow::{DataStep, Flow, Remote, Route, RoutedTask, Router, SleepAdvice, SleepingWait, Submitter},
+    schedule::{PROGRESS_SPIN, Runtime, Seat, SeatRelease, StallWatch, TaskGroup},
 };
 
 /// What a rank has told the chair at a wait, while the verdict is out.
@@ -80,60 +84,136 @@ impl Runtime {
         let progress = own.progress().start().ok();
         #[cfg(not(target_os = "linux"))]
         let progress = None::<()>;
-        let link = Link::new(own.with_time_limit(None), tag, progress.is_none().then(|| thread::current().id()));
-        let flow = Flow::new(self, running::current_flow(), Some((link, Distribution::new(own, cap as usize))));
-        let shared = Arc::downgrade(&flow.submitter.shared);
-        simulation::quietly(|| comm.on_poll(move || shared.upgrade().inspect(|flow| flow.link().pump(flow)).is_some()));
-
-        let outcome = panic::catch_unwind(AssertUnwindSafe(|| program(&flow)));
-        let fault = match &outcome {
-            Ok(result) => result.as_ref().err().cloned(),
-            Err(_) => Some(Error::new(ErrorKind::Panicked, "the flow's program panicked")),
+        let link = Link::new(own.with_time_limit(None), progress.is_none().then(|| thread::current().id()));
+        let router = RankRouter {
+            distribution: RefCell::new(Distribution::new(own, cap as usize)),
+            pending_report: RefCell::new(None),
+            owed: Cell::new(None),
         };
-        simulation::note(Some(Location::caller()));
-        let verdict = flow.submitter.end_together(fault);
-        let value = outcome.unwrap_or_else(|payload| panic::resume_unwind(payload));
-        verdict.and(value)
+        let remote = Remote { router: Box::new(router), trace_tag: (tag, link.rank), progress: Box::new(link) };
+        let end = |flow: &Submitter, outcome: Option<&Result<R, Error>>| {
+            flow.end_together(match outcome {
+                Some(result) => result.as_ref().err().cloned(),
+                None => Some(Error::new(ErrorKind::Panicked, "the flow's program panicked")),
+            })
+        };
+        self.scope_with(
+            Some(remote),
+            |flow| {
+                let group = flow.submitter().group().downgrade();
+                simulation::quietly(|| {
+                    comm.on_poll(move || group.upgrade().inspect(|group| group.link().pump(group)).is_some())
+                });
+                program(flow)
+            },
+            end,
+        )?
     }
 }
 
 impl Flow<'_, '_> {
     /// This rank. It is 0 in a flow that isn't [distributed](Runtime::scope_on).
     pub fn rank(&self) -> Rank {
-        self.submitter.shared.rank()
+        self.submitter().group().rank()
     }
 
     /// How many ranks the flow has.
     pub fn rank_count(&self) -> usize {
-        self.submitter.distribution.as_ref().map_or(1, |distribution| distribution.borrow().peers.len())
+        self.submitter().try_distribution().map_or(1, |distribution| distribution.borrow().peers.len())
     }
 
     /// What this rank has sent for the flow so far.
     pub fn traffic(&self) -> Traffic {
-        self.submitter.shared.link.as_deref().map(Link::traffic).unwrap_or_default()
+        self.submitter().group().try_link().map(Link::traffic).unwrap_or_default()
     }
 }
 
 impl TaskGroup {
     #[inline]
-    pub(crate) fn link(&self) -> &Link {
-        self.link.as_deref().expect("only a distributed flow asks")
+    fn try_link(&self) -> Option<&Link> {
+        (self.progress()? as &dyn Any).downcast_ref()
     }
 
-    /// What a warning calls it.
-    pub(crate) fn title(&self) -> String {
-        self.link.as_ref().map_or("a flow".into(), |link| format!("a flow on {}", link.rank))
+    #[inline]
+    pub(super) fn link(&self) -> &Link {
+        self.try_link().expect("only a distributed flow asks")
     }
 
-    pub(crate) fn rank(&self) -> Rank {
-        self.link.as_ref().map_or(Rank(0), |link| link.rank)
+    pub(super) fn rank(&self) -> Rank {
+        self.try_link().map_or(Rank(0), |link| link.rank)
+    }
+}
+
+/// The submitter's side of a distributed flow.
+pub(super) struct RankRouter {
+    distribution: RefCell<Distribution>,
+    pending_report: RefCell<Option<Box<PendingReport>>>,
+    /// How far the program had got when a wait timed out.
+    owed: Cell<Option<(u64, u64)>>,
+}
+
+impl Router for RankRouter {
+    fn route(&self, flow: &Submitter, task: RoutedTask<'_>) -> Route {
+        flow.route(&self.distribution, task)
+    }
+
+    fn submitted(&self, flow: &Submitter, label: &Label, priority: i32) {
+        if !self.distribution.borrow().sequels.is_empty() {
+            _ = flow.plan(label, priority, |planner| planner.resume().conclude());
+            flow.flush(&mut flow.graph().borrow_mut());
+        }
+    }
+
+    fn data_step(
+        &self,
+        flow: &Submitter,
+        step: DataStep<'_>,
+        location: &'static Location<'static>,
+    ) -> Result<(), Error> {
+        match step {
+            DataStep::Split { whole, parts } => {
+                self.distribution.borrow_mut().split(flow.graph().borrow().data(), whole, parts)
+            }
+            DataStep::Guard { key, is_timed } => *key = flow.localise(*key, None, is_timed, location)?,
+            DataStep::Change(key) => flow.outdate(key),
+            DataStep::Release(key) if flow.holds_copy(NodeId::of(key)) => {
+                return Err(flow.graph().borrow().refuse_to_release_held(NodeId::of(key)));
+            }
+            DataStep::Release(key) => flow.forget(key, location)?,
+        }
+        Ok(())
+    }
+
+    fn wait(&self, flow: &Submitter, limit: Option<Duration>) -> Result<(), Error> {
+        flow.drain_together(limit)
+    }
+
+    fn before_sleep(&self, flow: &Submitter, wait: &SleepingWait<'_>) -> SleepAdvice {
+        if wait.is_for_room && flow.group().link().take_grace(flow.group()) {
+            return SleepAdvice::ExceedWindow;
+        }
+        SleepAdvice::WakeBy(flow.keep_watch(wait.since, !wait.deadline.is_set(), wait.is_blocked))
     }
 }
 
 impl Submitter {
-    #[inline(always)]
+    #[inline]
+    fn try_ranks(&self) -> Option<&RankRouter> {
+        (self.router()? as &dyn Any).downcast_ref()
+    }
+
+    #[inline]
+    fn ranks(&self) -> &RankRouter {
+        self.try_ranks().expect("only a distributed flow asks")
+    }
+
+    pub(super) fn try_distribution(&self) -> Option<&RefCell<Distribution>> {
+        Some(&self.try_ranks()?.distribution)
+    }
+
+    #[inline]
     pub(super) fn distribution(&self) -> &RefCell<Distribution> {
-        self.distribution.as_deref().expect("only a distributed flow asks")
+        &self.ranks().distribution
     }
 
     /// Plans one step. The other ranks go on to carry out their sides of it, so a mistake aborts the flow.
@@ -143,9 +223,9 @@ impl Submitter {
         priority: i32,
         step: impl FnOnce(&mut Planner<'_>) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        let (flow, link) = (&*self.shared, self.shared.link());
+        let (flow, link) = (&**self.group(), self.group().link());
         link.check()?;
-        let (graph, distribution) = (&mut *self.graph.borrow_mut(), &mut *self.distribution().borrow_mut());
+        let (graph, distribution) = (&mut *self.graph().borrow_mut(), &mut *self.distribution().borrow_mut());
         distribution.steps += 1;
         let digest = mix(0, label.location.line());
         step(&mut Planner { graph, distribution, flow, link, label, priority, digest, is_task: false }).map_err(
@@ -158,14 +238,14 @@ impl Submitter {
 
     /// Hands in every partial result, and at the end brings borrowed data back.
     fn wind_up(&self, is_last: bool) -> Result<(), Error> {
-        let outcome = self.plan(&Label { name: Some("wait".into()), location: Location::caller() }, 0, |planner| {
+        let outcome = self.plan(&Label::named("wait", Location::caller()), 0, |planner| {
             while let Some(&(_, root)) = planner.distribution.reducing.first() {
                 planner.settle(root, |_, _| true)?;
             }
             let strays = if is_last { planner.distribution.strays() } else { Vec::new() };
             strays.into_iter().try_for_each(|(_, root, lender)| planner.hand_over(root, lender))
         });
-        self.flush(&mut self.graph.borrow_mut());
+        self.flush(&mut self.graph().borrow_mut());
         outcome
     }
 
@@ -176,13 +256,13 @@ impl Submitter {
             (distribution.tasks, distribution.report().dealings.iter().map(|dealings| dealings.count).sum::<u64>())
         };
         // Some ranks may have reported and some not, so the wait can only be finished as it was begun.
-        if self.owed.take().is_some_and(|then| then != progress()) {
+        if self.ranks().owed.take().is_some_and(|then| then != progress()) {
             let fault = "the flow went on after a wait that timed out; wait again first, until that doesn't";
-            self.shared.link().abort(&self.shared, Error::new(ErrorKind::InvalidArgument, fault));
-            self.shared.link().check()?;
+            self.group().link().abort(self.group(), Error::new(ErrorKind::InvalidArgument, fault));
+            self.group().link().check()?;
         }
         let outcome = self.meet(limit);
-        self.owed.set(
+        self.ranks().owed.set(
             outcome
                 .as_ref()
                 .is_err_and(|error| error.kind() == ErrorKind::TimedOut && error.rank().is_none())
@@ -192,10 +272,10 @@ impl Submitter {
     }
 
     fn meet(&self, limit: Option<Duration>) -> Result<(), Error> {
-        let (flow, deadline) = (&*self.shared, limit.and_then(after));
-        if self.pending_report.borrow().is_none() {
+        let (flow, deadline) = (&**self.group(), Deadline::after(limit));
+        if self.ranks().pending_report.borrow().is_none() {
             self.wind_up(false)?;
-            self.settle(limit)?;
+            self.wait_for_all(deadline)?;
             flow.link().check()?;
             self.plead(false, Ok(()));
         }
@@ -204,20 +284,20 @@ impl Submitter {
     }
 
     fn end_together(&self, fault: Option<Error>) -> Result<(), Error> {
-        let (flow, link) = (&*self.shared, self.shared.link());
-        if fault.is_none() && self.owed.get().is_some() {
+        let (flow, link) = (&**self.group(), self.group().link());
+        if fault.is_none() && self.ranks().owed.get().is_some() {
             self.drain_together(None).err().into_iter().for_each(|late| link.abort(flow, late));
         }
         fault.into_iter().for_each(|fault| link.abort(flow, fault));
         _ = self.wind_up(true);
-        self.settle(None).err().into_iter().for_each(|deadlock| link.abort(flow, deadlock));
+        self.wait_for_all(Deadline::NEVER).err().into_iter().for_each(|deadlock| link.abort(flow, deadlock));
         self.distribution().borrow_mut().clear();
-        if self.graph.borrow().tasks.live() == 0 {
-            self.pending_report.replace(Some(self.draw_up_plea()));
+        if self.graph().borrow().tasks().live() == 0 {
+            self.ranks().pending_report.replace(Some(self.draw_up_plea()));
         }
         self.plead(true, self.end());
 
-        let verdict = self.await_verdict(true, None).and_then(|verdict| verdict);
+        let verdict = self.await_verdict(true, Deadline::NEVER).and_then(|verdict| verdict);
         let _released = SeatRelease::begin();
         let limit = self.distribution().borrow().comm.time_limit();
         verdict.and(link.close(flow, limit))
@@ -225,11 +305,11 @@ impl Submitter {
 
     /// Takes this rank's failures, with those of a pending_report that an abort has left unanswered. No task may be unfinished.
     fn draw_up_plea(&self) -> Box<PendingReport> {
-        let (first, failures, skipped) = self.shared.take_failures(!self.shared.link().is_aborted());
-        let first = first.map(|(place, error)| (place, error.on_rank(self.shared.rank())));
+        let (first, failures, skipped) = self.group().take_failures(!self.group().link().is_aborted());
+        let first = first.map(|(place, error)| (place, error.on_rank(self.group().rank())));
         let failure = first.as_ref().map(|(place, error)| (*place, Fault::of(error)));
         let report = Report { failure, failures, skipped, ..Report::default() };
-        let earlier = self.pending_report.take().filter(|earlier| earlier.failure.is_some());
+        let earlier = self.ranks().pending_report.take().filter(|earlier| earlier.failure.is_some());
         earlier.unwrap_or_else(|| Box::new(PendingReport { report, failure: first.map(|(_, error)| error) }))
     }
 
@@ -237,38 +317,29 @@ impl Submitter {
     fn plead(&self, is_last: bool, ending: Result<(), Error>) {
         let mut pending_report = self.draw_up_plea();
         if let (Err(error), None) = (ending, &pending_report.failure) {
-            let error = error.on_rank(self.shared.rank());
+            let error = error.on_rank(self.group().rank());
             (pending_report.report.failure, pending_report.failure) =
                 (Some((u64::MAX, Fault::of(&error))), Some(error));
         }
         let Report { data, dealings, .. } = self.distribution().borrow().report();
-        self.shared.link().report(&self.shared, Report { is_last, data, dealings, ..pending_report.report.clone() });
-        self.pending_report.replace(Some(pending_report));
+        self.group().link().report(self.group(), Report { is_last, data, dealings, ..pending_report.report.clone() });
+        self.ranks().pending_report.replace(Some(pending_report));
     }
 
     /// The outer error means that there is none: it isn't in yet, or the flow has been aborted.
-    fn await_verdict(&self, is_last: bool, deadline: Option<Instant>) -> Result<Result<(), Error>, Error> {
-        let (flow, link, start, _released) = (&*self.shared, self.shared.link(), now(), SeatRelease::begin());
-        let vigil = Vigil::new(flow);
-        let verdict = loop {
-            link.pump(flow);
-            if let Some(verdict) = link.verdict(flow, is_last) {
-                break verdict?;
-            } else if deadline.is_some_and(|deadline| now() >= deadline) {
-                return Err(Error::new(ErrorKind::TimedOut, format!("timed out {}", link.absentees(flow))));
-            } else if now() - start < VIGIL && !simulation::is_on() {
-                thread::yield_now();
-            } else {
-                let guard = vigil.as_ref().and_then(|vigil| vigil.look(|| link.absentees(flow)));
-                simulation::explain(|| link.absentees(flow));
-                let watch = self.keep_watch(start, deadline.is_none(), || true);
-                flow.parker.park(deadline.into_iter().chain(watch).chain(guard).min());
-            }
-        };
-        vigil.into_iter().for_each(Vigil::relieve);
+    fn await_verdict(&self, is_last: bool, deadline: Deadline) -> Result<Result<(), Error>, Error> {
+        let (flow, link, _released) = (&**self.group(), self.group().link(), SeatRelease::begin());
+        let mut wait =
+            VerdictWait { submitter: self, is_last, deadline, since: now(), stall_watch: StallWatch::new(flow) };
+        let sleeper = YieldThenPark { parker: flow.parker(), since: wait.since };
+        let verdict = block_on(&mut wait, sleeper, deadline)?;
+        if let Some(watch) = wait.stall_watch {
+            watch.relieve();
+        }
         // The chair's verdict may still be in its outbox.
         link.pump(flow);
-        let own = self.pending_report.take().and_then(|pending_report| pending_report.failure).or(link.check().err());
+        let own =
+            self.ranks().pending_report.take().and_then(|pending_report| pending_report.failure).or(link.check().err());
         Ok(verdict.map_or(Ok(()), |verdict| {
             let is_ours = |own: &Error| own.rank() == verdict.rank() && own.account() == verdict.account();
             Err(own
@@ -284,14 +355,63 @@ impl Submitter {
         is_untimed: bool,
         is_blocked: impl FnOnce() -> bool,
     ) -> Option<Instant> {
-        let (flow, link) = (&*self.shared, self.shared.link.as_deref()?);
+        let (flow, link) = (&**self.group(), self.group().link());
         link.pump(flow);
         if is_untimed {
             link.watch(flow, start, || {
-                is_blocked().then(|| self.graph.borrow().tasks.standstill())?.zip(Some(!flow.gates.are_empty()))
+                is_blocked().then(|| self.graph().borrow().tasks().standstill())?.zip(Some(flow.awaits_events()))
             });
         }
-        let longest = if link.has_helpers() { 20 * VIGIL } else { VIGIL / 4 };
-        flow.parker.doze(after(((now() - start) / 8).clamp(VIGIL / 20, longest)))
+        let longest = if link.has_helpers() { 20 * PROGRESS_SPIN } else { PROGRESS_SPIN / 4 };
+        flow.parker().doze(after(((now() - start) / 8).clamp(PROGRESS_SPIN / 20, longest)))
+    }
+}
+
+/// A wait for the verdict on this rank's report.
+struct VerdictWait<'a> {
+    submitter: &'a Submitter,
+    is_last: bool,
+    deadline: Deadline,
+    since: Instant,
+    stall_watch: Option<StallWatch<'a>>,
+}
+
+impl Wait for VerdictWait<'_> {
+    type Output = Option<Error>;
+
+    fn poll(&mut self) -> Result<WaitStep<Option<Error>>, Error> {
+        let (group, link) = (self.submitter.group(), self.submitter.group().link());
+        link.pump(group);
+        if let Some(verdict) = link.verdict(group, self.is_last) {
+            return verdict.map(WaitStep::Done);
+        } else if is_spinning(self.since) {
+            return Ok(WaitStep::Pending(Some(self.since)));
+        }
+        let next_report = self.stall_watch.as_ref().and_then(|watch| watch.look(|| link.absentees(group)));
+        simulation::explain(|| link.absentees(group));
+        Ok(WaitStep::Pending(earliest([
+            next_report,
+            self.submitter.keep_watch(self.since, !self.deadline.is_set(), || true),
+        ])))
+    }
+
+    fn timed_out(&mut self, _limit: Duration) -> String {
+        format!("timed out {}", self.submitter.group().link().absentees(self.submitter.group()))
+    }
+}
+
+/// Whether a wait that began then should still look for messages without sleeping.
+fn is_spinning(since: Instant) -> bool {
+    now() - since < PROGRESS_SPIN && !simulation::is_on()
+}
+
+struct YieldThenPark<'a> {
+    parker: &'a Parker<Seat>,
+    since: Instant,
+}
+
+impl<W> Sleeper<W> for YieldThenPark<'_> {
+    fn sleep(&mut self, until: Option<Instant>) {
+        if is_spinning(self.since) { thread::yield_now() } else { self.parker.park(until) }
     }
 }

@@ -6,23 +6,23 @@
 use std::{mem, sync::Arc};
 
 use tasklane_comm::Rank;
-use tasklane_core::{AccessMode, WorkerId};
+use tasklane_core::AccessMode;
 
 use super::{
     codec::{Bytes, Packing},
     distribution::mix,
-    link::{Expected, URGENT, diverged},
+    link::{Expected, diverged},
     plan::Planner,
     verdict::Fault,
     wire::{Passage, TransferId, Wire, kind},
 };
 use crate::{
     base::{Error, ErrorKind, Label, Mutex, contain},
-    data::{NodeId, Record, RecordRef},
+    data::{NodeId, Permit},
     flow::TaskId,
-    graph::{Message, Reducer, Rights},
-    schedule::TaskGroup,
-    task::{Hold, Job, Plan, Slab, Ticket, flag},
+    graph::{Chore, Message, Reducer},
+    schedule::{TaskGroup, URGENT},
+    task::Ticket,
 };
 
 /// Plain data of more bytes than this are worth a message of their own, and no copy.
@@ -38,12 +38,11 @@ pub(crate) enum Contents {
     Poison,
 }
 
-/// What a transfer carries.
+/// How a datum travels.
 #[derive(Clone, Copy)]
-enum Cargo {
-    Datum(RecordRef, Option<Packing>, Contents),
-    /// The news that this task, on the sender, has finished.
-    End(u64),
+struct Cargo {
+    packing: Option<Packing>,
+    contents: Contents,
 }
 
 impl Planner<'_> {
@@ -62,32 +61,43 @@ impl Planner<'_> {
         let Some(peer) = self.other(from, to) else { return Ok(()) };
         let (id, family, is_sender) = (self.distribution.place(node).id, self.distribution.family(node), peer == to);
         let (packing, datum, origin) = (family.codec.packing, family.number as u32, Some(family.location));
-        let (stamp, record) = (self.stamp(peer, is_sender, id, datum), self.graph.data.record(here));
-        let passage = (contents != Contents::Poison && packing.is_none() && record.bytes() > SMALL)
-            .then(Arc::<Mutex<Passage>>::default);
-        let (cargo, wire) = (Cargo::Datum(record, packing, contents), passage.clone().map(Wire::new));
+        let (stamp, bytes) = (self.stamp(peer, is_sender, id, datum), self.graph.data().record(here).bytes());
+        let passage =
+            (contents != Contents::Poison && packing.is_none() && bytes > SMALL).then(Arc::<Mutex<Passage>>::default);
+        let (cargo, wire) = (Cargo { packing, contents }, passage.clone().map(Wire::new));
         let uses = [(here, if is_sender { AccessMode::Read } else { AccessMode::Write })];
-
         let (_, hold) = if is_sender {
-            let is_held = passage.is_some() || stamp.number >= self.distribution.peers[peer.0].granted;
-            self.launch(&uses, is_held, |_| (), Sending { to, stamp, cargo, wire })?
+            let chore = self.chore(passage.is_some() || stamp.number >= self.distribution.peers[peer.0].granted);
+            let sending = Sending { to, stamp };
+            self.graph.launch_chore(
+                chore,
+                uses,
+                |_| (),
+                move |flow, [datum]| sending.datum(flow, datum, cargo, wire),
+            )?
         } else {
             // An evicted copy's readers may be waiting for an event, which may be waiting for this.
             let eviction =
                 if self.distribution.has_events { Ticket::NONE } else { self.distribution.peers[peer.0].eviction };
-            self.launch(
-                &uses,
-                true,
-                |tasks| tasks.follow(eviction),
-                Receiving { from, number: stamp.number, cargo, wire },
-            )?
+            let (chore, number) = (self.chore(true), stamp.number);
+            let body = move |flow: &TaskGroup, [datum]: [Permit<'_>; 1]| {
+                receive(flow, from, number, Some((datum, packing)), wire)
+            };
+            self.graph.launch_chore(chore, uses, |graph| graph.tasks_mut().follow(eviction), body)?
         };
-        let (is_large, bytes) =
-            (passage.is_some(), if contents == Contents::Poison { 0 } else { record.bytes() as u64 });
+        let (is_large, bytes) = (passage.is_some(), if contents == Contents::Poison { 0 } else { bytes as u64 });
         if let Some(passage) = passage {
             // It has the rights that the first had, so it can't be refused. That one drops the wire, or starts it.
-            let second =
-                self.launch(&uses, true, |_| (), Completing((!is_sender).then(|| (record, passage.clone()))))?.1;
+            let (chore, received) = (self.chore(true), (!is_sender).then(|| passage.clone()));
+            let (_, second) = self.graph.launch_chore(
+                chore,
+                uses,
+                |_| (),
+                move |flow, [datum]| {
+                    complete(flow, datum, received);
+                    Ok(())
+                },
+            )?;
             passage.lock().second = second;
         }
         self.log(Message { peer, is_sent: is_sender, number: stamp.number, bytes, is_large });
@@ -97,7 +107,7 @@ impl Planner<'_> {
                 self.distribution.peers[peer.0].granted = self.link.admit(to, stamp.number, hold)
             }
             Some(hold) => {
-                self.link.expect(self.flow, from, Expected { stamp, label: self.label.clone(), origin, hold });
+                self.link.expect(self.flow, from, Expected { stamp, label: self.label.clone(), origin, hold })
             }
         }
         Ok(())
@@ -106,35 +116,50 @@ impl Planner<'_> {
     /// This rank's side of telling `to` that a task has ended. On that rank it returns a task that ends likewise.
     pub(crate) fn signal(&mut self, task: TaskId, (from, to): (Rank, Rank)) -> Result<Option<TaskId>, Error> {
         let Some(peer) = self.other(from, to) else { return Ok(None) };
-        let (stamp, cargo) = (self.stamp(peer, peer == to, 0, u32::MAX), Cargo::End(task.sequence));
-        let message = Message { peer, is_sent: peer == to, number: stamp.number, bytes: 0, is_large: false };
+        let (stamp, chore) = (self.stamp(peer, peer == to, 0, u32::MAX), self.chore(true));
+        let (launched, hold) = if peer == to {
+            self.graph.launch_chore(
+                chore,
+                [],
+                |graph| _ = task.precede_next(graph),
+                move |flow, []| {
+                    Sending { to, stamp }.end_of(flow, task.sequence());
+                    Ok(())
+                },
+            )?
+        } else {
+            self.graph.launch_chore(chore, [], |_| (), move |flow, []| receive(flow, from, stamp.number, None, None))?
+        };
+        self.log(Message { peer, is_sent: peer == to, number: stamp.number, bytes: 0, is_large: false });
+        let hold = hold.expect("the chore is held");
         if peer == to {
-            let follow = |tasks: &mut Slab| {
-                tasks.journal.iter_mut().for_each(|journal| journal.after(task.sequence));
-                tasks.follow_explicitly(task.slot, task.sequence);
-            };
-            let (_, hold) = self.launch(&[], true, follow, Sending { to, stamp, cargo, wire: None })?;
-            self.log(message);
-            hold.into_iter().for_each(|hold| _ = self.link.admit(to, stamp.number, hold));
+            self.link.admit(to, stamp.number, hold);
             return Ok(None);
         }
-        let (id, hold) = self.launch(&[], true, |_| (), Receiving { from, number: stamp.number, cargo, wire: None })?;
-        self.log(message);
-        hold.into_iter().for_each(|hold| {
-            self.link.expect(self.flow, from, Expected { stamp, label: self.label.clone(), origin: None, hold });
-        });
-        Ok(Some(id))
+        self.link.expect(self.flow, from, Expected { stamp, label: self.label.clone(), origin: None, hold });
+        Ok(Some(TaskId::new(self.flow, launched)))
     }
 
     /// Merges a partial result into its datum.
     pub(crate) fn absorb(&mut self, total: NodeId, part: NodeId, reducer: Arc<dyn Reducer>) -> Result<(), Error> {
-        let job = Absorbing { total: self.graph.data.record(total), part: self.graph.data.record(part), reducer };
-        self.launch(&[(total, AccessMode::Update), (part, AccessMode::Update)], false, |_| (), job).map(drop)
+        let (chore, uses) = (self.chore(false), [(total, AccessMode::Update), (part, AccessMode::Update)]);
+        let merge = move |flow: &TaskGroup, [total, part]: [Permit<'_>; 2]| {
+            flow.check_poison(total.record()).and(flow.check_poison(part.record())).map_err(Error::inherited)?;
+            if flow.is_dry() {
+                return Ok(());
+            }
+            total.open().and(part.open())?;
+            // SAFETY: both are open, are this task's to change, and hold the reducer's elements.
+            unsafe { reducer.absorb(total, part) }
+        };
+        self.graph.launch_chore(chore, uses, |_| (), merge).map(drop)
     }
 
     /// Comes after the launch of the message's tasks.
     fn log(&mut self, message: Message) {
-        self.graph.tasks.journal.iter_mut().for_each(|journal| journal.message(message));
+        if let Some(journal) = self.graph.journal() {
+            journal.message(message);
+        }
     }
 
     fn stamp(&mut self, peer: Rank, is_sender: bool, id: u64, datum: u32) -> TransferId {
@@ -144,53 +169,58 @@ impl Planner<'_> {
         TransferId { number: mem::replace(next, *next + 1), digest: peer.digest, datum, line: location.line() }
     }
 
-    /// The job touches only the data in `uses`, as they allow, and borrows no more than those do.
-    fn launch(
-        &mut self,
-        uses: &[(NodeId, AccessMode)],
-        is_held: bool,
-        follow: impl FnOnce(&mut Slab),
-        job: impl Job,
-    ) -> Result<(TaskId, Option<Hold>), Error> {
-        let (graph, mut flags) = (&mut *self.graph, flag::CHORE);
-        graph.tasks.replenish();
-        for &(node, mode) in uses {
-            if !graph.claims.is_empty() {
-                graph.check_claims(node, mode)?;
-            }
-            if graph.data[node].rights < Rights::to(mode) {
-                graph.acquire(node, Rights::to(mode));
-            }
-            flags |= graph.data[node].flags();
-        }
-        graph.uses.clear();
-        graph.uses.extend_from_slice(uses);
-        follow(&mut graph.tasks);
-        let (label, priority) = (
-            Label { name: Some("transfer".into()), location: self.label.location },
-            URGENT + (URGENT / 2 + self.priority.clamp(-URGENT / 2, URGENT / 2 - 1)),
-        );
-        // SAFETY: as this function asks, and each access has its rights, so the histories give every task that conflicts.
-        let draft = unsafe { graph.tasks.draft(Plan { label, priority, flops: 0, flags }, job) };
-        let id = graph.identify(self.flow, &draft);
-        graph.enter_histories(&draft);
-        Ok((id, graph.tasks.launch(draft, is_held.into()).next()))
+    /// Transfers go before tasks, since another rank may be idle for want of one.
+    fn chore(&self, is_held: bool) -> Chore {
+        let priority = URGENT + (URGENT / 2 + self.priority.clamp(-URGENT / 2, URGENT / 2 - 1));
+        Chore { priority, is_held, ..Chore::new(Label::named("transfer", self.label.location)) }
     }
 }
 
+#[derive(Clone, Copy)]
 struct Sending {
     to: Rank,
     stamp: TransferId,
-    cargo: Cargo,
-    wire: Option<Wire>,
 }
 
 impl Sending {
-    /// # Safety
-    ///
-    /// It is this task's turn to read the record.
-    unsafe fn send(&mut self, flow: &TaskGroup, record: &Record, packing: Option<Packing>) -> Result<(), Error> {
-        let (link, to, stamp) = (flow.link(), self.to, self.stamp);
+    /// Sends the news that a task has finished.
+    fn end_of(self, flow: &TaskGroup, task: u64) {
+        let is_lost = flow.has_lost(task) || flow.is_cancelled();
+        if !flow.link().is_aborted() {
+            self.status(flow, is_lost.then(|| Error::new(ErrorKind::Skipped, "a task failed")).as_ref());
+        }
+    }
+
+    fn datum(self, flow: &TaskGroup, datum: Permit<'_>, cargo: Cargo, wire: Option<Wire>) -> Result<(), Error> {
+        if flow.link().is_aborted() {
+            return Ok(());
+        }
+        match cargo.contents {
+            Contents::Poison => self.status(flow, flow.poison_of(datum.record()).as_ref()),
+            Contents::Value if let Err(cause) = flow.check_poison(datum.record()) => self.status(flow, Some(&cause)),
+            Contents::Value | Contents::Bytes => {
+                contain(|| self.elements(flow, datum, cargo.packing, wire))
+                    .inspect_err(|cause| self.status(flow, Some(cause)))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Sends a failure, or says that there is none.
+    fn status(self, flow: &TaskGroup, failure: Option<&Error>) {
+        let fault = failure.map(|cause| Fault::of(&cause.clone().on_rank(flow.rank())).encode());
+        let (kind, fault) = fault.map_or((kind::SOUND, Vec::new()), |fault| (kind::POISON, fault));
+        flow.link().send(flow, self.to, self.stamp, kind, fault.len(), |stream| stream.extend(fault));
+    }
+
+    fn elements(
+        self,
+        flow: &TaskGroup,
+        datum: Permit<'_>,
+        packing: Option<Packing>,
+        wire: Option<Wire>,
+    ) -> Result<(), Error> {
+        let (link, Self { to, stamp }) = (flow.link(), self);
         if flow.is_dry() {
             if packing.is_some() {
                 return Err(Error::new(
@@ -198,24 +228,24 @@ impl Sending {
                     "can't send a packed value in a dry run, where it has no size",
                 ));
             }
-            let len = record.bytes();
-            match self.wire.take() {
+            let len = datum.record().bytes();
+            match wire {
                 Some(wire) => link.offer(flow, to, stamp, wire.standing_for(len)),
                 None => link.send(flow, to, stamp, kind::INLINE, len, |stream| stream.resize(stream.len() + len, 0)),
             }
             return Ok(());
         }
-        record.open(AccessMode::Read)?;
-        // SAFETY: the caller's promise. The codec is the record's, and the second task keeps the turn for the wire.
+        datum.open()?;
+        // SAFETY: the datum is open, and the codec is its own. The second task keeps the right to it for the wire.
         unsafe {
             if let Some(packing) = packing {
                 let mut packed = Vec::new();
-                (packing.pack)(record, &mut packed);
+                (packing.pack)(datum, &mut packed);
                 link.send(flow, to, stamp, kind::INLINE, packed.len(), |stream| stream.extend(packed));
                 return Ok(());
             }
-            let bytes = Bytes::of(record);
-            match (self.wire.take(), bytes.contiguous()) {
+            let bytes = Bytes::of(datum);
+            match (wire, bytes.contiguous()) {
                 (None, _) => link.send(flow, to, stamp, kind::INLINE, bytes.len(), |stream| bytes.gather(stream)),
                 (Some(wire), Some(in_place)) => link.offer(flow, to, stamp, wire.over(in_place)),
                 (Some(wire), None) => {
@@ -229,127 +259,61 @@ impl Sending {
     }
 }
 
-impl Job for Sending {
-    unsafe fn run(&mut self, flow: &TaskGroup, _worker: WorkerId) -> Result<(), Error> {
-        let (link, to, stamp, cargo) = (flow.link(), self.to, self.stamp, self.cargo);
-        let poison = |cause: &Error| {
-            let fault = Fault::of(&cause.clone().on_rank(flow.rank())).encode();
-            link.send(flow, to, stamp, kind::POISON, fault.len(), |stream| stream.extend(fault));
-        };
-        match cargo {
-            _ if link.is_aborted() => {}
-            Cargo::End(task) if flow.has_lost(task) || flow.is_cancelled() => {
-                poison(&Error::new(ErrorKind::Skipped, "a task failed"));
-            }
-            Cargo::End(_) => link.send(flow, to, stamp, kind::SOUND, 0, |_| ()),
-            Cargo::Datum(record, _, Contents::Poison) => match flow.poison_of(&record) {
-                Some(cause) => poison(&cause),
-                None => link.send(flow, to, stamp, kind::SOUND, 0, |_| ()),
-            },
-            Cargo::Datum(record, packing, contents) => match flow.check_poison(&record) {
-                Err(cause) if contents == Contents::Value => poison(&cause),
-                // SAFETY: the caller's promise.
-                _ => contain(|| unsafe { self.send(flow, &record, packing) }).inspect_err(poison)?,
-            },
-        }
-        Ok(())
-    }
-
-    fn touches(&self, visit: &mut dyn FnMut(&Record, AccessMode)) {
-        if let Cargo::Datum(record, ..) = self.cargo {
-            visit(&record, AccessMode::Read);
-        }
-    }
-}
-
-struct Receiving {
+/// The body of a receive. It has no datum if it only hears of a task's end.
+fn receive(
+    flow: &TaskGroup,
     from: Rank,
     number: u64,
-    cargo: Cargo,
+    into: Option<(Permit<'_>, Option<Packing>)>,
     wire: Option<Wire>,
-}
-
-impl Job for Receiving {
-    unsafe fn run(&mut self, flow: &TaskGroup, _worker: WorkerId) -> Result<(), Error> {
-        let (link, from) = (flow.link(), self.from);
-        let Some((entry, contents)) = link.collect(flow, from, self.number) else { return Ok(()) };
-        let is_offer = entry.kind == kind::OFFER;
-        let (record, packing) = match self.cargo {
-            _ if entry.kind == kind::POISON => return Err(Fault::decode(&contents).inherited()),
-            _ if entry.kind == kind::SOUND => return Ok(()),
-            Cargo::Datum(record, packing, _)
-                if is_offer == self.wire.is_some() && (packing.is_some() || entry.len == record.bytes() as u64) =>
-            {
-                (record, packing)
+) -> Result<(), Error> {
+    let link = flow.link();
+    let Some((entry, contents)) = link.collect(flow, from, number) else { return Ok(()) };
+    let is_offer = entry.kind == kind::OFFER;
+    let (datum, packing) = match into {
+        _ if entry.kind == kind::POISON => return Err(Fault::decode(&contents).inherited()),
+        _ if entry.kind == kind::SOUND => return Ok(()),
+        Some((datum, packing))
+            if is_offer == wire.is_some() && (packing.is_some() || entry.len == datum.record().bytes() as u64) =>
+        {
+            (datum, packing)
+        }
+        _ => {
+            if is_offer {
+                link.discard(flow, from, entry);
             }
-            _ => {
-                is_offer.then(|| link.discard(flow, from, entry));
-                link.abort(flow, diverged(format!("{from} sent {} bytes for a datum of another size", entry.len)));
-                return Ok(());
-            }
-        };
-        if flow.is_dry() {
-            self.wire.take().into_iter().for_each(|wire| link.take(flow, from, entry.tag, wire));
+            link.abort(flow, diverged(format!("{from} sent {} bytes for a datum of another size", entry.len)));
             return Ok(());
         }
-        record.open(AccessMode::Write).inspect_err(|_| _ = is_offer.then(|| link.discard(flow, from, entry)))?;
-        // SAFETY: it is this task's turn to write. The codec is the record's, and the second task keeps the turn for the wire.
-        unsafe {
-            if let Some(packing) = packing {
-                return (packing.unpack)(&record, &contents);
-            }
-            let bytes = Bytes::of(&record);
-            match (self.wire.take(), bytes.contiguous()) {
-                (None, _) => bytes.scatter(&contents),
-                (Some(wire), Some(in_place)) => link.take(flow, from, entry.tag, wire.over(in_place)),
-                (Some(wire), None) => link.take(flow, from, entry.tag, wire.staging(vec![0; bytes.len()])),
-            }
+    };
+    if flow.is_dry() {
+        if let Some(wire) = wire {
+            link.take(flow, from, entry.tag, wire);
         }
-        Ok(())
+        return Ok(());
     }
-
-    fn touches(&self, visit: &mut dyn FnMut(&Record, AccessMode)) {
-        if let Cargo::Datum(record, ..) = self.cargo {
-            visit(&record, AccessMode::Write);
+    datum.open().inspect_err(|_| _ = is_offer.then(|| link.discard(flow, from, entry)))?;
+    // SAFETY: the datum is open for writing, and the codec is its own. The second task keeps the right to it for the wire.
+    unsafe {
+        if let Some(packing) = packing {
+            return (packing.unpack)(datum, &contents);
+        }
+        let bytes = Bytes::of(datum);
+        match (wire, bytes.contiguous()) {
+            (None, _) => bytes.scatter(&contents),
+            (Some(wire), Some(in_place)) => link.take(flow, from, entry.tag, wire.over(in_place)),
+            (Some(wire), None) => link.take(flow, from, entry.tag, wire.staging(vec![0; bytes.len()])),
         }
     }
+    Ok(())
 }
 
-/// The second task of a large transfer. On the receiver it has the datum, which it may have to fill.
-struct Completing(Option<(RecordRef, Arc<Mutex<Passage>>)>);
-
-impl Job for Completing {
-    unsafe fn run(&mut self, flow: &TaskGroup, _worker: WorkerId) -> Result<(), Error> {
-        let Some((record, passage)) = self.0.as_ref().filter(|_| !flow.link().is_aborted()) else { return Ok(()) };
-        let staged = mem::take(&mut passage.lock().staged);
-        if !staged.is_empty() {
-            // SAFETY: the first task opened the record, and this one has the turn.
-            unsafe { Bytes::of(record) }.scatter(&staged);
-        }
-        Ok(())
-    }
-
-    fn touches(&self, _visit: &mut dyn FnMut(&Record, AccessMode)) {}
-}
-
-struct Absorbing {
-    total: RecordRef,
-    part: RecordRef,
-    reducer: Arc<dyn Reducer>,
-}
-
-impl Job for Absorbing {
-    unsafe fn run(&mut self, flow: &TaskGroup, _worker: WorkerId) -> Result<(), Error> {
-        flow.check_poison(&self.total).and(flow.check_poison(&self.part)).map_err(Error::inherited)?;
-        if flow.is_dry() {
-            return Ok(());
-        }
-        self.total.open(AccessMode::Update).and(self.part.open(AccessMode::Update))?;
-        // SAFETY: both are open, are this task's to change, and hold the reducer's elements.
-        unsafe { self.reducer.absorb(&self.total, &self.part) }
-    }
-
-    fn touches(&self, visit: &mut dyn FnMut(&Record, AccessMode)) {
-        [self.total, self.part].iter().for_each(|record| visit(record, AccessMode::Update));
+/// The body of the second task of a large transfer. On the receiver, it fills a datum that has gaps.
+fn complete(flow: &TaskGroup, datum: Permit<'_>, received: Option<Arc<Mutex<Passage>>>) {
+    let Some(passage) = received.filter(|_| !flow.link().is_aborted()) else { return };
+    let staged = mem::take(&mut passage.lock().staged);
+    if !staged.is_empty() {
+        // SAFETY: only plain data are staged, and the first task has opened this datum for writing.
+        unsafe { Bytes::of(datum) }.scatter(&staged);
     }
 }

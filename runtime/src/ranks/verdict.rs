@@ -239,7 +239,7 @@ impl LinkGuard<'_> {
 
     fn heed(&mut self, from: Rank, note: ControlMessage) {
         if !matches!(note, ControlMessage::Report(_) | ControlMessage::Answer(_)) {
-            self.flow.parker.unpark();
+            self.flow.parker().unpark();
         }
         let council = &mut self.state.council;
         match note {

@@ -8,7 +8,7 @@ use std::{ptr, sync::Arc};
 use bytemuck::{Pod, Zeroable};
 use tasklane_comm::{Buffer, BufferMut};
 
-use crate::{base::Mutex, task::Hold};
+use crate::{base::Mutex, schedule::Hold};
 
 /// The kinds of entry. The first four are transfers.
 pub(crate) mod kind {
@@ -141,5 +141,5 @@ impl Drop for Wire {
 
 /// Releases a task that was waiting for another rank.
 pub(crate) fn let_go(hold: Hold) {
-    hold.release(false).into_iter().for_each(|task| task.share_flow().scheduler.queue(task));
+    hold.release(None).into_iter().for_each(|task| task.share_owner().scheduler().queue(task));
 }

@@ -2,7 +2,7 @@
 //! those queued by a thread without a seat, and those that a waiter set aside. Under the other built-in policies it has
 //! them all.
 //!
-//! Each flow has its own lane, so a waiter finds its tasks without going through anyone else's.
+//! Each group has its own lane, so a waiter finds its tasks without going through anyone else's.
 
 use std::{
     cmp::{Ordering, Reverse},
@@ -13,13 +13,13 @@ use crossbeam_utils::CachePadded;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use super::group::TaskGroup;
+use super::group::{Ready, TaskGroup};
 use crate::{
     base::{
         Builtin, Mutex,
         sync::atomic::{AtomicI64, AtomicUsize, Ordering::Relaxed},
     },
-    task::Ready,
+    task::Needs,
 };
 
 /// Enough to spread the lock's cost, and few enough that the next lane's turn comes soon.
@@ -31,21 +31,21 @@ pub(crate) type Batch = SmallVec<[Ready; BATCH]>;
 /// A place in line: higher priorities first, and then earlier arrivals or lower draws.
 type Position = (Reverse<i32>, u64);
 
-/// Set in the rank of every task but those of pressing flows.
+/// Set in the rank of every task but those of pressing groups.
 const ORDINARY: u64 = 1 << 63;
 
 /// Whose tasks may be taken.
 pub(crate) struct Filter<'a, F> {
-    /// None for any flow's.
-    pub(crate) flow: Option<&'a TaskGroup>,
-    /// Whether that flow's tasks may go before those that a strict order puts ahead of them.
+    /// None for any group's.
+    pub(crate) group: Option<&'a TaskGroup>,
+    /// Whether that group's tasks may go before those that a strict order puts ahead of them.
     pub(crate) overtakes: bool,
     pub(crate) wanted: F,
 }
 
 impl<'a> Filter<'a, ()> {
-    pub(crate) fn all_of(flow: Option<&'a TaskGroup>) -> Filter<'a, impl FnMut(&Ready) -> bool> {
-        Filter { flow, overtakes: true, wanted: |_: &Ready| true }
+    pub(crate) fn all_of(group: Option<&'a TaskGroup>) -> Filter<'a, impl FnMut(&Ready) -> bool> {
+        Filter { group, overtakes: true, wanted: |_: &Ready| true }
     }
 }
 
@@ -88,8 +88,8 @@ pub(crate) struct Backlog {
 
 #[derive(Default)]
 struct Lanes {
-    /// Those that have tasks, by flow.
-    flows: FxHashMap<u64, Lane>,
+    /// Those that have tasks, by group.
+    groups: FxHashMap<u64, Lane>,
     line: BTreeSet<(Position, u64)>,
     /// The last one to be emptied, kept for its capacity.
     spare: Option<Lane>,
@@ -121,30 +121,31 @@ impl Backlog {
         self.reaches(i32::MIN)
     }
 
-    pub(crate) fn has_tasks_of(&self, flow: &TaskGroup) -> bool {
-        self.has_tasks() && self.lanes.lock().flows.contains_key(&flow.id)
+    pub(crate) fn has_tasks_of(&self, group: &TaskGroup) -> bool {
+        self.has_tasks() && self.lanes.lock().groups.contains_key(&group.id())
     }
 
-    pub(crate) fn has_tasks_besides_those_of(&self, flow: &TaskGroup) -> bool {
-        self.has_tasks() && self.lanes.lock().line.iter().any(|&(_, other)| other != flow.id)
+    pub(crate) fn has_tasks_besides_those_of(&self, group: &TaskGroup) -> bool {
+        self.has_tasks() && self.lanes.lock().line.iter().any(|&(_, other)| other != group.id())
     }
 
     pub(crate) fn push(&self, task: Ready) {
-        let (flow, lanes) = (task.flow().id, &mut *self.lanes.lock());
+        let (group, lanes) = (task.owner().id(), &mut *self.lanes.lock());
         lanes.arrivals += 1;
         let (priority, rank) = match self.order {
             Builtin::EarliestFinish | Builtin::WorkStealing | Builtin::Priority => {
                 (Reverse(task.priority()), lanes.arrivals)
             }
             Builtin::Central => (Reverse(0), lanes.arrivals),
-            Builtin::Shuffle { seed } => (Reverse(0), draw(seed, task.identity().sequence)),
+            Builtin::Shuffle { seed } => (Reverse(0), draw(seed, task.sequence())),
         };
-        let place = (priority, if task.flow().is_pressing { ORDINARY - task.flow().depth } else { ORDINARY | rank });
-        let lane = lanes.flows.entry(flow).or_insert_with(|| lanes.spare.take().unwrap_or_default());
+        let place =
+            (priority, if task.owner().is_depth_first() { ORDINARY - task.owner().depth() } else { ORDINARY | rank });
+        let lane = lanes.groups.entry(group).or_insert_with(|| lanes.spare.take().unwrap_or_default());
         lane.tasks.push(Reverse(Queued(place, task)));
         self.len.store(self.len() + 1, Relaxed);
         if lane.place.is_none_or(|listed| place < listed) {
-            self.relist(lanes, flow);
+            self.relist(lanes, group);
         }
     }
 
@@ -153,16 +154,16 @@ impl Backlog {
     pub(crate) fn take(&self, filter: &mut Filter<'_, impl FnMut(&Ready) -> bool>, priority: i32) -> Batch {
         let (mut batch, lanes) = (Batch::new(), &mut *self.lanes.lock());
         let Some(&(_, first)) = lanes.line.first() else { return batch };
-        let (flow, relaxed) = (filter.flow.map_or(first, |flow| flow.id), self.order == Builtin::WorkStealing);
-        let Some(lane) = lanes.flows.get_mut(&flow).filter(|_| flow == first || relaxed || filter.overtakes) else {
+        let (group, relaxed) = (filter.group.map_or(first, |group| group.id()), self.order == Builtin::WorkStealing);
+        let Some(lane) = lanes.groups.get_mut(&group).filter(|_| group == first || relaxed || filter.overtakes) else {
             return batch;
         };
         let most = if relaxed { lane.tasks.len().div_ceil(2).min(BATCH) } else { 1 };
         while let Some(Reverse(Queued((Reverse(next), _), task))) = lane.tasks.peek() {
             // An offer stays here, where a replan can find it.
-            let plain = batch
-                .first()
-                .is_none_or(|first| first.priority() == 0 && *next == 0 && !first.is_offer() && !task.is_offer());
+            let plain = batch.first().is_none_or(|first| {
+                first.priority() == 0 && *next == 0 && !first.needs(Needs::PLACER) && !task.needs(Needs::PLACER)
+            });
             if *next < priority || !plain || batch.len() == most || !(filter.wanted)(task) {
                 break;
             }
@@ -170,7 +171,7 @@ impl Backlog {
         }
         if !batch.is_empty() {
             self.len.store(self.len() - batch.len(), Relaxed);
-            self.relist(lanes, flow);
+            self.relist(lanes, group);
         }
         batch
     }
@@ -179,13 +180,13 @@ impl Backlog {
     pub(crate) fn extract(&self, test: impl Fn(&Ready) -> bool) -> Vec<Ready> {
         let (mut taken, lanes) = (Vec::new(), &mut *self.lanes.lock());
         let has_any = |lane: &Lane| lane.tasks.iter().any(|entry| test(&entry.0.1));
-        let flows: Vec<_> = lanes.flows.iter().filter(|(_, lane)| has_any(lane)).map(|(&flow, _)| flow).collect();
-        for flow in flows {
-            let tasks = &mut lanes.flows.get_mut(&flow).expect("it was found just now").tasks;
+        let groups: Vec<_> = lanes.groups.iter().filter(|(_, lane)| has_any(lane)).map(|(&group, _)| group).collect();
+        for group in groups {
+            let tasks = &mut lanes.groups.get_mut(&group).expect("it was found just now").tasks;
             let mut entries = std::mem::take(tasks).into_vec();
             taken.extend(entries.extract_if(.., |entry| test(&entry.0.1)).map(|Reverse(Queued(_, task))| task));
             *tasks = entries.into();
-            self.relist(lanes, flow);
+            self.relist(lanes, group);
         }
         self.len.store(self.len() - taken.len(), Relaxed);
         taken
@@ -193,15 +194,15 @@ impl Backlog {
 
     /// Whether any task here passes the test.
     pub(crate) fn any(&self, mut test: impl FnMut(&Ready) -> bool) -> bool {
-        self.lanes.lock().flows.values().any(|lane| lane.tasks.iter().any(|entry| test(&entry.0.1)))
+        self.lanes.lock().groups.values().any(|lane| lane.tasks.iter().any(|entry| test(&entry.0.1)))
     }
 
     /// Moves a lane to the place of its first task, or out of the line if it is empty. Under work stealing it goes behind
-    /// all the others of that priority, so that flows are served in turn.
-    fn relist(&self, lanes: &mut Lanes, flow: u64) {
-        let lane = lanes.flows.get_mut(&flow).expect("the caller has just changed it");
+    /// all the others of that priority, so that groups are served in turn.
+    fn relist(&self, lanes: &mut Lanes, group: u64) {
+        let lane = lanes.groups.get_mut(&group).expect("the caller has just changed it");
         if let Some(place) = lane.place {
-            lanes.line.remove(&(place, flow));
+            lanes.line.remove(&(place, group));
         }
         lanes.arrivals += 1;
         lane.place = lane.tasks.peek().map(|&Reverse(Queued((priority, rank), _))| match self.order {
@@ -209,8 +210,8 @@ impl Backlog {
             _ => (priority, rank),
         });
         match lane.place {
-            Some(place) => _ = lanes.line.insert((place, flow)),
-            None => lanes.spare = lanes.flows.remove(&flow).filter(|lane| lane.tasks.capacity() <= 32 * BATCH),
+            Some(place) => _ = lanes.line.insert((place, group)),
+            None => lanes.spare = lanes.groups.remove(&group).filter(|lane| lane.tasks.capacity() <= 32 * BATCH),
         }
         let top = lanes.line.first().map_or(i64::MIN, |&((Reverse(priority), _), _)| priority.into());
         if self.top() != top {

@@ -1,16 +1,19 @@
 //! A context, as the scheduler knows it.
 //!
 //! 1. Tasks point at their context without owning it. It stays listed in the registry, and so alive, while it is open, has
-//!    an unfinished task or is the home of a flow. Chores, which aren't counted, point at their flow's home.
+//!    an unfinished task or is the home of a group. Chores, which aren't counted, point at their group's home.
 //! 2. So whoever uses a context after giving up or counting its task needs a reference of their own.
 //! 3. A context that has *ended* has every worker as a member, and runs no body. Whatever is left in it is thus dropped by
 //!    the first worker to come by, through the usual path.
 
-use std::sync::{
-    Arc, Weak,
-    atomic::{
-        AtomicBool, AtomicI64, AtomicU8, AtomicU64, AtomicUsize,
-        Ordering::{Relaxed, SeqCst},
+use std::{
+    any::Any,
+    sync::{
+        Arc, OnceLock, Weak,
+        atomic::{
+            AtomicBool, AtomicI64, AtomicU8, AtomicU64, AtomicUsize,
+            Ordering::{Relaxed, SeqCst},
+        },
     },
 };
 
@@ -22,15 +25,11 @@ use super::{
     backlog::{Backlog, Filter},
     context::observer::Observers,
     counts::TaskCounts,
-    group::TaskGroup,
+    group::{Ready, TaskGroup},
     policy::host::PolicyHost,
     queues::Queues,
 };
-use crate::{
-    base::{Builtin, Error, ErrorKind, Mutex, Parker, Settings},
-    offload::Board,
-    task::Ready,
-};
+use crate::base::{Builtin, Error, ErrorKind, Mutex, Parker, Settings};
 
 /// Bits of `ContextState::state`. With none, its tasks take the quick paths.
 const NO_STEALING: u8 = 1;
@@ -50,6 +49,9 @@ pub(crate) struct ContextState {
     /// The user's policy, if it has one.
     pub(crate) host: Option<PolicyHost>,
     pub(crate) order: Builtin,
+    /// The policy that it was given, by which the placer goes.
+    pub(crate) policy: Builtin,
+    placer_state: OnceLock<Box<dyn Any + Send + Sync>>,
     /// Tells it from any other, past or present.
     pub(crate) id: u64,
     pub(crate) scheduler: u64,
@@ -65,12 +67,12 @@ pub(crate) struct ContextState {
 /// Who depends on what becomes of a context.
 #[derive(Default)]
 pub(crate) struct Dependents {
-    /// The flows whose home it is.
+    /// The groups whose home it is.
     pub(crate) tenants: AtomicUsize,
     /// The threads that wait for all its tasks, and their number.
     pub(crate) waiters: Mutex<Vec<Arc<Parker<()>>>>,
     pub(crate) waiting: AtomicUsize,
-    /// The flows that may have tasks of this context behind events.
+    /// The groups that may have tasks of this context behind events.
     gated: Mutex<FxHashMap<u64, Weak<TaskGroup>>>,
 }
 
@@ -92,13 +94,14 @@ impl ContextState {
         // With a host, the order is for the tasks that don't go through the user's policy.
         let usual = if policy.steals() { Builtin::WorkStealing } else { policy };
         let order = if host.is_some() { Builtin::Priority } else { usual };
-        let board = (settings.devices > 0).then(|| Box::new(Board::new(settings.devices, policy)));
         Arc::new(Self {
             state: AtomicU8::new(if order == Builtin::WorkStealing { 0 } else { NO_STEALING }),
             members: WorkerSet::new(),
             devices: WorkerSet::new(),
             first_device: settings.workers,
-            queues: Queues::new(settings.workers, order, board),
+            queues: Queues::new(settings, order, policy),
+            policy,
+            placer_state: OnceLock::new(),
             counts: TaskCounts::new(settings.seats()),
             host,
             order,
@@ -110,6 +113,11 @@ impl ContextState {
             idle_base: AtomicI64::new(0),
             watch: Default::default(),
         })
+    }
+
+    /// What the placer keeps for this context. It always asks for the same type.
+    pub(crate) fn placer_state<T: Any + Send + Sync + Default>(&self) -> &T {
+        self.placer_state.get_or_init(|| Box::<T>::default()).downcast_ref().expect("a runtime has one placer")
     }
 
     /// Its members of this worker's sort: its cores, or its devices.
@@ -190,7 +198,7 @@ impl ContextState {
 
     /// Whether any tasks are queued for its devices, or for want of one.
     pub(crate) fn has_offers_off_cores(&self) -> bool {
-        self.queues.board.iter().flat_map(|board| board.backlogs()).any(Backlog::has_tasks)
+        self.queues.placed().iter().any(Backlog::has_tasks)
     }
 
     /// How many tasks are queued.
@@ -205,26 +213,26 @@ impl ContextState {
             || self.host.as_ref().is_some_and(|host| host.any(test))
     }
 
-    /// Takes a flow's queued tasks, wherever they are.
-    pub(crate) fn extract(&self, flow: &TaskGroup) -> Vec<Ready> {
+    /// Takes a group's queued tasks, wherever they are.
+    pub(crate) fn extract(&self, group: &TaskGroup) -> Vec<Ready> {
         self.queues.sweep();
-        let mut tasks = self.host.as_ref().map_or_else(Vec::new, |host| host.extract(flow));
+        let mut tasks = self.host.as_ref().map_or_else(Vec::new, |host| host.extract(group));
         for backlog in self.queues.backlogs() {
-            let batches = std::iter::repeat_with(|| backlog.take(&mut Filter::all_of(Some(flow)), i32::MIN));
+            let batches = std::iter::repeat_with(|| backlog.take(&mut Filter::all_of(Some(group)), i32::MIN));
             tasks.extend(batches.take_while(|batch| !batch.is_empty()).flatten());
         }
         tasks
     }
 
-    /// Notes that a flow is about to put a task of this context behind an event.
-    pub(crate) fn note_gated(&self, flow: &TaskGroup) {
+    /// Notes that a group is about to put a task of this context behind an event.
+    pub(crate) fn note_gated(&self, group: &TaskGroup) {
         let mut gated = self.watch.gated.lock();
-        if gated.insert(flow.id, flow.this.clone()).is_none() && gated.len() == gated.capacity() {
-            gated.retain(|_, flow| flow.strong_count() > 0);
+        if gated.insert(group.id(), group.downgrade()).is_none() && gated.len() == gated.capacity() {
+            gated.retain(|_, group| group.strong_count() > 0);
         }
     }
 
     pub(crate) fn take_gated(&self) -> impl Iterator<Item = Arc<TaskGroup>> + use<> {
-        std::mem::take(&mut *self.watch.gated.lock()).into_values().filter_map(|flow| flow.upgrade())
+        std::mem::take(&mut *self.watch.gated.lock()).into_values().filter_map(|group| group.upgrade())
     }
 }

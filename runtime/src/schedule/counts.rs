@@ -17,7 +17,7 @@ const CLOSED: u64 = 1;
 const ONE_TASK: u64 = 2;
 const SHARDS: usize = 8;
 
-/// Which count of submitted tasks a flow adds to.
+/// Which count of submitted tasks a group adds to.
 #[derive(Clone, Copy)]
 pub(crate) struct Shard(usize);
 

@@ -18,13 +18,12 @@ use super::{
     Scheduler,
     context::Deletion,
     context_state::ContextState,
+    group::Ready,
+    hooks::Placement,
     obstacle::{Obstacle, POLL},
     running::{self, SeatRelease},
 };
-use crate::{
-    base::{Error, ErrorKind, Parker, Tasks, after, now},
-    task::{Placement, Ready},
-};
+use crate::base::{Deadline, Error, ErrorKind, Parker, Tasks, Wait, WaitStep, after, block_on};
 
 impl Scheduler {
     /// Must follow any step that may have left a context with nothing to wait for.
@@ -48,20 +47,8 @@ impl Scheduler {
         watch.waiting.fetch_add(1, Relaxed);
         fence(SeqCst);
 
-        let deadline = limit.and_then(after);
-        let is_lender = self.is_lent_by_this_thread();
-        let outcome = loop {
-            if context.counts.unfinished() == 0 {
-                break Ok(());
-            } else if let Some(limit) = limit.filter(|_| deadline.is_some_and(|deadline| now() >= deadline)) {
-                let message =
-                    format!("timed out after {limit:?} with {}{}", self.backlog_of(context), self.running_tasks());
-                break Err(Error::new(ErrorKind::TimedOut, message));
-            } else if let Some(error) = limit.is_none().then(|| self.self_inflicted(context)).flatten() {
-                break Err(error);
-            }
-            parker.park(deadline.or_else(|| is_lender.then(|| after(POLL)).flatten()));
-        };
+        let deadline = Deadline::after(limit);
+        let outcome = block_on(&mut ContextWait { scheduler: self, context, deadline }, &*parker, deadline);
         watch.waiting.fetch_sub(1, Relaxed);
         watch.waiters.lock().retain(|other| !Arc::ptr_eq(other, &parker));
         outcome
@@ -111,7 +98,7 @@ impl Scheduler {
         if deletion == Deletion::Drain && context.workers().next().is_some() {
             // Offers that no member can run are cancelled now.
             self.registry.note_change();
-            self.replan(context);
+            self.placer.replan(self, context);
             self.look_back_in([context]);
             _ = self.await_context(context, None);
         }
@@ -124,7 +111,7 @@ impl Scheduler {
         drop(listed);
 
         context.host.iter().flat_map(|host| host.close()).for_each(|task| context.queues.backlog.push(task));
-        context.take_gated().for_each(|flow| flow.open_gates_if_ended(context));
+        context.take_gated().for_each(|group| group.open_gates_if_ended(context));
         self.follow_resize([context, heir].into_iter());
         self.notify_waiters(context);
         Ok(())
@@ -156,7 +143,7 @@ impl Scheduler {
 }
 
 fn is_for_cores(task: &Ready) -> bool {
-    task.whereabouts().placement == Placement::Cores
+    task.placement() == Placement::Cores
 }
 
 fn check_outside(context: &ContextState) -> Result<(), Error> {
@@ -168,4 +155,35 @@ fn check_outside(context: &ContextState) -> Result<(), Error> {
         context.name
     );
     Err(Error::new(ErrorKind::Deadlock, message))
+}
+
+/// A wait for all of a context's tasks.
+struct ContextWait<'a> {
+    scheduler: &'a Scheduler,
+    context: &'a ContextState,
+    deadline: Deadline,
+}
+
+impl Wait for ContextWait<'_> {
+    type Output = ();
+
+    fn poll(&mut self) -> Result<WaitStep<()>, Error> {
+        if self.context.counts.unfinished() == 0 {
+            return Ok(WaitStep::Done(()));
+        } else if self.deadline.is_set() {
+            return Ok(WaitStep::Pending(None));
+        } else if let Some(deadlock) = self.scheduler.self_inflicted(self.context) {
+            return Err(deadlock);
+        }
+        // Nothing tells a thread that has lent workers when a task comes to need them.
+        Ok(WaitStep::Pending(self.scheduler.is_lent_by_this_thread().then(|| after(POLL)).flatten()))
+    }
+
+    fn timed_out(&mut self, limit: Duration) -> String {
+        format!(
+            "timed out after {limit:?} with {}{}",
+            self.scheduler.backlog_of(self.context),
+            self.scheduler.running_tasks()
+        )
+    }
 }

@@ -13,10 +13,14 @@ use std::{
 
 use rustc_hash::FxHashMap;
 
-use super::{context_state::ContextState, group::TaskGroup, running};
+use super::{
+    context_state::ContextState,
+    group::{Hold, TaskGroup},
+    running,
+};
 use crate::{
     base::{Mutex, Note, Point},
-    task::Hold,
+    task::Fate,
 };
 
 /// Something that happens once, outside the runtime: a read completes, a message arrives. Tasks of any flows can
@@ -61,40 +65,40 @@ impl Event {
     }
 
     /// Keeps a task back until the event is over.
-    pub(crate) fn detain(&self, flow: &TaskGroup, context: &ContextState, hold: Hold) {
-        context.note_gated(flow);
+    pub(crate) fn detain(&self, group: &TaskGroup, context: &ContextState, hold: Hold) {
+        context.note_gated(group);
         let mut state = self.0.state.lock();
         match &mut *state {
             &mut EventState::Over { abandoned, by } => {
                 drop(state);
-                flow.note_release(&hold, by);
-                flow.release([hold], abandoned);
+                group.note_release(&hold, by);
+                group.release([hold], abandoned);
             }
-            EventState::Pending(flows) => {
-                let mut gates = flow.gates.0.lock();
+            EventState::Pending(groups) => {
+                let mut gates = group.gates.0.lock();
                 let gate = gates.entry(self.0.id).or_insert_with(|| {
-                    flows.retain(|other| other.strong_count() > 0 && !ptr::eq(other.as_ptr(), flow));
-                    flows.push(flow.this.clone());
+                    groups.retain(|other| other.strong_count() > 0 && !ptr::eq(other.as_ptr(), group));
+                    groups.push(group.downgrade());
                     Vec::new()
                 });
                 gate.push(hold);
                 drop((gates, state));
-                flow.open_gates_if_cancelled();
-                flow.open_gates_if_ended(context);
+                group.open_gates_if_cancelled();
+                group.open_gates_if_ended(context);
             }
         }
     }
 
     fn end(&self, abandoned: bool) {
         let mut state = self.0.state.lock();
-        let EventState::Pending(flows) = &mut *state else { return };
-        let flows = mem::take(flows);
+        let EventState::Pending(groups) = &mut *state else { return };
+        let groups = mem::take(groups);
         let by = running::mark(|_| true);
         *state = EventState::Over { abandoned, by };
         drop(state);
-        for flow in flows.iter().filter_map(Weak::upgrade) {
-            let holds = flow.gates.0.lock().remove(&self.0.id);
-            flow.release(holds.into_iter().flatten().inspect(|hold| flow.note_release(hold, by)), abandoned);
+        for group in groups.iter().filter_map(Weak::upgrade) {
+            let holds = group.gates.0.lock().remove(&self.0.id);
+            group.release(holds.into_iter().flatten().inspect(|hold| group.note_release(hold, by)), abandoned);
         }
     }
 }
@@ -122,26 +126,29 @@ impl Drop for Trigger {
 #[derive(Default)]
 pub(crate) struct Gates(Mutex<FxHashMap<u64, Vec<Hold>>>);
 
-impl Gates {
-    pub(crate) fn are_empty(&self) -> bool {
-        self.0.lock().is_empty()
-    }
-
-    pub(crate) fn detain(&self, sequence: u64) -> bool {
-        self.0.lock().values().flatten().any(|hold| hold.sequence() == sequence)
-    }
-}
-
 impl TaskGroup {
+    /// Whether any of its tasks waits for an event.
+    pub(crate) fn awaits_events(&self) -> bool {
+        !self.gates.0.lock().is_empty()
+    }
+
+    /// Whether this task waits for an event.
+    pub(crate) fn awaits_event(&self, sequence: u64) -> bool {
+        self.gates.0.lock().values().flatten().any(|hold| hold.sequence() == sequence)
+    }
+
     fn note_release(&self, hold: &Hold, by: Option<Point>) {
-        self.scheduler
+        self.scheduler()
             .trace
             .iter()
-            .for_each(|trace| trace.note(Note::Released { task: (self.id, hold.sequence()), by }));
+            .for_each(|trace| trace.note(Note::Released { task: (self.id(), hold.sequence()), by }));
     }
 
     fn release(&self, holds: impl IntoIterator<Item = Hold>, abandoned: bool) {
-        holds.into_iter().filter_map(|hold| hold.release(abandoned)).for_each(|task| self.scheduler.queue(task));
+        holds
+            .into_iter()
+            .filter_map(|hold| hold.release(abandoned.then_some(Fate::EventDropped)))
+            .for_each(|task| self.scheduler().queue(task));
     }
 
     /// Lets go of the tasks of a context that has been deleted, which will only be cancelled.
@@ -149,7 +156,7 @@ impl TaskGroup {
         if context.has_ended() {
             let (mut gates, mut holds) = (self.gates.0.lock(), Vec::new());
             gates.retain(|_, gate| {
-                holds.extend(gate.extract_if(.., |hold| hold.is_in(context)));
+                holds.extend(gate.extract_if(.., |hold| ptr::eq(hold.context(), context)));
                 !gate.is_empty()
             });
             drop(gates);

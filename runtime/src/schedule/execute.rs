@@ -1,137 +1,179 @@
-//! Running one task: its turn, its checks, its body, and what its failure leaves behind.
+//! Executing one task: getting its locks, deciding whether it runs, running it, and counting it.
+
+use std::ptr;
 
 use tasklane_core::WorkerId;
 
-use super::context_state::ContextState;
+use super::{
+    Seat,
+    context_state::ContextState,
+    group::{Ready, Task, TaskGroup},
+    hooks::Placement,
+    running,
+};
 use crate::{
     base::{Error, ErrorKind, catch, contain, simulation},
-    flow::commuted,
-    task::{Flags, Job, Ready, Retired, flag},
+    task::{Done, Fate, Needs, OwnedJob, Retired},
 };
 
-/// A task whose job is gone, and whose successors still wait for it.
+/// A task that has been executed, and whose successors still wait for it.
 #[must_use = "its successors never run unless it is finished"]
-pub(crate) struct Done {
-    task: Ready,
-    pub(crate) failed: bool,
+pub(crate) struct Executed {
+    task: Done<TaskGroup>,
+    failed: bool,
 }
 
-impl Done {
+impl Executed {
     #[inline]
-    pub(crate) fn context(&self) -> &ContextState {
+    pub(super) fn context(&self) -> &ContextState {
         self.task.context()
     }
 
-    /// Counts the task, on the seat of `worker` if it had one. Then releases the successors, passing on those that became
-    /// ready, latest first. The caller has its own reference to the task's context.
+    /// Whether it failed or was skipped.
+    #[inline]
+    pub(super) fn failed(&self) -> bool {
+        self.failed
+    }
+
+    /// Counts the task for its context, and then releases its successors, passing on those that became ready, latest
+    /// first. The caller needs its own reference to the context if it uses that afterwards.
     #[inline(always)]
-    pub(crate) fn finish(self, worker: Option<WorkerId>, retired: &mut Retired, ready: impl FnMut(Ready)) {
+    pub(crate) fn finish(self, worker: Option<WorkerId>, retired: &mut Retired<TaskGroup>, ready: impl FnMut(Ready)) {
         if !self.task.is_chore() {
             self.context().counts.finish(worker, if self.failed { 0 } else { self.task.flops() });
-            retired.count_task(&self.task);
         }
         self.task.finish(self.failed, retired, ready);
     }
 }
 
 impl Ready {
-    /// Takes the task's turn on the data on which it commutes. If another task has that, or is making one of its declared
-    /// data, this one is set aside, and is queued again later.
+    /// Gets what the task needs before it can run. If it must wait for that, its group keeps it and queues it again later.
     #[inline]
-    pub(crate) fn take_turn(self) -> Option<Self> {
-        if self.flags() & (flag::WANTS_TURN | flag::DECLARED) == 0 { Some(self) } else { self.queue_for_data() }
+    pub(crate) fn acquire(self) -> Option<Self> {
+        if self.needs(Needs::LOCKS | Needs::INITIALISER) { self.ask_supervisor() } else { Some(self) }
     }
 
     #[inline(never)]
-    fn queue_for_data(self) -> Option<Self> {
-        // SAFETY: the job is ours, and alive.
-        let job = unsafe { self.job().as_ref() };
-        let mut unmade = None;
-        if self.flags() & flag::DECLARED != 0 {
-            job.touches(&mut |record, _| unmade = unmade.or_else(|| record.being_made()));
-        }
-        match unmade {
-            Some(root) => root.queue_behind_maker(self)?.queue_for_data(),
-            None if self.flags() & flag::WANTS_TURN != 0 => self.share_flow().turns.take(self, commuted(job)),
-            None => Some(self),
-        }
+    fn ask_supervisor(self) -> Option<Self> {
+        self.share_owner().supervisor().acquire(self)
     }
 
-    /// Runs the job or skips it, and drops it. Nothing unwinds out of here. Only a cancelled task may have no worker.
+    pub(crate) fn set_placement(&self, placement: Placement) {
+        self.set_tag(placement as u8);
+    }
+
+    /// Executes a task that a device is done with.
+    pub(crate) fn conclude_on(self, device: WorkerId) -> Executed {
+        self.execute_as(Some(device), None).0
+    }
+
+    /// Runs the job or skips it, and drops it. Nothing unwinds out of here. The seat that comes back is another if the task
+    /// gave this one up to wait. Only a task of a cancelled group may have no worker.
     #[inline(always)]
-    pub(crate) fn execute(self, worker: Option<WorkerId>) -> Done {
-        // SAFETY: the job is ours, and alive until it is dropped below.
-        let job = unsafe { self.job().as_mut() };
-        let flags = self.flags();
-        let mut failed = match worker {
-            Some(worker) if flags == 0 && self.flow().is_plain() && self.context().is_plain() => self.run(job, worker),
-            _ => self.run_with_care(job, flags, worker),
-        };
-        // SAFETY: `job` is not used again.
-        let dropped = catch(|| unsafe { self.drop_job() });
-        if let Err(error) = dropped {
-            if !failed {
-                self.flow().fail(self.identity(), None, error.prefixed("had a destructor that"));
-            }
-            failed = true;
-        }
-        Done { task: self, failed }
+    pub(super) fn execute_as(self, worker: Option<WorkerId>, seat: Option<Seat>) -> (Executed, Option<Seat>) {
+        let (task, (failed, seat)) = self.execute(|task, mut job| {
+            running::with_frame(task, seat, || {
+                let failed = match worker {
+                    Some(worker) if task.is_plain() && task.owner().is_plain() && task.context().is_plain() => {
+                        task.run(&mut job, worker)
+                    }
+                    _ => task.run_with_care(&mut job, worker),
+                };
+                let Err(error) = catch(|| drop(job)) else { return failed };
+                if !failed {
+                    task.owner().supervisor().failed(task, None, error.prefixed("had a destructor that"));
+                }
+                true
+            })
+        });
+        (Executed { task, failed }, seat)
+    }
+}
+
+impl Task {
+    pub(crate) fn placement(&self) -> Placement {
+        Placement::from_tag(self.tag())
+    }
+
+    /// Whether it can go on a deque of this context, or straight to a worker that is serving it.
+    #[inline(always)]
+    pub(super) fn is_plain_in(&self, context: &ContextState) -> bool {
+        ptr::eq(self.context(), context)
+            && self.priority() == 0
+            && !self.is_chore()
+            && !self.needs(Needs::TIE | Needs::PREFETCH | Needs::PLACER)
+            && context.is_plain()
+    }
+
+    /// Whether it goes through the user's policy, if its context has one.
+    pub(super) fn obeys_policy(&self) -> bool {
+        let only_fails = self.has_fate(Fate::LostByPolicy) || self.has_fate(Fate::Unrunnable);
+        !self.is_chore() && !only_fails && !self.owner().is_depth_first()
     }
 
     /// Returns whether it failed.
     #[inline]
-    fn run(&self, job: &mut dyn Job, worker: WorkerId) -> bool {
-        // SAFETY: the task is ready and has its turn, so every conflicting access is over or has yet to start.
-        let Err(error) = contain(|| unsafe { job.run(self.flow(), worker) }) else { return false };
-        self.flow().fail(self.identity(), Some(job), error);
+    fn run(&self, job: &mut OwnedJob<'_, TaskGroup>, worker: WorkerId) -> bool {
+        let Err(error) = contain(|| job.run(worker)) else { return false };
+        self.owner().supervisor().failed(self, Some(job.get()), error);
         true
     }
 
     /// Returns whether it failed or was skipped.
     #[inline(never)]
-    fn run_with_care(&self, job: &mut dyn Job, flags: Flags, worker: Option<WorkerId>) -> bool {
-        let (flow, context, is_chore) = (self.flow(), self.context(), flags & flag::CHORE != 0);
-        let observed = worker.filter(|_| context.is_observed() && !is_chore);
+    fn run_with_care(&self, job: &mut OwnedJob<'_, TaskGroup>, worker: Option<WorkerId>) -> bool {
+        let (group, context) = (self.owner(), self.context());
+        let observed = worker.filter(|_| context.is_observed() && !self.is_chore());
         let observed = observed.map(|worker| (context.observers.audience(), worker, self.info()));
-        // One that a device has run is past cancelling, but was adopted in vain if a predecessor has failed since.
-        let is_launched = flags & flag::LAUNCHED != 0;
-        let news = observed.iter().filter(|_| !is_launched);
-        news.for_each(|(audience, worker, task)| audience.tell(|observer| observer.popped(*worker, task)));
+        let is_launched = self.placement() == Placement::Launched;
+        if let Some((audience, worker, info)) = observed.as_ref().filter(|_| !is_launched) {
+            audience.tell(|observer| observer.popped(*worker, info));
+        }
 
-        let is_exempt = is_chore || is_launched && flow.is_cancelled();
-        let failed = if !is_exempt && flow.skips(self.identity(), job, flags & flag::DOOMED != 0) {
+        // A launched task is past cancelling, but it was adopted in vain if a predecessor has failed since.
+        let is_exempt = self.is_chore() || is_launched && group.is_cancelled();
+        let failed = if !is_exempt && !group.is_healthy() && group.supervisor().skips(self, job.get()) {
             true
-        } else if let Some(error) = self.refusal(flags).filter(|_| !is_chore && !is_launched) {
-            flow.fail(self.identity(), Some(job), error);
+        } else if let Some(error) = self.refusal().filter(|_| !self.is_chore() && !is_launched) {
+            group.supervisor().failed(self, Some(job.get()), error);
             true
-        } else if flow.is_plain() {
+        } else if group.is_plain() {
             self.run(job, worker.unwrap_or(WorkerId::new(0)))
         } else {
-            let run = || (is_chore || !flow.is_dry()) && self.run(job, worker.unwrap_or(WorkerId::new(0)));
-            let run = || simulation::taking(self.flops(), || flow.locals.enter(run));
-            match flow.scheduler.watchdog.as_ref().zip(worker) {
-                Some((watchdog, worker)) => watchdog.during(self.identity(), worker, run),
-                None => run(),
-            }
+            self.run_special(job, worker)
         };
 
-        observed.iter().for_each(|(audience, worker, task)| audience.tell(|observer| observer.finished(*worker, task)));
-        self.tie().into_iter().for_each(|worker| context.counts.untie(worker));
-        if flags & flag::HAS_TURN != 0 {
-            let next = flow.turns.give_up(&commuted(job));
-            next.into_iter().for_each(|task| flow.scheduler.queue_again(task));
+        if let Some((audience, worker, info)) = &observed {
+            audience.tell(|observer| observer.finished(*worker, info));
+        }
+        if let Some(worker) = self.tie() {
+            context.counts.untie(worker);
+        }
+        if self.needs(Needs::LOCKS) {
+            group.supervisor().unlock(self, job.get());
         }
         failed
     }
 
+    /// [`run`](Self::run) for a group that may be simulated, watched, or of another rank than this thread.
+    fn run_special(&self, job: &mut OwnedJob<'_, TaskGroup>, worker: Option<WorkerId>) -> bool {
+        let group = self.owner();
+        let run = || (self.is_chore() || !group.is_dry()) && self.run(job, worker.unwrap_or(WorkerId::new(0)));
+        let run = || simulation::taking(self.flops(), || group.locals.enter(run));
+        match group.scheduler().stalls().zip(worker) {
+            Some((stalls, worker)) => stalls.while_running(self, worker, run),
+            None => run(),
+        }
+    }
+
     /// Why the task must fail without running, if it must.
-    pub(crate) fn refusal(&self, flags: Flags) -> Option<Error> {
+    pub(crate) fn refusal(&self) -> Option<Error> {
         let name = &self.context().name;
-        let (kind, message) = if flags & flag::EVICTED != 0 || self.context().has_ended() {
+        let (kind, message) = if self.has_fate(Fate::ContextDeleted) || self.context().has_ended() {
             (ErrorKind::Cancelled, format!("was cancelled, because context {name:?} was deleted"))
-        } else if flags & flag::ABANDONED != 0 {
+        } else if self.has_fate(Fate::EventDropped) {
             (ErrorKind::EventDropped, "waited for an event whose trigger was dropped; call complete() on it".into())
-        } else if flags & flag::FORFEIT != 0 {
+        } else if self.has_fate(Fate::LostByPolicy) {
             let fault = "which dropped its token, gave it to another context or panicked; return each token from pop()";
             (ErrorKind::FaultyPolicy, format!("was lost by the policy of context {name:?}, {fault}"))
         } else {

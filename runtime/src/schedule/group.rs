@@ -1,107 +1,175 @@
-//! The side of a flow that workers see.
+//! The tasks of one flow, as the scheduler knows them. A *task group* is waited for, cancelled and nested as a whole.
 
 use std::{
     iter, ptr,
     sync::{
         Arc, Weak,
-        atomic::{AtomicU8, AtomicU64, AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicU8, AtomicU64, Ordering::Relaxed},
     },
 };
 
-use crossbeam_utils::CachePadded;
-
-use super::{Scheduler, Seat, context_state::ContextState, event::Gates, running};
+use super::{
+    Scheduler, Seat,
+    context::current,
+    context_state::ContextState,
+    event::Gates,
+    hooks::{ProgressSource, Supervisor},
+    running,
+};
 use crate::{
     base::{Locals, Mutex, Parker, simulation},
-    flow::{Counts, FailureLog, Turns},
-    ranks::Link,
-    task::Returns,
+    task::{Completions, Owner},
 };
 
+/// The types of the layer below, for tasks that belong to groups.
+pub(crate) type Task = crate::task::Task<TaskGroup>;
+pub(crate) type Ready = crate::task::Ready<TaskGroup>;
+pub(crate) type Hold = crate::task::Hold<TaskGroup>;
+
 /// Bits of `TaskGroup::state`. Each is raised before the task that caused it finishes, so its successors see it.
-pub(crate) const FAILED: u8 = 1;
-pub(crate) const CANCELLED: u8 = 2;
-/// Set from the start: its tasks are simulated or watched, or are of another rank than the workers.
-pub(crate) const SPECIAL: u8 = 4;
+const FAILED: u8 = 1;
+const CANCELLED: u8 = 2;
+/// Set from the start if its tasks are simulated or watched, or are of another rank than the workers.
+const SPECIAL: u8 = 4;
 
 /// The most finished tasks that a worker keeps before it gives them back.
 const BATCH: usize = 32;
 
-pub struct TaskGroup {
-    pub(crate) id: u64,
-    pub(crate) this: Weak<Self>,
-    pub(crate) scheduler: Arc<Scheduler>,
-    /// The context of its tasks, unless they name another.
-    pub(crate) home: Arc<ContextState>,
-    /// It is nested, and was opened when many tasks were waiting, each on a thread. So its tasks go past any policy, and
-    /// before those of flows that are less deeply nested, which makes a recursion go depth first.
-    pub(crate) is_pressing: bool,
-    /// It is nested in a device's body, so that device can't run its tasks.
-    pub(crate) is_under_device: bool,
-    /// How many flows it is nested in.
-    pub(crate) depth: u64,
-    /// The flow of the task that opened this one as a scope, and the id of that task's context.
-    parent: Option<(Arc<Self>, u64)>,
-    pub(crate) state: AtomicU8,
+pub(crate) struct TaskGroup {
+    id: u64,
+    this: Weak<Self>,
+    scheduler: Arc<Scheduler>,
+    home: Arc<ContextState>,
+    parent: Option<Parent>,
+    depth: u64,
+    is_depth_first: bool,
+    is_under_device: bool,
+    state: AtomicU8,
     /// Those of the rank that opened it.
-    pub(crate) locals: Locals,
-    /// How many of its finished tasks a worker may keep.
-    pub(crate) batch: AtomicUsize,
-    pub(crate) counts: Counts,
-    /// A distributed flow's.
-    pub(crate) link: Option<Box<Link>>,
-    /// Wakes the submitter.
-    pub(crate) parker: Arc<Parker<Seat>>,
-    pub(crate) returns: CachePadded<Returns>,
-    pub(crate) turns: CachePadded<Turns>,
-    pub(crate) gates: Gates,
-    pub(crate) trouble: Mutex<FailureLog>,
+    pub(super) locals: Locals,
+    completions: Completions,
+    parker: Arc<Parker<Seat>>,
+    pub(super) gates: Gates,
+    /// The sequence numbers of its running tasks that are waiting for tasks which a pause holds back.
+    held_back: Mutex<Vec<u64>>,
+    supervisor: Box<dyn Supervisor>,
+    progress: Option<Box<dyn ProgressSource>>,
+}
+
+/// The task in which a group is nested: that task's group, and the id of its context.
+pub(crate) struct Parent {
+    group: Arc<TaskGroup>,
+    context: u64,
+}
+
+impl Parent {
+    /// The calling task, if the caller is one.
+    pub(crate) fn current() -> Option<Self> {
+        running::with_current_task(|task| Self { group: task.share_owner(), context: task.context().id })
+    }
+}
+
+impl Owner for TaskGroup {
+    type Context = ContextState;
+
+    #[inline]
+    fn completions(&self) -> &Completions {
+        &self.completions
+    }
+
+    fn wake(&self) {
+        self.parker.unpark();
+    }
 }
 
 impl TaskGroup {
+    /// A group in the calling thread's current context.
     pub(crate) fn new(
-        scheduler: Arc<Scheduler>,
-        home: Arc<ContextState>,
-        parent: Option<(Arc<Self>, u64)>,
-        link: Option<Link>,
+        scheduler: &Arc<Scheduler>,
+        parent: Option<Parent>,
+        supervisor: Box<dyn Supervisor>,
+        progress: Option<Box<dyn ProgressSource>>,
     ) -> Arc<Self> {
         static IDS: AtomicU64 = AtomicU64::new(0);
-        let locals = Locals::current();
+        let (settings, locals) = (&scheduler.settings, Locals::current());
         if locals != scheduler.locals {
             simulation::refuse("it uses a runtime that it didn't build; build one within each rank's function");
         }
-        let is_special =
-            scheduler.settings.simulated.is_some() || scheduler.watchdog.is_some() || locals != scheduler.locals;
+        let is_special = settings.simulated.is_some() || settings.watchdog.is_some() || locals != scheduler.locals;
+        // All the workers together keep back a quarter of the window at most.
+        let batch = if settings.watchdog.is_some() { 1 } else { settings.window / (4 * settings.workers) };
         Arc::new_cyclic(|this| Self {
             id: IDS.fetch_add(1, Relaxed),
             this: this.clone(),
-            // All the workers together keep back a quarter of the window at most.
-            batch: if scheduler.watchdog.is_some() {
-                1
-            } else {
-                scheduler.settings.window / (4 * scheduler.settings.workers)
-            }
-            .clamp(1, BATCH)
-            .into(),
-            counts: Counts::default(),
-            is_pressing: parent.is_some() && scheduler.is_short_of_spares(),
-            is_under_device: parent.as_ref().is_some_and(|(parent, _)| parent.is_under_device || running::is_device()),
-            depth: parent.as_ref().map_or(0, |(parent, _)| parent.depth + 1),
-            scheduler,
-            home,
+            scheduler: scheduler.clone(),
+            home: current::home(scheduler),
+            depth: parent.as_ref().map_or(0, |parent| parent.group.depth + 1),
+            is_depth_first: parent.is_some() && scheduler.is_short_of_spares(),
+            is_under_device: parent.as_ref().is_some_and(|parent| parent.group.is_under_device || running::is_device()),
             parent,
-            link: link.map(Box::new),
             state: AtomicU8::new(if is_special { SPECIAL } else { 0 }),
             locals,
+            completions: Completions::new(batch.clamp(1, BATCH)),
             parker: Arc::new(Parker::new()),
-            returns: CachePadded::default(),
-            turns: CachePadded::default(),
             gates: Gates::default(),
-            trouble: Mutex::default(),
+            held_back: Mutex::default(),
+            supervisor,
+            progress,
         })
     }
 
-    /// Whether nothing has failed or been cancelled since the last wait.
+    /// Tells it from any other group, past or present.
+    #[inline]
+    pub(crate) fn id(&self) -> u64 {
+        self.id
+    }
+
+    #[inline]
+    pub(crate) fn completions(&self) -> &Completions {
+        &self.completions
+    }
+
+    pub(crate) fn downgrade(&self) -> Weak<Self> {
+        self.this.clone()
+    }
+
+    #[inline]
+    pub(crate) fn scheduler(&self) -> &Arc<Scheduler> {
+        &self.scheduler
+    }
+
+    /// The context of its tasks, unless they name another.
+    #[inline]
+    pub(crate) fn home(&self) -> &Arc<ContextState> {
+        &self.home
+    }
+
+    /// What its submitter sleeps on.
+    pub(crate) fn parker(&self) -> &Arc<Parker<Seat>> {
+        &self.parker
+    }
+
+    pub(crate) fn supervisor(&self) -> &dyn Supervisor {
+        &*self.supervisor
+    }
+
+    #[inline]
+    pub(crate) fn progress(&self) -> Option<&dyn ProgressSource> {
+        self.progress.as_deref()
+    }
+
+    pub(super) fn poll_progress(&self) {
+        if let Some(progress) = self.progress() {
+            progress.poll(self);
+        }
+    }
+
+    /// What a warning calls it.
+    pub(super) fn title(&self) -> String {
+        self.progress().map_or("a flow".into(), |place| format!("a flow on {place}"))
+    }
+
+    /// Whether nothing has failed or been cancelled since the last [`reset`](Self::reset).
     #[inline]
     pub(crate) fn is_healthy(&self) -> bool {
         self.state.load(Relaxed) & !SPECIAL == 0
@@ -109,10 +177,11 @@ impl TaskGroup {
 
     /// Whether its tasks may take the quick path.
     #[inline]
-    pub(crate) fn is_plain(&self) -> bool {
+    pub(super) fn is_plain(&self) -> bool {
         self.state.load(Relaxed) == 0
     }
 
+    /// Whether it is in a simulation that runs no bodies.
     pub(crate) fn is_dry(&self) -> bool {
         self.scheduler.settings.is_dry()
     }
@@ -121,26 +190,77 @@ impl TaskGroup {
         self.state.load(Relaxed) & CANCELLED != 0
     }
 
-    /// This flow and those that it is nested in.
+    /// Whether it, or a group that it is nested in, is cancelled.
+    pub(crate) fn is_within_cancelled(&self) -> bool {
+        self.lineage().any(Self::is_cancelled)
+    }
+
+    /// From now on its supervisor is asked whether each task is to be skipped.
+    pub(crate) fn note_failure(&self) {
+        self.state.fetch_or(FAILED, Relaxed);
+    }
+
+    /// Raises a flag, and releases the tasks that wait for events. Tasks then drain in their usual order, without running.
+    pub(crate) fn cancel(&self) {
+        self.state.fetch_or(CANCELLED, Relaxed);
+        self.open_gates_if_cancelled();
+        // Where no worker can come, its waiter and those of the groups nested in it must drop the tasks themselves.
+        self.wake();
+        self.scheduler.wake_waiters();
+    }
+
+    /// Makes it healthy again. Returns whether it was cancelled.
+    pub(crate) fn reset(&self) -> bool {
+        self.state.fetch_and(SPECIAL, Relaxed) & CANCELLED != 0
+    }
+
+    /// How many groups it is nested in.
+    pub(super) fn depth(&self) -> u64 {
+        self.depth
+    }
+
+    /// Whether it is nested, and was opened when many tasks were waiting, each on a thread. Its tasks then go past any
+    /// policy, and before those of groups that are less deeply nested, which makes a recursion go depth first.
+    pub(super) fn is_depth_first(&self) -> bool {
+        self.is_depth_first
+    }
+
+    /// Whether a device's thread is waiting for it, so that devices can't run its tasks.
+    pub(crate) fn is_under_device(&self) -> bool {
+        self.is_under_device || running::is_device()
+    }
+
+    /// This group and those that it is nested in.
     #[inline]
-    pub(crate) fn lineage(&self) -> impl Iterator<Item = &Self> {
-        iter::successors(Some(self), |flow| flow.parent.as_ref().map(|(parent, _)| &**parent))
+    fn lineage(&self) -> impl Iterator<Item = &Self> {
+        iter::successors(Some(self), |group| group.parent.as_ref().map(|parent| &*parent.group))
     }
 
     /// Whether it is nested in a task of this context.
-    pub(crate) fn is_under(&self, context: &ContextState) -> bool {
-        self.lineage().any(|flow| flow.parent.as_ref().is_some_and(|&(_, opener)| opener == context.id))
-    }
-
-    /// Whether a user's policy decides which worker runs each of its tasks, so that the submitter can't help.
-    #[inline]
-    pub(crate) fn defers_to_policy(&self) -> bool {
-        self.home.has_own_policy() && !self.is_pressing
+    pub(super) fn is_under(&self, context: &ContextState) -> bool {
+        self.lineage().any(|group| group.parent.as_ref().is_some_and(|parent| parent.context == context.id))
     }
 
     /// Whether this is `other`, or is nested in it.
     #[inline]
-    pub(crate) fn is_within(&self, other: &Self) -> bool {
-        self.lineage().any(|flow| ptr::eq(flow, other))
+    pub(super) fn is_within(&self, other: &Self) -> bool {
+        self.lineage().any(|group| ptr::eq(group, other))
+    }
+
+    /// Whether a user's policy decides which worker runs each of its tasks, so that the submitter can't help.
+    #[inline]
+    pub(super) fn defers_to_policy(&self) -> bool {
+        self.home.has_own_policy() && !self.is_depth_first
+    }
+
+    /// Whether this task is running, and is waiting for tasks that a pause holds back.
+    pub(crate) fn is_held_back(&self, sequence: u64) -> bool {
+        self.held_back.lock().contains(&sequence)
+    }
+
+    pub(super) fn set_held_back(&self, sequence: u64, is_held_back: bool) {
+        let mut tasks = self.held_back.lock();
+        tasks.retain(|&other| other != sequence);
+        tasks.extend(is_held_back.then_some(sequence));
     }
 }

@@ -14,23 +14,20 @@ use super::{
     Scheduler, Seat,
     backoff::IdleBackoff,
     context_state::ContextState,
-    group::TaskGroup,
+    group::{Ready, TaskGroup},
     pool::{Claimant, Want},
     running,
     seat::WorkerState,
     shelf::{Shelf, Stamp},
     worker::STREAK,
 };
-use crate::{
-    base::{
-        Instant, Parker, after, now,
-        sync::atomic::{
-            AtomicBool,
-            Ordering::{Relaxed, SeqCst},
-            fence,
-        },
+use crate::base::{
+    Instant, Parker, after, now,
+    sync::atomic::{
+        AtomicBool,
+        Ordering::{Relaxed, SeqCst},
+        fence,
     },
-    task::Ready,
 };
 
 /// A guest that takes longer than this for each submission is mostly doing something else.
@@ -41,8 +38,8 @@ const FIRST_PERIOD: Duration = Duration::from_micros(100);
 const LAST_PERIOD: Duration = Duration::from_micros(1600);
 /// How many submissions go by between reports of progress, or between a seatless submitter's tries for a seat.
 const BURST: u32 = 32;
-/// How long a thread stays off the seats once it has found other flows in need of them. A guest runs only its own
-/// tasks, whereas the pool's threads serve every flow in turn.
+/// How long a thread stays off the seats once it has found other groups in need of them. A guest runs only its own
+/// tasks, whereas the pool's threads serve every group in turn.
 const SHYNESS: Duration = Duration::from_millis(10);
 
 thread_local! {
@@ -103,18 +100,18 @@ impl Lending {
     }
 }
 
-/// How quickly a flow is submitting.
+/// How quickly a group is submitting.
 #[derive(Default)]
 pub(crate) struct Pace {
     /// Submissions that the watcher hasn't been told of.
     unreported: u32,
-    /// When the flow last tried for a seat, and its submissions since.
+    /// When the group last tried for a seat, and its submissions since.
     last_try: Option<Instant>,
     seatless: u32,
 }
 
 impl Pace {
-    /// A flow tries for a seat at once, and after that only at the end of a quick burst. Returns how many spare workers
+    /// A group tries for a seat at once, and after that only at the end of a quick burst. Returns how many spare workers
     /// its context must have: until it has shown its pace it leaves one, so that a lone task starts without the watcher.
     fn deserves_seat(&mut self, submissions: u32) -> Option<usize> {
         self.seatless += submissions;
@@ -139,28 +136,28 @@ pub(crate) fn become_shy() {
 impl Scheduler {
     /// Notes one submission, and queues the tasks that it made ready.
     #[inline]
-    pub(crate) fn submit(&self, flow: &TaskGroup, ready: &mut Vec<Ready>, pace: &mut Pace) {
+    pub(crate) fn submit(&self, group: &TaskGroup, ready: &mut Vec<Ready>, pace: &mut Pace) {
         pace.unreported += 1;
         if !ready.is_empty() || pace.unreported >= BURST {
-            self.report(flow, ready, pace);
+            self.report(group, ready, pace);
         }
     }
 
     /// Queues tasks without counting a submission, so that a thread which only polls doesn't keep its seat.
-    pub(crate) fn hand_in(&self, flow: &TaskGroup, ready: &mut Vec<Ready>, pace: &mut Pace) {
+    pub(crate) fn hand_in(&self, group: &TaskGroup, ready: &mut Vec<Ready>, pace: &mut Pace) {
         if !ready.is_empty() {
-            self.report(flow, ready, pace);
+            self.report(group, ready, pace);
         }
     }
 
-    fn report(&self, flow: &TaskGroup, ready: &mut Vec<Ready>, pace: &mut Pace) {
+    fn report(&self, group: &TaskGroup, ready: &mut Vec<Ready>, pace: &mut Pace) {
         let progress = std::mem::take(&mut pace.unreported);
         if let Some(mut seat) = running::take_seat(self) {
-            self.queue_on(&mut seat, flow, ready);
+            self.queue_on(&mut seat, group, ready);
             running::put_seat(seat);
-        } else if let Some(mut seat) = self.unshelve().or_else(|| self.borrow_seat(flow, pace, progress)) {
-            self.queue_on(&mut seat, flow, ready);
-            if self.may_keep(&mut seat, flow, progress) {
+        } else if let Some(mut seat) = self.unshelve().or_else(|| self.borrow_seat(group, pace, progress)) {
+            self.queue_on(&mut seat, group, ready);
+            if self.may_keep(&mut seat, group, progress) {
                 self.shelve(seat, progress);
             } else {
                 self.release(seat);
@@ -171,29 +168,29 @@ impl Scheduler {
     }
 
     #[inline(always)]
-    fn queue_on(&self, seat: &mut WorkerState, flow: &TaskGroup, ready: &mut Vec<Ready>) {
-        if !flow.home.members.contains(seat.worker) {
+    fn queue_on(&self, seat: &mut WorkerState, group: &TaskGroup, ready: &mut Vec<Ready>) {
+        if !group.home().members.contains(seat.worker) {
             return ready.drain(..).for_each(|task| self.queue(task));
         }
-        self.visit(seat, &flow.home);
+        self.visit(seat, group.home());
         let mut queued = false;
         for task in ready.drain(..) {
-            if task.is_plain_in(&flow.home) {
-                flow.home.queues.push(&mut seat.local.deque, task);
+            if task.is_plain_in(group.home()) {
+                group.home().queues.push(&mut seat.local.deque, task);
                 queued = true;
             } else {
                 self.enqueue(Some(&mut seat.local), task);
             }
         }
         if queued {
-            self.announce(&flow.home);
+            self.announce(group.home());
         }
     }
 
     #[inline(never)]
-    fn borrow_seat(&self, flow: &TaskGroup, pace: &mut Pace, progress: u32) -> Option<Seat> {
-        let needed = pace.deserves_seat(progress).filter(|_| !flow.defers_to_policy())?;
-        let spare = || self.pool.spare(&flow.home.members);
+    fn borrow_seat(&self, group: &TaskGroup, pace: &mut Pace, progress: u32) -> Option<Seat> {
+        let needed = pace.deserves_seat(progress).filter(|_| !group.defers_to_policy())?;
+        let spare = || self.pool.spare(&group.home().members);
         let worker = spare().nth(needed - 1).and(spare().next())?;
         let want = Want { among: None, or: Some(worker) };
         // Once it has shown its pace it also takes a seat from a searcher. Otherwise workers that keep up with it would
@@ -211,11 +208,11 @@ impl Scheduler {
         seat.or_else(|| self.pool.withdraw(&parker))
     }
 
-    /// Whether the seat is one of the flow's context, and nothing else needs it.
+    /// Whether the seat is one of the group's context, and nothing else needs it.
     #[inline(always)]
-    fn may_keep(&self, seat: &mut WorkerState, flow: &TaskGroup, progress: u32) -> bool {
+    fn may_keep(&self, seat: &mut WorkerState, group: &TaskGroup, progress: u32) -> bool {
         seat.streak += progress;
-        let is_tied = flow.home.queues.tied_to(seat.worker).is_some();
+        let is_tied = group.home().queues.tied_to(seat.worker).is_some();
         if is_tied
             || seat.streak >= STREAK && {
                 seat.streak = 0;
@@ -225,7 +222,7 @@ impl Scheduler {
             become_shy();
             return false;
         }
-        flow.home.members.contains(seat.worker) && !flow.defers_to_policy()
+        group.home().members.contains(seat.worker) && !group.defers_to_policy()
     }
 
     /// Takes up this thread's borrowed seat, if it still has one.
@@ -287,7 +284,7 @@ impl Scheduler {
             }
             period = LAST_PERIOD.min(2 * period);
         }
-        // A seat on a shelf may refer to the last flow that it served, and through that to the scheduler.
+        // A seat on a shelf may refer to the last group that it served, and through that to the scheduler.
         lending.shelves.iter().for_each(|shelf| drop(shelf.take(shelf.stamp())));
     }
 }

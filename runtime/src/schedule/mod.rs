@@ -20,6 +20,7 @@ mod event;
 mod execute;
 mod group;
 mod guest;
+mod hooks;
 mod idle;
 mod loan;
 mod obstacle;
@@ -33,13 +34,14 @@ pub(crate) mod running;
 mod runtime;
 mod seat;
 mod shelf;
+mod stalls;
 mod threads;
 mod topology;
 mod waiter;
-mod watchdog;
 mod worker;
 
 use std::{
+    any::Any,
     sync::{
         Arc, OnceLock, Weak,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -51,17 +53,18 @@ use tasklane_collections::WorkerCollection;
 use tasklane_core::WorkerId;
 
 pub(crate) use self::{
-    backlog::{Backlog, Filter, draw},
-    context::current,
+    backlog::{Filter, draw},
     context_state::ContextState,
     counts::Shard,
-    group::{CANCELLED, FAILED, SPECIAL, TaskGroup},
+    group::{Hold, Parent, Ready, Task, TaskGroup},
     guest::Pace,
+    hooks::{Outstanding, PROGRESS_SPIN, Placement, Placer, ProgressSource, Service, Supervisor, URGENT},
     obstacle::{Obstacle, POLL},
     registry::{HomeGuard, Listed, Ties},
     running::SeatRelease,
+    runtime::RuntimeParts,
+    stalls::{StallTracker, StallWatch, Watched, report_stall},
     waiter::{Goal, Waiter},
-    watchdog::{Vigil, Watched},
 };
 pub use self::{
     context::{
@@ -84,12 +87,8 @@ use self::{
     seat::WorkerState,
     threads::Threads,
     topology::Topology,
-    watchdog::Watchdog,
 };
-use crate::{
-    base::{Affinity, Locals, Log, Mutex, Parker, Recorder, Settings},
-    offload::DeviceSet,
-};
+use crate::base::{Affinity, Locals, Log, Mutex, Parker, Recorder, Settings};
 
 /// The right to run tasks as one worker.
 pub(crate) type Seat = Box<WorkerState>;
@@ -103,9 +102,11 @@ pub(crate) struct Scheduler {
     pub(crate) locals: Locals,
     pub(crate) runtime: WeakRuntime,
     pub(crate) default: Arc<ContextState>,
-    pub(crate) fleet: DeviceSet,
+    placer: Arc<dyn Placer>,
+    services: Vec<Arc<dyn Service>>,
     pub(crate) trace: Option<Arc<Recorder>>,
-    pub(crate) watchdog: Option<Watchdog>,
+    /// It is kept only for the watchdog.
+    stalls: Option<StallTracker>,
     pub(crate) registry: Registry,
     house: OnceLock<Arc<ContextState>>,
     pub(crate) pool: Pool<Seat>,
@@ -122,22 +123,19 @@ pub(crate) struct Scheduler {
 impl Scheduler {
     pub(crate) fn new(
         settings: Settings,
-        fleet: DeviceSet,
-        trace: Option<Arc<Recorder>>,
+        RuntimeParts { placer, services, trace }: RuntimeParts,
         runtime: WeakRuntime,
     ) -> Arc<Self> {
         static IDS: AtomicU64 = AtomicU64::new(0);
         let (id, (topology, cpus)) = (IDS.fetch_add(1, Relaxed), topology::discover(&settings));
         let default = ContextState::new(id, &settings, "default".into(), settings.policy, None);
-        fleet.stations.iter().for_each(|station| _ = default.devices.insert(station.node.worker));
+        (settings.workers..settings.seats()).for_each(|index| _ = default.devices.insert(WorkerId::new(index as u16)));
         let seats = (0..settings.workers as u16).map(WorkerId::new).map(|worker| {
             _ = default.members.insert(worker);
             let log = trace.as_ref().map(|trace| Log::new(trace, worker));
             Box::new(WorkerState::new(worker, topology.iter_from(worker).skip(1).collect(), &default, log))
         });
-        trace
-            .iter()
-            .for_each(|trace| fleet.stations.iter().for_each(|station| _ = station.node.trace.set(trace.clone())));
+
         let pool = Pool::new(seats.collect());
         Arc::new_cyclic(|this| Self {
             settings,
@@ -147,9 +145,10 @@ impl Scheduler {
             runtime,
             registry: Registry::new(&default),
             default,
-            fleet,
+            placer,
+            services,
             trace,
-            watchdog: settings.watchdog.map(|patience| Watchdog::new(patience, settings.seats())),
+            stalls: settings.watchdog.map(|patience| StallTracker::new(patience, settings.seats())),
             house: OnceLock::new(),
             pool,
             idleness: IdleClocks::new(settings.seats()),
@@ -159,6 +158,19 @@ impl Scheduler {
             cpus,
             pausers: Mutex::default(),
         })
+    }
+
+    pub(crate) fn placer(&self) -> &dyn Placer {
+        &*self.placer
+    }
+
+    /// The service of this type, if the runtime has one.
+    pub(crate) fn service<S: Service>(&self) -> Option<&S> {
+        self.services.iter().find_map(|service| (&**service as &dyn Any).downcast_ref())
+    }
+
+    pub(crate) fn stalls(&self) -> Option<&StallTracker> {
+        self.stalls.as_ref()
     }
 
     /// Which of the devices a worker is, if it is beyond the cores.
@@ -243,7 +255,7 @@ impl Scheduler {
         }
         self.pool.set_paused(!pausers.is_empty());
         drop(pausers);
-        self.fleet.unpark();
+        self.placer.resume();
         self.look_back();
     }
 

@@ -4,8 +4,8 @@ use std::{fmt, ptr, sync::Arc, time::Duration};
 
 use tasklane_core::WorkerId;
 
-use super::{Scheduler, context_state::ContextState, group::TaskGroup, loan, running, waiter::Goal};
-use crate::task::{Placement, Retired, Whereabouts};
+use super::{Scheduler, context_state::ContextState, group::TaskGroup, hooks::Placement, loan, waiter::Goal};
+use crate::task::{Retired, Unfinished};
 
 /// How often a waiter looks again when an obstacle means that no worker may wake it.
 pub(crate) const POLL: Duration = Duration::from_millis(1);
@@ -38,11 +38,16 @@ impl fmt::Display for Obstacle {
 
 impl Scheduler {
     /// What holds back one task of this context.
-    pub(crate) fn obstacle_to(&self, context: &ContextState, task: Whereabouts) -> Option<Obstacle> {
-        match task.placement {
-            Placement::Cores => self.obstacle(context, task.tie),
-            Placement::Device => None,
-            Placement::Stranded => Some(task.tie.map_or(Obstacle::NoneAble, Obstacle::TiedToAbsentee)),
+    pub(crate) fn obstacle_to(
+        &self,
+        context: &ContextState,
+        placement: Placement,
+        tie: Option<WorkerId>,
+    ) -> Option<Obstacle> {
+        match placement {
+            Placement::Cores => self.obstacle(context, tie),
+            Placement::Device | Placement::AwaitingMemory | Placement::Launched => None,
+            Placement::Stranded => Some(tie.map_or(Obstacle::NoneAble, Obstacle::TiedToAbsentee)),
         }
     }
 
@@ -63,34 +68,36 @@ impl Scheduler {
 
     /// A way to learn what holds a task back, and in which context. The task may finish meanwhile, so its context is looked
     /// up and not followed.
-    pub(crate) fn obstacles(&self) -> impl Fn(Whereabouts) -> Option<(Obstacle, Arc<ContextState>)> {
+    pub(crate) fn obstacles<N>(
+        &self,
+    ) -> impl Fn(&Unfinished<'_, TaskGroup, N>) -> Option<(Obstacle, Arc<ContextState>)> {
         let listed = self.registry.listed();
         move |task| {
-            let context = listed.iter().find(|context| ptr::eq(Arc::as_ptr(context), task.context))?;
-            Some((self.obstacle_to(context, task)?, context.clone()))
+            let context = listed.iter().find(|context| task.is_in(context))?;
+            Some((self.obstacle_to(context, Placement::from_tag(task.tag()), task.tie())?, context.clone()))
         }
     }
 
     /// Whether a task that the goal needs is queued, while the runtime is paused.
-    pub(crate) fn is_holding_back(&self, flow: &TaskGroup, goal: &impl Goal) -> bool {
+    pub(crate) fn is_holding_back(&self, group: &TaskGroup, goal: &impl Goal) -> bool {
         let listed = self.registry.listed();
         let found =
-            listed.iter().any(|context| context.any_queued(|task| task.flow().is_within(flow) && goal.needs(task)));
+            listed.iter().any(|context| context.any_queued(|task| task.owner().is_within(group) && goal.needs(task)));
         self.look_back();
         found
     }
 
-    /// Drops the ready tasks of a cancelled flow, which takes no seat since no body runs.
-    pub(crate) fn discard(&self, flow: &TaskGroup) {
-        assert!(flow.is_cancelled() && ptr::eq(&*flow.scheduler, self));
-        let mut tasks: Vec<_> = self.registry.listed().iter().flat_map(|context| context.extract(flow)).collect();
+    /// Drops the ready tasks of a cancelled group, which takes no seat since no body runs.
+    pub(crate) fn discard(&self, group: &TaskGroup) {
+        assert!(group.is_cancelled() && ptr::eq(&**group.scheduler(), self));
+        let mut tasks: Vec<_> = self.registry.listed().iter().flat_map(|context| context.extract(group)).collect();
         let (mut retired, mut contexts) = (Retired::default(), Vec::<Arc<ContextState>>::new());
         while let Some(task) = tasks.pop() {
             if contexts.iter().all(|context| context.id != task.context().id) {
                 contexts.push(task.share_context());
             }
-            if let Some(task) = task.take_turn() {
-                running::execute(task, None).0.finish(None, &mut retired, |task| tasks.push(task));
+            if let Some(task) = task.acquire() {
+                task.execute_as(None, None).0.finish(None, &mut retired, |task| tasks.push(task));
             }
         }
         contexts.iter().for_each(|context| self.notify_waiters(context));

@@ -6,14 +6,13 @@ use crossbeam_deque::{Steal, Stealer, Worker};
 use tasklane_collections::WorkerSet;
 use tasklane_core::WorkerId;
 
-use super::backlog::{Backlog, Filter};
-use crate::{
-    base::{
-        Builtin,
-        sync::atomic::{AtomicBool, Ordering::Relaxed},
-    },
-    offload::Board,
-    task::Ready,
+use super::{
+    backlog::{Backlog, Filter},
+    group::Ready,
+};
+use crate::base::{
+    Builtin, Settings,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
 };
 
 /// One worker's end of its deque in one context. It takes the newest task, whose data are warm, and thieves take the
@@ -45,14 +44,16 @@ pub(crate) struct Queues {
     /// The tasks that are tied to each worker.
     tied: Box<[OnceLock<Box<Backlog>>]>,
     ever_tied: AtomicBool,
-    /// Only in a runtime with devices.
-    pub(crate) board: Option<Box<Board>>,
+    /// In a runtime with devices: the tasks that are placed on each, and last those that no member can run.
+    placed: Box<[Backlog]>,
 }
 
 impl Queues {
-    pub(crate) fn new(workers: usize, order: Builtin, board: Option<Box<Board>>) -> Self {
+    pub(crate) fn new(settings: &Settings, order: Builtin, policy: Builtin) -> Self {
+        let (workers, placed) = (settings.workers, if settings.devices == 0 { 0 } else { settings.devices + 1 });
+        let placed_order = if policy.steals() { Builtin::Priority } else { policy };
         Self {
-            board,
+            placed: (0..placed).map(|_| Backlog::new(placed_order)).collect(),
             backlog: Backlog::new(order),
             stealers: (0..workers).map(|_| OnceLock::new()).collect(),
             stocked: WorkerSet::new(),
@@ -116,10 +117,11 @@ impl Queues {
     }
 
     pub(crate) fn backlogs(&self) -> impl Iterator<Item = &Backlog> {
-        self.all_tied()
-            .map(|(_, tied)| tied)
-            .chain([&self.backlog])
-            .chain(self.board.iter().flat_map(|board| board.backlogs()))
+        self.all_tied().map(|(_, tied)| tied).chain([&self.backlog]).chain(&self.placed)
+    }
+
+    pub(crate) fn placed(&self) -> &[Backlog] {
+        &self.placed
     }
 
     #[inline]

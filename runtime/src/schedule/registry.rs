@@ -71,12 +71,12 @@ impl Registry {
     }
 }
 
-/// Keeps a context listed for as long as it is a flow's home, even if it has been deleted.
+/// Keeps a context listed for as long as it is a group's home, even if it has been deleted.
 pub(crate) struct HomeGuard(Arc<Scheduler>, Arc<ContextState>);
 
 impl HomeGuard {
     pub(crate) fn new(scheduler: &Arc<Scheduler>, context: &Arc<ContextState>) -> Option<Self> {
-        // The default context is always listed, so its flows needn't share a count.
+        // The default context is always listed, so its groups needn't share a count.
         if Arc::ptr_eq(context, &scheduler.default) {
             return None;
         }
@@ -156,7 +156,7 @@ impl Scheduler {
         Ok(context)
     }
 
-    /// Where the chores of a flow go while its home has no workers, since its tasks may all be in other contexts. It is
+    /// Where the chores of a group go while its home has no workers, since its tasks may all be in other contexts. It is
     /// like a deleted context that is never forgotten.
     pub(crate) fn house(&self) -> &Arc<ContextState> {
         self.house.get_or_init(|| {
@@ -227,7 +227,7 @@ impl Scheduler {
         contexts.clone().flat_map(|context| &context.host).for_each(|host| host.catch_up());
         contexts.clone().for_each(|context| self.note_size(context));
         self.pool.review_claims();
-        contexts.clone().for_each(|context| self.replan(context));
+        contexts.clone().for_each(|context| self.placer.replan(self, context));
         self.look_back_in(contexts);
     }
 

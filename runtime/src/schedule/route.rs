@@ -2,16 +2,19 @@
 
 use std::ptr;
 
-use super::{Scheduler, context_state::ContextState, seat::LocalQueue};
-use crate::{base::Builtin, offload::place, task::Ready};
+use super::{Scheduler, context_state::ContextState, group::Ready, seat::LocalQueue};
+use crate::{
+    base::Builtin,
+    task::{Fate, Needs},
+};
 
 impl Scheduler {
     /// Queues a task that has just become ready, from any thread. A thread with a seat passes its `local`.
     #[inline(never)]
     pub(crate) fn enqueue(&self, local: Option<&mut LocalQueue>, task: Ready) {
-        task.note_ready();
-        if task.roams() && !task.is_offer() {
-            place::prefetch(place::sites(&task), None);
+        task.report_pushed();
+        if task.needs(Needs::PREFETCH) && !task.needs(Needs::PLACER) {
+            task.owner().supervisor().prefetch(&task);
         }
         self.requeue(local, task);
     }
@@ -19,11 +22,13 @@ impl Scheduler {
     /// Queues a task that has been queued before.
     #[inline(never)]
     pub(crate) fn requeue(&self, local: Option<&mut LocalQueue>, task: Ready) {
-        let Some(task) = (if task.is_offer() { self.place(task) } else { Some(task) }) else { return };
+        let Some(task) = (if task.needs(Needs::PLACER) { self.placer.place(self, task) } else { Some(task) }) else {
+            return;
+        };
         // A context that is being drained may have only devices, and can't be given a core.
-        let needs_no_member = task.is_chore() || task.is_hopeless();
+        let needs_no_member = task.is_chore() || task.has_fate(Fate::Unrunnable);
         let is_homeless = (needs_no_member || task.context().is_closed()) && task.context().members.is_empty();
-        let task = if is_homeless && !needs_no_member { task.evict() } else { task };
+        let task = if is_homeless && !needs_no_member { task.with_fate(Fate::ContextDeleted) } else { task };
         let context = &*if is_homeless { self.house().clone() } else { task.share_context() };
         if let Some(worker) = task.tie().filter(|&worker| self.device_index(worker).is_none()) {
             context.queues.push_tied(worker, task);
@@ -32,7 +37,7 @@ impl Scheduler {
             host.push(task).into_iter().for_each(|refused| context.queues.backlog.push(refused));
             self.look_back_in([context]);
         } else {
-            let steals = context.order == Builtin::WorkStealing && task.priority() == 0 && !task.is_offer();
+            let steals = context.order == Builtin::WorkStealing && task.priority() == 0 && !task.needs(Needs::PLACER);
             match local.filter(|local| steals && ptr::eq(&*local.context, context)) {
                 Some(local) => context.queues.push(&mut local.deque, task),
                 None => context.queues.backlog.push(task),

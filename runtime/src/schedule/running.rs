@@ -1,29 +1,39 @@
 //! What this thread is in the middle of. Each running task has a frame on its thread's stack, which holds its seat, so
-//! that a flow which the task opens can use that seat.
+//! that a group which the task opens can use that seat.
 
 use std::{cell::Cell, iter, ptr, sync::Arc};
 
 use tasklane_core::WorkerId;
 
-use super::{Scheduler, Seat, context_state::ContextState, execute::Done, group::TaskGroup, pool::Want};
-use crate::{
-    base::{Log, Point},
-    task::{Ready, Running},
+use super::{
+    Scheduler, Seat,
+    context_state::ContextState,
+    group::{Task, TaskGroup},
+    pool::Want,
 };
+use crate::base::{Log, Point};
 
 struct Frame {
-    task: Running,
+    task: *const Task,
     /// Empty while the task is inside the runtime, is a device's, or is only being discarded.
     seat: Cell<Option<Seat>>,
     /// Which of the task's spans this is, in a traced run.
     span: Cell<u32>,
+    /// Whether its group lists it as held back by a pause.
+    is_held_back: Cell<bool>,
     outer: *const Frame,
 }
 
 impl Frame {
+    #[inline]
+    fn task(&self) -> &Task {
+        // SAFETY: `with_frame` makes each frame, and borrows the task for longer than the frame lives.
+        unsafe { &*self.task }
+    }
+
     fn begin_span(&self, log: &mut Log) {
         self.span.update(|span| span.saturating_add(1));
-        log.begin(&self.task, self.span.get());
+        log.begin((self.task().owner().id(), self.task().sequence()), self.span.get());
     }
 }
 
@@ -36,29 +46,38 @@ thread_local! {
 /// Looks at this thread's frames, innermost first.
 #[inline]
 fn with_frames<R>(look: impl for<'a> FnOnce(&mut dyn Iterator<Item = (&'a Frame, &'a TaskGroup)>) -> R) -> R {
-    // SAFETY: `execute` links a frame only while it is alive, and that call is further up this stack.
-    let open = |frame: *const Frame| unsafe { frame.as_ref().map(|frame| (frame, frame.task.flow())) };
+    // SAFETY: `with_frame` links a frame only while it is alive, and that call is further up this stack.
+    let open = |frame: *const Frame| unsafe { frame.as_ref().map(|frame| (frame, frame.task().owner())) };
     look(&mut iter::successors(open(INNERMOST.get()), |(frame, _)| open(frame.outer)))
 }
 
 #[inline]
 fn with_innermost<R>(look: impl FnOnce(&Frame, &TaskGroup) -> Option<R>) -> Option<R> {
-    // SAFETY: as above.
-    let (frame, flow) = unsafe { INNERMOST.get().as_ref().map(|frame| (frame, frame.task.flow())) }?;
-    look(frame, flow)
+    // SAFETY: `with_frame` links a frame only while it is alive, and that call is further up this stack.
+    let (frame, group) = unsafe { INNERMOST.get().as_ref().map(|frame| (frame, frame.task().owner())) }?;
+    look(frame, group)
 }
 
-/// Runs a task inside a frame.
-#[inline]
-pub(crate) fn execute(task: Ready, seat: Option<Seat>) -> (Done, Option<Seat>) {
-    let worker = seat.as_ref().map(|seat| seat.worker);
-    // SAFETY: the frame is gone before the task is finished.
-    let running = unsafe { task.running() };
-    let frame = Frame { task: running, seat: Cell::new(seat), span: Cell::new(0), outer: INNERMOST.get() };
+/// Runs `code` as the task, with this seat. Returns the seat that the task has at the end.
+#[inline(always)]
+pub(crate) fn with_frame<R>(task: &Task, seat: Option<Seat>, code: impl FnOnce() -> R) -> (R, Option<Seat>) {
+    /// Unlinks the frame, even if `code` unwinds.
+    struct Unlink(*const Frame);
+
+    impl Drop for Unlink {
+        #[inline]
+        fn drop(&mut self) {
+            INNERMOST.set(self.0);
+        }
+    }
+
+    let (seat, outer) = (Cell::new(seat), INNERMOST.get());
+    let frame = Frame { task, seat, span: Cell::new(0), is_held_back: Cell::new(false), outer };
     INNERMOST.set(&frame);
-    let done = task.execute(worker);
-    INNERMOST.set(frame.outer);
-    (done, frame.seat.into_inner())
+    let unlink = Unlink(outer);
+    let outcome = code();
+    drop(unlink);
+    (outcome, frame.seat.into_inner())
 }
 
 pub(crate) fn become_device(worker: WorkerId) {
@@ -69,26 +88,6 @@ pub(crate) fn is_device() -> bool {
     DEVICE.get().is_some()
 }
 
-/// Runs a part of a device's task, which doesn't unwind, inside a frame without a seat.
-pub(crate) fn inside<R>(task: &mut Ready, part: impl FnOnce(&mut Ready) -> R) -> R {
-    // SAFETY: the task is borrowed for longer than the frame lives.
-    framed(unsafe { task.running() }, || part(task))
-}
-
-/// Has a task that a device is done with report its outcome.
-pub(crate) fn conclude(task: Ready, worker: WorkerId) -> Done {
-    // SAFETY: the frame is gone before the task is finished.
-    framed(unsafe { task.running() }, || task.execute(Some(worker)))
-}
-
-fn framed<R>(task: Running, code: impl FnOnce() -> R) -> R {
-    let frame = Frame { task, seat: Cell::new(None), span: Cell::new(0), outer: INNERMOST.get() };
-    INNERMOST.set(&frame);
-    let outcome = code();
-    INNERMOST.set(frame.outer);
-    outcome
-}
-
 /// The worker that is running the calling task, or none outside a task.
 ///
 /// No other task runs on that worker meanwhile, unless this one waits, as it does at the end of a nested flow. After a
@@ -97,7 +96,7 @@ fn framed<R>(task: Running, code: impl FnOnce() -> R) -> R {
 /// ```
 /// # let runtime = tasklane::Runtime::new()?;
 /// runtime.scope(|flow| {
-///     flow.task(()).run(|()| assert!(tasklane::current_worker().unwrap().index() < runtime.workers()));
+///     group.task(()).run(|()| assert!(tasklane::current_worker().unwrap().index() < runtime.workers()));
 /// })?;
 /// assert_eq!(tasklane::current_worker(), None);
 /// # Ok::<(), tasklane::Error>(())
@@ -111,16 +110,16 @@ pub fn current_worker() -> Option<WorkerId> {
     })
 }
 
-/// The flow of the calling task, and the id of its context.
-pub(crate) fn current_flow() -> Option<(Arc<TaskGroup>, u64)> {
-    with_innermost(|frame, flow| Some((flow.this.upgrade()?, frame.task.context().id)))
+/// Looks at the calling task, if the caller is one.
+pub(crate) fn with_current_task<R>(look: impl FnOnce(&Task) -> R) -> Option<R> {
+    with_innermost(|frame, _| Some(look(frame.task())))
 }
 
 /// Where the calling task has got to. In a traced run it then goes on in a new span, if `cuts` says so.
 pub(crate) fn mark(cuts: impl FnOnce(&Log) -> bool) -> Option<Point> {
-    with_innermost(|frame, flow| {
+    with_innermost(|frame, group| {
         let (point, mut seat) =
-            (Point { task: (flow.id, frame.task.identity().sequence), span: frame.span.get() }, frame.seat.take());
+            (Point { task: (group.id(), frame.task().sequence()), span: frame.span.get() }, frame.seat.take());
         if let Some(log) = seat.as_mut().and_then(|seat| seat.log.as_mut()).filter(|log| cuts(log)) {
             log.suspend();
             frame.begin_span(log);
@@ -130,14 +129,13 @@ pub(crate) fn mark(cuts: impl FnOnce(&Log) -> bool) -> Option<Point> {
     })
 }
 
-/// The calling task's context, if its scheduler is `wanted`, and that scheduler's answer.
-pub(crate) fn running_context<R>(wanted: impl FnOnce(&Scheduler) -> Option<R>) -> Option<(R, Arc<ContextState>)> {
-    with_innermost(|frame, flow| Some((wanted(&flow.scheduler)?, frame.task.share_context())))
-}
-
 /// Notes whether the calling task, if it is one of this scheduler's, is waiting for tasks that a pause holds back.
-pub(crate) fn set_held_back(scheduler: &Scheduler, held_back: bool) {
-    with_innermost(|frame, flow| ptr::eq(&*flow.scheduler, scheduler).then(|| frame.task.set_held_back(held_back)));
+pub(crate) fn set_held_back(scheduler: &Scheduler, is_held_back: bool) {
+    with_innermost(|frame, group| {
+        let changes =
+            ptr::eq(&**group.scheduler(), scheduler) && frame.is_held_back.replace(is_held_back) != is_held_back;
+        changes.then(|| group.set_held_back(frame.task().sequence(), is_held_back))
+    });
 }
 
 /// Tells the calling task from every other that this thread is in the middle of. It is 0 outside a task.
@@ -147,19 +145,20 @@ pub(crate) fn current_frame() -> usize {
 
 /// Whether a task of `context` can't finish before the calling task does.
 pub(crate) fn is_in(context: &ContextState) -> bool {
-    let is_ours = |(frame, flow): (&Frame, &TaskGroup)| frame.task.context().id == context.id || flow.is_under(context);
+    let is_ours =
+        |(frame, group): (&Frame, &TaskGroup)| frame.task().context().id == context.id || group.is_under(context);
     with_frames(|mut frames| Iterator::any(&mut frames, is_ours))
 }
 
-/// Whether `flow` can't finish before the calling task does.
-pub(crate) fn is_inside(flow: &TaskGroup) -> bool {
-    with_frames(|mut frames| Iterator::any(&mut frames, |(_, running)| running.is_within(flow)))
+/// Whether `group` can't finish before the calling task does.
+pub(crate) fn is_inside(group: &TaskGroup) -> bool {
+    with_frames(|mut frames| Iterator::any(&mut frames, |(_, running)| running.is_within(group)))
 }
 
 /// Takes the calling task's seat, if it is one of this scheduler's. It must be put back before the task goes on.
 #[inline]
 pub(crate) fn take_seat(scheduler: &Scheduler) -> Option<Seat> {
-    with_innermost(|frame, flow| ptr::eq(&*flow.scheduler, scheduler).then(|| frame.seat.take())?)
+    with_innermost(|frame, group| ptr::eq(&**group.scheduler(), scheduler).then(|| frame.seat.take())?)
 }
 
 #[inline]
@@ -173,13 +172,13 @@ pub(crate) fn put_seat(seat: Seat) {
 pub(crate) fn resume(scheduler: &Scheduler, mut seat: Option<Seat>, origin: WorkerId) {
     while seat.as_ref().is_none_or(|seat| seat.worker != origin) {
         // A context that has ended has members that were never really its own.
-        let is_free = |frame: &Frame| frame.task.tie().is_none() && !frame.task.context().has_ended();
-        let has = |frame: &Frame, seat: &Seat| frame.task.context().members.contains(seat.worker);
+        let is_free = |frame: &Frame| frame.task().tie().is_none() && !frame.task().context().has_ended();
+        let has = |frame: &Frame, seat: &Seat| frame.task().context().members.contains(seat.worker);
         if with_innermost(|frame, _| Some(has(frame, seat.as_ref()?) && is_free(frame))) == Some(true) {
             break;
         }
         seat.into_iter().for_each(|seat| scheduler.release(seat));
-        let among = with_innermost(|frame, _| is_free(frame).then(|| frame.task.share_context() as _));
+        let among = with_innermost(|frame, _| is_free(frame).then(|| frame.task().share_context() as _));
         seat = Some(scheduler.await_seat(Want { among, or: Some(origin) }));
     }
     if let Some(mut seat) = seat {
@@ -194,12 +193,12 @@ pub(crate) struct SeatRelease(Option<(Arc<Scheduler>, WorkerId)>);
 
 impl SeatRelease {
     pub(crate) fn begin() -> Self {
-        Self(with_innermost(|frame, flow| {
+        Self(with_innermost(|frame, group| {
             let mut seat = frame.seat.take()?;
             seat.log.iter_mut().for_each(|log| log.suspend());
             let origin = seat.worker;
-            flow.scheduler.release(seat);
-            Some((flow.scheduler.clone(), origin))
+            group.scheduler().release(seat);
+            Some((group.scheduler().clone(), origin))
         }))
     }
 }

@@ -4,7 +4,7 @@ use std::{mem, ptr, sync::Arc, time::Duration};
 
 use tasklane_core::WorkerId;
 
-use super::{Scheduler, context_state::ContextState, queues::Deque};
+use super::{Scheduler, context_state::ContextState, group::TaskGroup, queues::Deque};
 use crate::{
     base::{Instant, Log, now},
     task::Retired,
@@ -20,7 +20,7 @@ pub(crate) struct WorkerState {
     pub(crate) worker: WorkerId,
     /// The context that it is serving.
     pub(crate) local: LocalQueue,
-    pub(crate) retired: Retired,
+    pub(crate) retired: Retired<TaskGroup>,
     pub(crate) log: Option<Box<Log>>,
     /// Tasks run since the holder last looked beyond its newest work.
     pub(crate) streak: u32,
@@ -205,7 +205,7 @@ impl Scheduler {
         seat.local.context.queues.close(&mut seat.local.deque);
     }
 
-    /// Tells the flow and the context of the tasks that this worker has finished. It must do so before it idles, turns to
+    /// Tells the group and the context of the tasks that this worker has finished. It must do so before it idles, turns to
     /// another context or leaves its seat.
     pub(crate) fn flush(&self, seat: &mut WorkerState) {
         seat.retired.flush();
@@ -221,7 +221,7 @@ impl Scheduler {
         self.pool.is_claimed_by_task(seat.worker) || seat.has_rivals() && self.has_needy_rival(seat)
     }
 
-    /// The context to which a task that is helping a nested flow should leave its seat. That takes another thread.
+    /// The context to which a task that is helping a nested group should leave its seat. That takes another thread.
     #[inline]
     pub(crate) fn rival_of_task(&self, seat: &mut WorkerState) -> Option<usize> {
         self.refresh(seat);

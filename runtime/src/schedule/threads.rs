@@ -1,4 +1,4 @@
-//! The runtime's threads: one for each core and three for each device, the watcher, and spares that stand in for tasks that are waiting.
+//! The runtime's threads: one for each core, the watcher, those of its services, and spares that stand in for waiting tasks.
 
 use std::{
     io, mem,
@@ -9,13 +9,13 @@ use std::{
     time::Duration,
 };
 
-use super::{Scheduler, Seat, pool::Unstaffed, watchdog::Watchdog};
-use crate::base::{Error, ErrorKind, JoinHandle, Mutex, Parker, after, simulation, spawn, warn};
+use super::{Scheduler, Seat, pool::Unstaffed};
+use crate::base::{Error, ErrorKind, JoinHandle, Mutex, Parker, after, simulation, spawn};
 
 /// How long a spare thread stays idle before it ends.
 const SPARE_LIFE: Duration = Duration::from_secs(2);
 
-/// With this many tasks waiting, a new nested flow is *pressing*. Going breadth first, a recursion would otherwise need a
+/// With this many tasks waiting, a new nested group is *pressing*. Going breadth first, a recursion would otherwise need a
 /// thread for each of its inner nodes.
 const MANY_WAITING: usize = 64;
 
@@ -41,28 +41,26 @@ impl Scheduler {
             return Err(Error::new(ErrorKind::InvalidSetting, message));
         }
         let workers = self.workers().try_for_each(|worker| self.spawn_worker(self.pool.enlist(worker), None));
-        let devices = workers.and_then(|()| (0..self.settings.devices).try_for_each(|index| self.spawn_device(index)));
+
         simulation::employ(self.settings.workers);
         self.note_size(&self.default);
-        let devices =
-            devices.and_then(|()| self.watchdog.iter().try_for_each(|_| self.spawn("tasklane-dog", Self::keep_guard)));
+        let services = workers.and_then(|()| self.services.iter().try_for_each(|service| service.clone().start(self)));
         let watcher =
             || if self.settings.simulated.is_some() { Ok(()) } else { self.spawn("tasklane-watch", Self::watch) };
-        devices.and_then(|()| watcher()).map_err(|error| {
+        services.and_then(|()| watcher()).map_err(|error| {
             let message = format!("can't start a thread: {error}; ask for fewer workers, or for smaller stacks");
             Error::new(ErrorKind::OutOfResources, message)
         })
     }
 
-    /// Ends the threads. No flow is left by now, so none is running a task.
+    /// Ends the threads. No group is left by now, so none is running a task.
     pub(crate) fn stop(&self) {
         self.pool.close();
         self.lending.close();
-        self.fleet.close();
-        self.watchdog.iter().for_each(Watchdog::close);
+        self.services.iter().for_each(|service| service.stop());
         let handles = mem::take(&mut *self.threads.handles.lock());
         handles.into_iter().for_each(JoinHandle::join);
-        self.trace.iter().for_each(|trace| trace.end().unwrap_or_else(|error| warn(format_args!("{error}"))));
+        self.services.iter().for_each(|service| service.finish());
     }
 
     /// Whether a task that waits should rather not need another thread to stand in for it.
@@ -92,14 +90,8 @@ impl Scheduler {
         })
     }
 
-    fn spawn_device(&self, index: usize) -> io::Result<()> {
-        let [engine, inward, outward] = [(); 3].map(|()| self.fleet.stations[index].node.clone());
-        self.spawn("tasklane-in", move |_| inward.device.run_courier(&inward.inbound))?;
-        self.spawn("tasklane-out", move |_| outward.device.run_courier(&outward.outbound))?;
-        self.spawn("tasklane-device", move |scheduler| engine.device.run_engine(scheduler, index))
-    }
-
-    fn spawn(&self, name: &str, main: impl FnOnce(Arc<Self>) + Send + 'static) -> io::Result<()> {
+    /// Starts a thread that the runtime joins when it ends.
+    pub(crate) fn spawn(&self, name: &str, main: impl FnOnce(Arc<Self>) + Send + 'static) -> io::Result<()> {
         let scheduler = self.this.upgrade().expect("the caller has a reference");
         let mut handles = self.threads.handles.lock();
         handles.retain(|handle| !handle.is_finished());

@@ -1,6 +1,6 @@
-//! A thread that waits for a flow, and runs the flow's tasks meanwhile.
+//! A thread that waits for a group, and runs the group's tasks meanwhile.
 //!
-//! It runs only what its wait needs, in the flow's own context: anything else could be long, or could itself wait for
+//! It runs only what its wait needs, in the group's own context: anything else could be long, or could itself wait for
 //! this thread. When it meets other work, or has none, it gives its seat to the pool and sleeps.
 
 use std::{sync::Arc, time::Duration};
@@ -11,30 +11,28 @@ use super::{
     Seat,
     backlog::Filter,
     backoff::IdleBackoff,
-    group::TaskGroup,
-    guest, loan,
+    group::{Ready, TaskGroup},
+    guest,
+    hooks::PROGRESS_SPIN,
+    loan,
     obstacle::POLL,
     pool::{Claimant, WakeEpoch, Want},
     running::{self, SeatRelease},
     worker::STREAK,
 };
-use crate::{
-    base::{Affinity, Instant, after},
-    ranks::VIGIL,
-    task::Ready,
-};
+use crate::base::{Affinity, Instant, after};
 
 /// What a wait is for.
 pub(crate) trait Goal {
-    /// `unflushed` more tasks have finished than the flow has heard of. A waiter that is `idle` may settle for less.
+    /// `unflushed` more tasks have finished than the group has heard of. A waiter that is `idle` may settle for less.
     fn is_reached(&self, unflushed: usize, idle: bool) -> bool;
 
-    /// Whether this task, of the flow or of one nested in it, brings the goal nearer.
+    /// Whether this task, of the group or of one nested in it, brings the goal nearer.
     fn needs(&self, task: &Ready) -> bool;
 }
 
 pub(crate) struct Waiter<'a> {
-    flow: &'a Arc<TaskGroup>,
+    group: &'a Arc<TaskGroup>,
     seat: Option<Seat>,
     /// The worker that it came as, if it came with the seat of a task, and so must leave with one.
     origin: Option<WorkerId>,
@@ -43,6 +41,8 @@ pub(crate) struct Waiter<'a> {
     helps: bool,
     /// Whether more submissions are sure to follow.
     resumes: bool,
+    /// It was read before the wait's last step, so that a wake-up of the waiters since then isn't missed.
+    wake_epoch: WakeEpoch,
     /// The mask of a guest that has been pinned.
     affinity: Option<Affinity>,
     /// A task of another runtime leaves that one's seat free.
@@ -52,29 +52,39 @@ pub(crate) struct Waiter<'a> {
 enum Stop {
     Reached,
     Idle,
-    /// Other flows need the seat.
+    /// Other groups need the seat.
     Crowded,
 }
 
 impl<'a> Waiter<'a> {
-    pub(crate) fn new(flow: &'a Arc<TaskGroup>, helps: bool, resumes: bool) -> Self {
-        let mut own = running::take_seat(&flow.scheduler);
+    pub(crate) fn new(group: &'a Arc<TaskGroup>, helps: bool, resumes: bool) -> Self {
+        let mut own = running::take_seat(group.scheduler());
         own.iter_mut().flat_map(|seat| &mut seat.log).for_each(|log| log.suspend());
         let (origin, _released) = (own.as_ref().map(|seat| seat.worker), SeatRelease::begin());
         let (seat, helps) =
-            (own.or_else(|| flow.scheduler.unshelve()), helps && !flow.defers_to_policy() && !loan::is_held());
+            (own.or_else(|| group.scheduler().unshelve()), helps && !group.defers_to_policy() && !loan::is_held());
         let eager = helps && origin.is_none() && !guest::is_shy();
-        Self { flow, seat, origin, eager, helps, resumes, affinity: None, _released }
+        Self {
+            group,
+            seat,
+            origin,
+            eager,
+            helps,
+            resumes,
+            wake_epoch: group.scheduler().wake_epoch(),
+            affinity: None,
+            _released,
+        }
     }
 
     fn want(&self) -> Want {
-        Want { among: Some(self.flow.home.clone()), or: None }
+        Want { among: Some(self.group.home().clone()), or: None }
     }
 
     /// Runs tasks for as long as it can. Returns true, keeping its seat, if that reached the goal.
-    pub(crate) fn help(&mut self, goal: &impl Goal) -> bool {
-        let scheduler = &*self.flow.scheduler;
-        if let Some(stranger) = self.seat.take_if(|seat| !self.flow.home.members.contains(seat.worker)) {
+    fn run_tasks(&mut self, goal: &impl Goal) -> bool {
+        let scheduler = &**self.group.scheduler();
+        if let Some(stranger) = self.seat.take_if(|seat| !self.group.home().members.contains(seat.worker)) {
             scheduler.release(stranger);
         }
         if self.seat.is_none() && self.helps && (self.eager || scheduler.threads.are_short()) {
@@ -97,19 +107,19 @@ impl<'a> Waiter<'a> {
     }
 
     fn work(&mut self, mut seat: Seat, goal: &impl Goal) -> (Seat, Stop) {
-        let (flow, scheduler, is_guest) = (&**self.flow, &*self.flow.scheduler, self.origin.is_none());
+        let (group, scheduler, is_guest) = (&**self.group, &**self.group.scheduler(), self.origin.is_none());
         if is_guest && scheduler.settings.pin {
             self.affinity.get_or_insert_with(Affinity::save);
         }
         scheduler.sit(&seat);
-        scheduler.visit(&mut seat, &flow.home);
-        let (home, backlog) = (&*flow.home, &flow.home.queues.backlog);
+        scheduler.visit(&mut seat, group.home());
+        let (home, backlog) = (&**group.home(), &group.home().queues.backlog);
         let has_others =
-            |seat: &Seat| backlog.has_tasks_besides_those_of(flow) || home.queues.tied_to(seat.worker).is_some();
-        let mut filter = Filter { flow: Some(flow), overtakes: !is_guest, wanted: |task: &Ready| goal.needs(task) };
+            |seat: &Seat| backlog.has_tasks_besides_those_of(group) || home.queues.tied_to(seat.worker).is_some();
+        let mut filter = Filter { group: Some(group), overtakes: !is_guest, wanted: |task: &Ready| goal.needs(task) };
         let (mut patience, mut next) = (None, None);
         let stop = loop {
-            if goal.is_reached(seat.retired.count(flow), false) {
+            if goal.is_reached(seat.retired.len_for(group), false) {
                 break Stop::Reached;
             }
             // A guest has to share with all comers. A task does so only with other contexts, as its worker would.
@@ -136,21 +146,21 @@ impl<'a> Waiter<'a> {
                 break Stop::Idle;
             }
             match task {
-                Some(task) if task.flow().is_within(flow) && goal.needs(&task) => {
+                Some(task) if task.owner().is_within(group) && goal.needs(&task) => {
                     (seat, next) = scheduler.run(seat, task);
                     patience = None;
                 }
                 Some(task) => {
-                    let foreign = !task.flow().is_within(flow);
+                    let foreign = !task.owner().is_within(group);
                     scheduler.queue_again(task);
-                    if foreign && !backlog.has_tasks_of(flow) {
+                    if foreign && !backlog.has_tasks_of(group) {
                         break Stop::Crowded;
                     }
                 }
                 None => {
                     scheduler.flush(&mut seat);
                     let had_tasks = backlog.has_tasks();
-                    flow.link.iter().for_each(|link| link.pump(flow));
+                    group.poll_progress();
                     if goal.is_reached(0, true) {
                         break Stop::Reached;
                     } else if !seat.is_member() {
@@ -159,7 +169,11 @@ impl<'a> Waiter<'a> {
                         break Stop::Crowded;
                     }
                     // With tasks queued that it won't run, it stays only for the first short spins.
-                    let spin = scheduler.settings.spin.max(if flow.link.is_some() { VIGIL } else { Duration::ZERO });
+                    let spin = scheduler.settings.spin.max(if group.progress().is_some() {
+                        PROGRESS_SPIN
+                    } else {
+                        Duration::ZERO
+                    });
                     let limit = if had_tasks { Duration::ZERO } else { spin };
                     if !patience.get_or_insert_with(IdleBackoff::default).pause(limit) {
                         break Stop::Idle;
@@ -170,11 +184,24 @@ impl<'a> Waiter<'a> {
         next.into_iter().for_each(|task| scheduler.requeue(Some(&mut seat.local), task));
         (seat, stop)
     }
+}
 
-    /// Sleeps until the flow's parker rings, the deadline passes, or the waiters have been roused since the `wake_epoch` was read.
-    /// If it has yet to help, it asks for a seat meanwhile.
-    pub(crate) fn sleep(&mut self, wake_epoch: WakeEpoch, deadline: Option<Instant>) {
-        let (scheduler, parker) = (&*self.flow.scheduler, &self.flow.parker);
+impl Waiter<'_> {
+    /// Runs tasks for as long as it can. It comes before each step of the wait.
+    pub(crate) fn work_toward(&mut self, goal: &impl Goal) {
+        let scheduler = self.group.scheduler();
+        if !self.run_tasks(goal) && scheduler.is_paused_by_this_thread() {
+            // This makes the tasks that are waiting say whether the pause holds them back.
+            scheduler.wake_waiters();
+        }
+        self.wake_epoch = scheduler.wake_epoch();
+    }
+
+    /// Sleeps until the group's parker is unparked, the deadline passes, or the waiters have been woken since it last
+    /// worked. If it has yet to help, it asks for a seat meanwhile.
+    pub(crate) fn park(&mut self, deadline: Option<Instant>) {
+        let wake_epoch = self.wake_epoch;
+        let (scheduler, parker) = (&**self.group.scheduler(), self.group.parker());
         // With no thread to be had for its work, it has to look for itself.
         let retry = scheduler.threads.are_short().then(|| after(POLL)).flatten();
         let deadline = deadline.into_iter().chain(retry).min();
@@ -195,11 +222,11 @@ impl<'a> Waiter<'a> {
 
 impl Drop for Waiter<'_> {
     fn drop(&mut self) {
-        let scheduler = &*self.flow.scheduler;
+        let scheduler = &**self.group.scheduler();
         match (self.seat.take(), self.origin) {
             (seat, Some(origin)) => running::resume(scheduler, seat, origin),
             // If it goes off to do something else, its next task must not have to wait for the watcher.
-            (Some(seat), None) if self.resumes || scheduler.pool.spare(&self.flow.home.members).next().is_some() => {
+            (Some(seat), None) if self.resumes || scheduler.pool.spare(&self.group.home().members).next().is_some() => {
                 scheduler.shelve(seat, STREAK);
             }
             (Some(seat), None) => scheduler.release(seat),

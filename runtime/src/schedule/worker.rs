@@ -6,13 +6,13 @@ use super::{
     Scheduler, Seat,
     backlog::Filter,
     backoff::{self, IdleBackoff, Stint},
-    running,
+    group::Ready,
+    hooks::URGENT,
     seat::{LocalQueue, WorkerState},
 };
 use crate::{
     base::{Builtin, Parker},
-    ranks::URGENT,
-    task::Ready,
+    task::Fate,
 };
 
 /// How many tasks a worker runs from its newest work before it serves older work once, so that nothing starves.
@@ -58,7 +58,9 @@ impl Scheduler {
                 (seat, next) = self.run(seat, task);
             } else {
                 self.flush(&mut seat);
-                seat.retired.link().into_iter().for_each(|(link, flow)| link.pump(flow));
+                if let Some(group) = seat.retired.owner() {
+                    group.poll_progress();
+                }
                 let patience = search.get_or_insert_with(|| {
                     self.rest(&mut seat);
                     self.pool.start_searching(seat.worker);
@@ -149,7 +151,7 @@ impl Scheduler {
             return next;
         }
         let LocalQueue { context, deque, .. } = &mut seat.local;
-        let above = next.as_ref().map_or(0, Ready::priority).saturating_add(1);
+        let above = next.as_ref().map_or(0, |task| task.priority()).saturating_add(1);
         let tied = context.queues.tied_to(seat.worker).filter(|tied| {
             let lead = tied.top() - context.queues.backlog.top().max(i64::from(above) - 1);
             seat.favours_ties ^= lead == 0;
@@ -164,9 +166,10 @@ impl Scheduler {
             let queues = &context.queues;
             let task = queues.draw(deque, filter, 0).or_else(|| queues.steal(deque, victims));
             let task = task.or_else(|| queues.draw(deque, filter, i32::MIN));
-            let task = task.or_else(|| Some(context.orphans()?.take(filter, i32::MIN).pop()?.evict()));
+            let task =
+                task.or_else(|| Some(context.orphans()?.take(filter, i32::MIN).pop()?.with_fate(Fate::ContextDeleted)));
             let host =
-                context.host.as_ref().filter(|host| task.is_none() && filter.flow.is_none() && host.offers(*worker));
+                context.host.as_ref().filter(|host| task.is_none() && filter.group.is_none() && host.offers(*worker));
             let task = task.or_else(|| host?.pop(*worker, &context.members));
             let task = task.or_else(|| queues.tied_to(*worker)?.take(filter, i32::MIN).pop());
             if host.is_some_and(|host| host.is_stuck()) {
@@ -190,13 +193,17 @@ impl Scheduler {
     /// that comes back is another if the task gave this one up to wait.
     #[inline(always)]
     pub(crate) fn run(&self, mut seat: Seat, task: Ready) -> (Seat, Option<Ready>) {
-        let Some(task) = task.take_turn() else { return (seat, None) };
-        seat.retired.turn_to(&task);
-        task.note_start(seat.worker);
-        seat.log.iter_mut().for_each(|log| log.begin(&task, 0));
-        let (done, seat) = running::execute(task, Some(seat));
+        let Some(task) = task.acquire() else { return (seat, None) };
+        seat.retired.prepare_for(&task);
+        task.begin(seat.worker);
+        if let Some(log) = &mut seat.log {
+            log.begin((task.owner().id(), task.sequence()), 0);
+        }
+        let (done, seat) = task.execute_as(Some(seat.worker), Some(seat));
         let mut seat = seat.expect("a wait inside a task ends with a seat");
-        seat.log.iter_mut().for_each(|log| log.end(done.failed));
+        if let Some(log) = &mut seat.log {
+            log.end(done.failed());
+        }
         self.visit(&mut seat, done.context());
         (seat.streak, seat.has_news) = (seat.streak + 1, true);
 
@@ -212,8 +219,10 @@ impl Scheduler {
         if queued {
             self.announce(&local.context);
         }
-        if let Some((link, flow)) = retired.link() {
-            link.tend(flow, local.context.queues.backlog.reaches(URGENT));
+        if let Some(group) = retired.owner()
+            && let Some(progress) = group.progress()
+        {
+            progress.after_task(group, local.context.queues.backlog.reaches(URGENT));
         }
         (seat, next)
     }

@@ -1,174 +1,97 @@
-//! What a device's engine and the planner do with a task, including taking it before it is ready.
+//! Taking a task before it is ready, in order to line it up behind its predecessors.
+//!
+//! A task's `pending` counts all its edges from before the first is pushed. So if it equals the number of edges from
+//! tasks that one thread holds, the submitter is done with the task, and no other thread can take it to zero. That thread
+//! may then *adopt* it.
+
+use std::{iter, mem, ptr::NonNull};
 
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
-use tasklane_core::{AccessMode, WorkerId};
 
 use super::{
-    block::{Placement, Task},
-    links::flag,
+    block::{Task, prefetch_lines},
+    job::{Job, Owner},
     ready::Ready,
-};
-use crate::{
-    data::Record,
-    offload::{Offer, Terms},
+    state::{Needs, Restraint},
 };
 
-/// How many of a task's successors a scout looks at. A task with more makes ready work enough.
+/// How many of a task's successors are looked at. A task with more makes enough ready work.
 const BREADTH: usize = 32;
 
-impl Ready {
-    #[inline]
-    pub(crate) fn is_offer(&self) -> bool {
-        self.flags() & flag::OFFER != 0
-    }
+type Predecessors<O> = SmallVec<[NonNull<Task<O>>; 2]>;
 
-    pub(crate) fn roams(&self) -> bool {
-        self.flags() & flag::ROAMS != 0
-    }
-
-    pub(crate) fn is_adopted(&self) -> bool {
-        self.flags() & flag::ADOPTED != 0
-    }
-
-    /// Its predecessors have finished.
-    pub(crate) fn disown(&self) {
-        self.0.links().lower(flag::ADOPTED);
-    }
-
-    pub(crate) fn is_hopeless(&self) -> bool {
-        self.flags() & flag::HOPELESS != 0
-    }
-
-    /// Marks it as one that any core can finish, since it will only fail.
-    pub(crate) fn abandon(self) -> Self {
-        self.0.links().raise(flag::HOPELESS);
-        self.set_placement(Placement::Device);
-        self
-    }
-
-    pub(crate) fn set_placement(&self, placement: Placement) {
-        let (links, wanted) = (self.0.links(), [0, flag::ON_DEVICE, flag::STRANDED][placement as usize]);
-        let change = links.flags() & (flag::ON_DEVICE | flag::STRANDED) ^ wanted;
-        if change != 0 {
-            links.toggle(change);
-        }
-    }
-
-    /// It must be an [offer](Self::is_offer) that isn't running.
-    pub(crate) fn offer(&mut self) -> &mut dyn Offer {
-        // SAFETY: the job is ours, and alive.
-        unsafe { self.job().as_mut() }.offer().expect("it is an offer")
-    }
-
-    /// As for [`offer`](Self::offer).
-    pub(crate) fn terms(&self) -> &Terms {
-        // SAFETY: as above.
-        unsafe { self.job().as_ref() }.terms().expect("it is an offer")
-    }
-
-    /// It mustn't be running.
-    pub(crate) fn touches(&self, visit: &mut dyn FnMut(&Record, AccessMode)) {
-        // SAFETY: as above.
-        unsafe { self.job().as_ref() }.touches(visit);
-    }
-
-    /// Whether finishing it now would find that it is to be skipped or refused.
-    pub(crate) fn is_void(&self) -> bool {
-        let (flow, mut is_poisoned) = (self.flow(), false);
-        if !flow.is_healthy() {
-            self.touches(&mut |record, _| is_poisoned |= flow.check_poison(record).is_err());
-        }
-        is_poisoned || flow.is_cancelled() || self.flags() & flag::DOOMED != 0 || self.refusal(self.flags()).is_some()
-    }
-
-    /// Tells the observers that it is ready.
-    pub(crate) fn note_ready(&self) {
-        if self.context().is_observed() && !self.is_chore() {
-            let info = self.info();
-            self.context().observers.audience().tell(|observer| observer.pushed(&info));
-        }
-    }
-
-    /// From now on it counts as running.
-    pub(crate) fn note_launch(&self, worker: WorkerId) {
-        self.0.links().raise(flag::LAUNCHED);
-        if self.context().is_observed() {
-            let info = self.info();
-            self.context().observers.audience().tell(|observer| observer.popped(worker, &info));
-        }
-    }
-}
-
-type Predecessors = SmallVec<[Task; 2]>;
-
-/// Finds the tasks that wait for nothing but some that one thread holds.
-///
-/// A task's `pending` counts all its edges from before the first is pushed. So if it equals the edges seen here, the
-/// submitter is done with the task, and no other thread can take it to zero: the task is as good as ours.
-#[derive(Default)]
-pub(crate) struct Scout {
+/// Finds the tasks that wait for nothing but some that this thread holds.
+pub(crate) struct Adoption<O: Owner> {
     /// The tasks that have been visited, by their successor.
-    edges: FxHashMap<usize, Predecessors>,
-    found: Vec<(Task, Predecessors)>,
+    edges: FxHashMap<NonNull<Task<O>>, Predecessors<O>>,
+    candidates: Vec<(NonNull<Task<O>>, Predecessors<O>)>,
 }
 
-impl Scout {
+impl<O: Owner> Default for Adoption<O> {
+    fn default() -> Self {
+        Self { edges: FxHashMap::default(), candidates: Vec::new() }
+    }
+}
+
+impl<O: Owner> Adoption<O> {
     pub(crate) fn clear(&mut self) {
         self.edges.clear();
-        self.found.clear();
+        self.candidates.clear();
     }
 
+    /// Looks among the successors of a task for those that go to a placer and need no locks.
+    ///
     /// # Safety
     ///
-    /// Until the scout is cleared, the task is not visited again, and is not finished. If a successor is adopted, the same
-    /// thread finishes the task, and then leaves the successor to its adopter.
-    pub(crate) unsafe fn visit(&mut self, task: &Ready) {
-        // A mark's observer must act before any successor starts.
-        if task.flags() & flag::MARKED != 0 {
+    /// Until [`clear`](Self::clear), the task is neither visited again nor executed, and its job isn't borrowed during
+    /// [`adopt`](Self::adopt). If a successor is adopted, this thread finishes the task, and keeps the successor until then.
+    pub(crate) unsafe fn visit(&mut self, task: &Ready<O>) {
+        // The observer of a mark must act before any successor starts.
+        if task.needs(Needs::MARK) {
             return;
         }
-        let mut successors = task.0.links().successors();
+        let mut successors = task.links().successors();
         // SAFETY: the task is unfinished, so none of its edges has been released.
-        for edge in std::iter::from_fn(|| unsafe { successors.next() }).take(BREADTH) {
-            let successor = Task(edge.task.cast());
-            let edges = self.edges.entry(edge.task.addr().get()).or_default();
-            edges.push(task.0);
-            let barred = flag::JOIN | flag::ADOPTED | flag::WANTS_TURN | flag::DOOMED | flag::ABANDONED;
-            if successor.links().awaits_only(edges.len() as u32)
-                && successor.links().flags() & (barred | flag::OFFER) == flag::OFFER
+        for edge in iter::from_fn(|| unsafe { successors.next() }).take(BREADTH) {
+            let address = edge.task.cast::<Task<O>>();
+            // SAFETY: the successor waits for our task, so its block is in use.
+            let (successor, edges) = (unsafe { address.as_ref() }, self.edges.entry(address).or_default());
+            edges.push(task.address());
+            let links = successor.links();
+            if links.awaits_only(edges.len() as u32)
+                && successor.needs(Needs::PLACER)
+                && links.is_restrained_by(Restraint::None)
+                && links.may_run()
             {
                 successor.prefetch_job();
-                self.found.push((successor, std::mem::take(edges)));
+                self.candidates.push((address, mem::take(edges)));
             }
         }
     }
 
-    /// The most urgent of them that is `wanted`. It mustn't be finished before its predecessors.
-    ///
-    /// It may yet turn out that one of those failed, and that it should have been skipped. So it must change no datum that
-    /// such a failure wouldn't spoil anyway.
-    pub(crate) fn adopt(&mut self, mut wanted: impl FnMut(&mut Ready) -> bool) -> Option<Ready> {
-        self.found
-            .sort_unstable_by_key(|(task, _)| (task.header().priority, std::cmp::Reverse(task.identity().sequence)));
-        let changes = |mode| matches!(mode, AccessMode::Write | AccessMode::Update);
-        let spoils = |task: Task, key: usize| {
-            let mut spoils = false;
-            Ready(task).touches(&mut |record, mode| spoils |= changes(mode) && record.key() == key);
-            spoils
-        };
-        std::iter::from_fn(|| self.found.pop()).find_map(|(task, predecessors)| {
-            let (mut task, mut is_safe) = (Ready(task), true);
-            task.touches(&mut |record, mode| {
-                is_safe &=
-                    record.is_made() && (!changes(mode) || predecessors.iter().all(|&task| spoils(task, record.key())));
-            });
-            (is_safe && wanted(&mut task)).then(|| {
-                task.0.links().raise(flag::ADOPTED);
+    /// Adopts the most urgent candidate that is `wanted`, which is also shown the jobs of its unfinished predecessors.
+    pub(crate) fn adopt(&mut self, mut wanted: impl FnMut(&mut Ready<O>, &[&dyn Job<O>]) -> bool) -> Option<Ready<O>> {
+        self.candidates.sort_unstable_by_key(|(address, _)| {
+            // SAFETY: a candidate waits for visited tasks, so its block is in use.
+            let task = unsafe { address.as_ref() };
+            (task.priority(), std::cmp::Reverse(task.sequence()))
+        });
+        while let Some((address, predecessors)) = self.candidates.pop() {
+            // SAFETY: it waits only for visited tasks, so no other thread can get it. It has a job, as it needs a placer.
+            let mut task = unsafe { Ready::new(address) };
+            // SAFETY: visited tasks are unfinished, and their jobs aren't borrowed now.
+            let jobs = predecessors.iter().map(|task| unsafe { task.as_ref().job_address().as_ref() });
+            task.links().restrain(Restraint::Adopted);
+            if wanted(&mut task, &jobs.collect::<SmallVec<[_; 2]>>()) {
                 // SAFETY: it is unfinished, so none of its edges has been released.
-                unsafe { task.0.links().successors().next() }.inspect(|next| Task(next.task.cast()).prefetch());
-                task
-            })
-        })
+                if let Some(next) = unsafe { task.links().successors().next() } {
+                    prefetch_lines(next.task, 3);
+                }
+                return Some(task);
+            }
+            task.links().restrain(Restraint::None);
+        }
+        None
     }
 }

@@ -1,238 +1,282 @@
-//! A task is one block, and this says who may touch it.
+//! A task is one block of 256 bytes. These rules say who may touch it.
 //!
-//! 1. An unused block is the submitter's, which writes all of it and then links it.
-//! 2. From then until it is retired, the label and the header are read-only, and the job belongs to the holder of the
-//!    task's only [`Ready`](super::ready::Ready). An engine that has [adopted](super::offered) a task has that early, and
-//!    drops the one that its last predecessor yields.
-//! 3. A flow frees its blocks, and lets go of its [`TaskGroup`], only when every block has been retired.
+//! 1. An unused block is the submitter's. It writes all of the block, and then links it.
+//! 2. From then until the task is retired, its header and identity are read-only, and its job belongs to the holder of
+//!    the task's only [`Ready`].
+//! 3. A slab frees its blocks, and lets go of their owner, only when every task has been retired.
+//! 4. A task's context is alive until the task has been counted as finished there. Outside this layer a `&Task` comes
+//!    only from a right to the task, so it is no older than that.
 
 use std::{
     cell::UnsafeCell,
     mem::{self, MaybeUninit},
-    panic::Location,
     ptr::{self, NonNull},
     sync::Arc,
 };
 
-use tasklane_core::{AccessMode, WorkerId};
+use tasklane_core::WorkerId;
 
-use super::links::{
-    Links,
-    flag::{self, Flags},
+use super::{
+    job::{Job, Owner},
+    links::{Links, Start},
+    state::{Fate, Needs, State, TaskKind, Traits},
 };
-use crate::{
-    base::{Error, Label, prefetch_to_write},
-    data::Record,
-    offload::{Offer, Terms},
-    schedule::{ContextState, TaskGroup},
-};
-
-/// What a task does, with the data that it was granted.
-pub(crate) trait Job: Send {
-    /// Called at most once, when the task's turn has come on all that it [`touches`](Self::touches).
-    ///
-    /// # Safety
-    ///
-    /// No conflicting access to those data is under way.
-    unsafe fn run(&mut self, flow: &TaskGroup, worker: WorkerId) -> Result<(), Error>;
-
-    /// Visits its accesses.
-    fn touches(&self, visit: &mut dyn FnMut(&Record, AccessMode));
-
-    /// These two are for a task that is flagged as an offer.
-    fn terms(&self) -> Option<&Terms> {
-        None
-    }
-
-    fn offer(&mut self) -> Option<&mut dyn Offer> {
-        None
-    }
-}
+use crate::base::{Label, prefetch_to_write};
 
 /// Room for a job inside its block: what is left of four cache lines.
-pub(crate) type Payload = MaybeUninit<[u128; 6]>;
+type Payload = MaybeUninit<[u128; 6]>;
 
-/// Ordered so that a worker touches as few lines as it can, and the label only after a failure.
+/// The fields are ordered so that a worker touches as few lines as it can, and the label only after a failure.
 #[repr(C)]
-pub(crate) struct Block {
+pub(crate) struct Task<O: Owner> {
     links: Links,
-    header: UnsafeCell<Header>,
+    header: UnsafeCell<Header<O>>,
     payload: UnsafeCell<Payload>,
     identity: UnsafeCell<Identity>,
 }
 
-const _: () = assert!(size_of::<Block>() == 256);
-
-pub(crate) struct Header {
-    /// Points at the payload, or else at a box. A join has none.
-    pub(crate) job: Option<NonNull<dyn Job>>,
-    pub(crate) flow: *const TaskGroup,
-    /// It came from an `Arc`, which is alive until the task is counted as finished.
-    pub(crate) context: *const ContextState,
-    pub(crate) flops: u64,
+struct Header<O: Owner> {
+    /// It points at the payload, or else at a box. It is out of date in a join.
+    job: Option<NonNull<dyn Job<O>>>,
+    /// These two came from `Arc`s.
+    owner: *const O,
+    context: *const O::Context,
+    flops: u64,
     slot: u32,
-    pub(crate) priority: i32,
+    priority: i32,
 }
 
-/// Which task a block holds.
-pub(crate) struct Identity {
-    /// Its place in the order of submission.
-    pub(crate) sequence: u64,
-    pub(crate) label: Label,
-    /// These two mean something only with their flags.
+struct Identity {
+    sequence: u64,
+    label: Label,
+    /// These two mean something only with [`Needs::TIE`] and [`Needs::MARK`]. Options would not fit.
     tie: WorkerId,
-    pub(crate) mark: u32,
+    mark: u32,
 }
 
-/// What a new task is, apart from its job.
-pub(crate) struct Plan {
+/// All that describes a new task, but for its job and its predecessors.
+pub(crate) struct TaskSpec<'a, C> {
+    pub(crate) kind: TaskKind,
+    pub(crate) needs: Needs,
     pub(crate) label: Label,
     pub(crate) priority: i32,
     pub(crate) flops: u64,
-    pub(crate) flags: Flags,
+    pub(crate) context: &'a Arc<C>,
+    pub(crate) options: TaskOptions,
 }
 
-impl Plan {
-    /// For the runtime's own work.
-    pub(crate) fn chore(label: Label) -> Self {
-        Self { label, priority: 0, flops: 0, flags: flag::CHORE }
-    }
-}
-
-/// Where a task may run. The context is an address to compare, not to follow.
-#[derive(Clone, Copy)]
-pub(crate) struct Whereabouts {
-    pub(crate) context: *const ContextState,
+/// What few tasks have.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct TaskOptions {
     pub(crate) tie: Option<WorkerId>,
-    pub(crate) placement: Placement,
+    pub(crate) mark: Option<u32>,
+    pub(crate) fate: Option<Fate>,
+    pub(crate) tag: u8,
+    /// How many [`Hold`]s it waits for.
+    pub(crate) holds: u32,
 }
 
-/// Which of its context's workers a task depends on.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Placement {
-    Cores,
-    /// A device has it, or would take it if the cores didn't.
-    Device,
-    /// None of them can run it.
-    Stranded,
-}
-
-impl Block {
-    pub(crate) fn new(flow: &Arc<TaskGroup>, slot: u32) -> Self {
+impl<O: Owner> Task<O> {
+    pub(super) fn unused(owner: &Arc<O>, slot: u32) -> Self {
+        const { assert!(size_of::<Self>() == 256) };
+        let header = Header { job: None, owner: Arc::as_ptr(owner), context: ptr::null(), flops: 0, slot, priority: 0 };
+        let identity = Identity { sequence: 0, label: Label::here(), tie: WorkerId::new(0), mark: 0 };
         Self {
             links: Links::new(),
-            header: UnsafeCell::new(Header {
-                job: None,
-                flow: Arc::as_ptr(flow),
-                context: ptr::null(),
-                flops: 0,
-                slot,
-                priority: 0,
-            }),
+            header: UnsafeCell::new(header),
             payload: UnsafeCell::new(MaybeUninit::uninit()),
-            identity: UnsafeCell::new(Identity {
-                sequence: 0,
-                label: Label { name: None, location: Location::caller() },
-                tie: WorkerId::new(0),
-                mark: 0,
-            }),
+            identity: UnsafeCell::new(identity),
         }
     }
-}
 
-/// A block's address. Only the slab and the rights in [`ready`](super::ready) hold one, each no longer than rule 3 keeps it valid.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) struct Task(pub(crate) NonNull<Block>);
-
-// SAFETY: jobs are `Send`, and the rules above say which thread may touch what.
-unsafe impl Send for Task {}
-
-impl Task {
-    #[inline]
-    pub(crate) fn links(&self) -> &Links {
-        // SAFETY: the block is valid (rule 3), and its links are atomic.
-        unsafe { &(*self.0.as_ptr()).links }
+    /// Writes a task into the block, and returns what its links must start with.
+    ///
+    /// # Safety
+    ///
+    /// The block is unused (rule 1). The task will be over before anything that the job borrows is gone.
+    #[inline(always)]
+    pub(super) unsafe fn fill<'s, J: Job<O> + 's>(
+        &self,
+        job: J,
+        spec: TaskSpec<'_, O::Context>,
+        sequence: u64,
+    ) -> Start {
+        let TaskSpec { kind, mut needs, label, priority, flops, context, options } = spec;
+        let fits = size_of::<J>() <= size_of::<Payload>() && align_of::<J>() <= align_of::<Payload>();
+        let place: *mut J = if fits { self.payload.get().cast() } else { Box::into_raw(Box::<J>::new_uninit()).cast() };
+        // SAFETY: the place fits a `J`, an unused block is ours to write, and the caller answers for the erased lifetime.
+        let (header, identity, job) = unsafe {
+            place.write(job);
+            let job = mem::transmute::<NonNull<dyn Job<O> + 's>, NonNull<dyn Job<O>>>(NonNull::new_unchecked(place));
+            (&mut *self.header.get(), &mut *self.identity.get(), job)
+        };
+        (header.job, header.context, header.priority, header.flops) =
+            (Some(job), Arc::as_ptr(context), priority, flops);
+        (identity.sequence, identity.label) = (sequence, label);
+        if let Some(worker) = options.tie {
+            (identity.tie, needs) = (worker, needs | Needs::TIE);
+        }
+        if let Some(mark) = options.mark {
+            (identity.mark, needs) = (mark, needs | Needs::MARK);
+        }
+        Start { traits: Traits::new(kind, needs), fate: options.fate, tag: options.tag }
     }
 
     #[inline]
-    pub(crate) fn header(&self) -> &Header {
-        // SAFETY: only the submitter writes it, through the methods below, while no such reference exists.
-        unsafe { &*(*self.0.as_ptr()).header.get() }
+    pub(super) fn links(&self) -> &Links {
+        &self.links
     }
 
     #[inline]
-    pub(crate) fn slot(self) -> u32 {
+    fn header(&self) -> &Header<O> {
+        // SAFETY: only `fill` writes it, while the block is unused and so has no such reference (rules 1 and 2).
+        unsafe { &*self.header.get() }
+    }
+
+    #[inline]
+    fn identity(&self) -> &Identity {
+        // SAFETY: only `fill` writes it, while the block is unused and so has no such reference (rules 1 and 2).
+        unsafe { &*self.identity.get() }
+    }
+
+    #[inline]
+    pub(super) fn slot(&self) -> u32 {
         self.header().slot
     }
 
-    pub(crate) fn identity(&self) -> &Identity {
-        // SAFETY: as for the header.
-        unsafe { &*(*self.0.as_ptr()).identity.get() }
-    }
-
-    pub(crate) fn whereabouts(&self) -> Whereabouts {
-        let has = |flag| self.links().flags() & flag != 0;
-        let usual = if has(flag::ON_DEVICE) { Placement::Device } else { Placement::Cores };
-        let placement = if has(flag::STRANDED) { Placement::Stranded } else { usual };
-        Whereabouts { context: self.header().context, tie: has(flag::TIED).then(|| self.identity().tie), placement }
-    }
-
     #[inline]
-    pub(crate) fn payload(self) -> *mut Payload {
-        // SAFETY: the block is valid (rule 3).
-        unsafe { (*self.0.as_ptr()).payload.get() }
-    }
-
-    /// Fetches the lines that hold the links, the header and a small job.
-    #[inline]
-    pub(crate) fn prefetch(self) {
-        (0..3).for_each(|line| prefetch_to_write(self.0.as_ptr().wrapping_byte_add(64 * line)));
-    }
-
-    /// Fetches all of it, for the submitter.
-    #[inline]
-    pub(crate) fn prefetch_whole(self) {
-        (0..4).for_each(|line| prefetch_to_write(self.0.as_ptr().wrapping_byte_add(64 * line)));
-    }
-
-    /// Fetches the label, and the first lines of a job that is in a box.
-    pub(crate) fn prefetch_job(self) {
-        prefetch_to_write(self.0.as_ptr().wrapping_byte_add(192));
-        let Some(job) = self.header().job else { return };
-        (0..4).for_each(|line| prefetch_to_write(job.as_ptr().cast::<u8>().wrapping_add(64 * line)));
+    pub(super) fn job_address(&self) -> NonNull<dyn Job<O>> {
+        self.header().job.expect("only joins have no job, and they are never handed out")
     }
 
     /// # Safety
     ///
-    /// The block is unused (rule 1), and the task will be over before anything that the job borrows is.
-    #[inline(always)]
-    pub(crate) unsafe fn fill<'s, J: Job + 's>(self, job: J, plan: Plan, context: &Arc<ContextState>, sequence: u64) {
-        let place: *mut J = if size_of::<J>() <= size_of::<Payload>() && align_of::<J>() <= align_of::<Payload>() {
-            self.payload().cast()
-        } else {
-            Box::into_raw(Box::<J>::new_uninit()).cast()
-        };
-        // SAFETY: the place fits a `J`, the block is ours to write, and the caller answers for the erased lifetime.
+    /// The job is the caller's (rule 2), and is not used again.
+    #[inline]
+    pub(super) unsafe fn drop_job(&self) {
+        let job = self.job_address().as_ptr();
+        // SAFETY: `fill` put it in the payload or else in a box. A box of no size has a dangling address, which could
+        // equal the payload's by chance, but has nothing to free either.
         unsafe {
-            place.write(job);
-            let job = mem::transmute::<NonNull<dyn Job + 's>, NonNull<dyn Job>>(NonNull::new_unchecked(place));
-            let (header, identity) = (&mut *self.0.as_ref().header.get(), &mut *self.0.as_ref().identity.get());
-            (header.job, header.context) = (Some(job), Arc::as_ptr(context));
-            (header.priority, header.flops) = (plan.priority, plan.flops);
-            (identity.sequence, identity.label) = (sequence, plan.label);
+            if job.cast() == self.payload.get() {
+                job.drop_in_place();
+            } else {
+                drop(Box::from_raw(job));
+            }
         }
     }
 
-    /// Adds what few tasks have, and returns the flags that say so.
-    ///
-    /// # Safety
-    ///
-    /// The block is filled but not yet linked (rule 1), and the context has counted the task.
-    pub(crate) unsafe fn place(self, context: &Arc<ContextState>, tie: Option<WorkerId>, mark: Option<u32>) -> Flags {
-        // SAFETY: the block is ours to write.
-        let (header, identity) = unsafe { (&mut *self.0.as_ref().header.get(), &mut *self.0.as_ref().identity.get()) };
-        (header.context, identity.tie, identity.mark) =
-            (Arc::as_ptr(context), tie.unwrap_or(identity.tie), mark.unwrap_or(0));
-        tie.map_or(0, |_| flag::TIED) | mark.map_or(0, |_| flag::MARKED)
+    #[inline]
+    pub(crate) fn owner(&self) -> &O {
+        // SAFETY: the slab keeps it alive for longer than the block (rule 3).
+        unsafe { &*self.header().owner }
+    }
+
+    /// The owner, for use after the task has gone.
+    pub(crate) fn share_owner(&self) -> Arc<O> {
+        // SAFETY: the pointer came from an `Arc`, which the slab keeps for longer than the block (rule 3).
+        unsafe { share(self.header().owner) }
+    }
+
+    #[inline]
+    pub(crate) fn context(&self) -> &O::Context {
+        // SAFETY: it is alive while the caller has its right to the task (rule 4).
+        unsafe { &*self.header().context }
+    }
+
+    /// The context, for use after the task has gone.
+    pub(crate) fn share_context(&self) -> Arc<O::Context> {
+        // SAFETY: the pointer came from an `Arc`, which is alive while the caller has its right to the task (rule 4).
+        unsafe { share(self.header().context) }
+    }
+
+    /// An address to compare, and not to follow.
+    pub(super) fn context_address(&self) -> usize {
+        self.header().context.addr()
+    }
+
+    /// Its place in the order of submission.
+    #[inline]
+    pub(crate) fn sequence(&self) -> u64 {
+        self.identity().sequence
+    }
+
+    #[inline]
+    pub(crate) fn label(&self) -> &Label {
+        &self.identity().label
+    }
+
+    #[inline]
+    pub(crate) fn priority(&self) -> i32 {
+        self.header().priority
+    }
+
+    #[inline]
+    pub(crate) fn flops(&self) -> u64 {
+        self.header().flops
+    }
+
+    /// The only worker that may run it, if it has one.
+    pub(crate) fn tie(&self) -> Option<WorkerId> {
+        self.needs(Needs::TIE).then(|| self.identity().tie)
+    }
+
+    pub(crate) fn mark(&self) -> Option<u32> {
+        self.needs(Needs::MARK).then(|| self.identity().mark)
+    }
+
+    #[inline]
+    pub(crate) fn is_chore(&self) -> bool {
+        self.links.traits().kind() == TaskKind::Chore
+    }
+
+    /// Whether it has any of these needs.
+    #[inline]
+    pub(crate) fn needs(&self, needs: Needs) -> bool {
+        self.links.traits().needs().any_of(needs)
+    }
+
+    /// Whether it is the user's, needs nothing special, and has no [`Fate`].
+    #[inline]
+    pub(crate) fn is_plain(&self) -> bool {
+        self.links.traits() == Traits::new(TaskKind::User, Needs::NONE) && self.links.may_run()
+    }
+
+    pub(crate) fn has_fate(&self, fate: Fate) -> bool {
+        self.links.has_fate(fate)
+    }
+
+    pub(crate) fn state(&self) -> State {
+        self.links.state()
+    }
+
+    /// A byte that the holder sets and the submitter can read. Its meaning is the scheduler's.
+    pub(crate) fn tag(&self) -> u8 {
+        self.links.tag()
+    }
+
+    /// Fetches the label, and the first lines of a job that is in a box.
+    pub(super) fn prefetch_job(&self) {
+        prefetch_to_write(self.identity.get());
+        prefetch_lines(self.job_address(), 4);
+    }
+}
+
+/// # Safety
+///
+/// The pointer came from an `Arc` that is alive.
+unsafe fn share<T>(pointer: *const T) -> Arc<T> {
+    // SAFETY: the `Arc` is alive, so its count may be raised for the new one.
+    unsafe {
+        Arc::increment_strong_count(pointer);
+        Arc::from_raw(pointer)
+    }
+}
+
+/// Fetches the first cache lines of a block. Three hold its links, its header and a small job.
+#[inline]
+pub(super) fn prefetch_lines<T: ?Sized>(start: NonNull<T>, lines: usize) {
+    for line in 0..lines {
+        prefetch_to_write(start.as_ptr().cast::<u8>().wrapping_add(64 * line));
     }
 }

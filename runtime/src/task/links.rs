@@ -10,14 +10,16 @@
 
 use std::ptr::{self, NonNull};
 
-use self::flag::Flags;
+use tasklane_core::WorkerId;
+
+use super::state::{Fate, Needs, Restraint, State, TaskKind, Traits};
 use crate::base::sync::atomic::{
-    AtomicPtr, AtomicU32,
+    AtomicPtr, AtomicU8, AtomicU32,
     Ordering::{AcqRel, Acquire, Relaxed, Release},
 };
 
 /// As many as fill the line. A task with more predecessors reaches them through joins.
-pub(crate) const EDGES: usize = if cfg!(loom) { 2 } else { 6 };
+pub(super) const EDGES: usize = if cfg!(loom) { 2 } else { 6 };
 const LINE: usize = 64;
 
 /// In a pointer to an edge: a failure of the predecessor dooms the task.
@@ -27,59 +29,17 @@ const BEGUN: u32 = 1 << 31;
 const SUCCEEDED: *mut Edge = ptr::without_provenance_mut(2);
 const FAILED: *mut Edge = ptr::without_provenance_mut(4);
 
-/// Why a task is not a plain one. Later changes are ordered by `pending`, or made by whoever is running it.
-pub(crate) mod flag {
-    pub(crate) type Flags = u32;
-
-    /// It has no job, and finishes as soon as it is ready.
-    pub(crate) const JOIN: Flags = 1;
-    /// The submitter is waiting for this join.
-    pub(crate) const AWAITED: Flags = 2;
-    /// It is the runtime's own work, which neither poison nor cancelling skips.
-    pub(crate) const CHORE: Flags = 4;
-    /// It has yet to lock the data on which it commutes.
-    pub(crate) const WANTS_TURN: Flags = 8;
-    /// It has locked them.
-    pub(crate) const HAS_TURN: Flags = 16;
-    /// An explicit predecessor failed or was skipped.
-    pub(crate) const DOOMED: Flags = 32;
-    /// An event that it waited for was dropped.
-    pub(crate) const ABANDONED: Flags = 64;
-    /// It names a declared datum, which another task may be making.
-    pub(crate) const DECLARED: Flags = 128;
-    /// Its identity has a worker that it is tied to, or a mark.
-    pub(crate) const TIED: Flags = 256;
-    pub(crate) const MARKED: Flags = 512;
-    /// Its context was deleted while its worker was away.
-    pub(crate) const EVICTED: Flags = 1024;
-    /// The user's policy lost it.
-    pub(crate) const FORFEIT: Flags = 2048;
-    /// It is running, and waits for tasks that a pause holds back.
-    pub(crate) const HELD_BACK: Flags = 4096;
-    /// It names a datum that may have copies on devices.
-    pub(crate) const ROAMS: Flags = 1 << 13;
-    /// Its job is an offer, which the planner places.
-    pub(crate) const OFFER: Flags = 1 << 14;
-    /// Its placement, unless that is the cores.
-    pub(crate) const ON_DEVICE: Flags = 1 << 15;
-    pub(crate) const STRANDED: Flags = 1 << 16;
-    /// An engine took it before it was ready.
-    pub(crate) const ADOPTED: Flags = 1 << 17;
-    /// Its body has run on a device.
-    pub(crate) const LAUNCHED: Flags = 1 << 18;
-    /// It is an offer that will only fail.
-    pub(crate) const HOPELESS: Flags = 1 << 19;
-    /// Its device has no room for its data at present.
-    pub(crate) const WANTS_MEMORY: Flags = 1 << 20;
-}
-
 #[repr(transparent)]
 struct Edge(AtomicPtr<Edge>);
 
 #[repr(C, align(64))]
-pub(crate) struct Links {
+pub(super) struct Links {
     pending: AtomicU32,
-    flags: AtomicU32,
+    traits: AtomicU8,
+    restraint: AtomicU8,
+    fates: AtomicU8,
+    /// This layer only stores it. Changes of it and of the restraint are the holder's, and are ordered by `pending`.
+    tag: AtomicU8,
     successors: AtomicPtr<Edge>,
     edges: [Edge; EDGES],
 }
@@ -88,74 +48,99 @@ const _: () = assert!(size_of::<Links>() == LINE && align_of::<Links>() == LINE)
 
 impl Links {
     /// The links of an unused block, which look like those of a finished task.
-    pub(crate) fn new() -> Self {
+    pub(super) fn new() -> Self {
         Self {
             pending: AtomicU32::new(0),
-            flags: AtomicU32::new(0),
+            traits: AtomicU8::new(0),
+            restraint: AtomicU8::new(0),
+            fates: AtomicU8::new(0),
+            tag: AtomicU8::new(0),
             successors: AtomicPtr::new(SUCCEEDED),
             edges: std::array::from_fn(|_| Edge(AtomicPtr::new(ptr::null_mut()))),
         }
     }
 
     #[inline]
-    pub(crate) fn flags(&self) -> Flags {
-        self.flags.load(Relaxed)
+    pub(super) fn traits(&self) -> Traits {
+        Traits(self.traits.load(Relaxed))
     }
 
-    pub(crate) fn toggle(&self, flags: Flags) {
-        self.flags.fetch_xor(flags, Relaxed);
+    #[inline]
+    pub(super) fn is_restrained_by(&self, restraint: Restraint) -> bool {
+        self.restraint.load(Relaxed) == restraint as u8
     }
 
-    pub(crate) fn raise(&self, flags: Flags) {
-        self.flags.fetch_or(flags, Relaxed);
+    pub(super) fn restrain(&self, restraint: Restraint) {
+        self.restraint.store(restraint as u8, Relaxed);
     }
 
-    pub(crate) fn lower(&self, flags: Flags) {
-        self.flags.fetch_and(!flags, Relaxed);
+    /// Whether no [`Fate`] has befallen it.
+    #[inline]
+    pub(super) fn may_run(&self) -> bool {
+        self.fates.load(Relaxed) == 0
+    }
+
+    #[inline]
+    pub(super) fn has_fate(&self, fate: Fate) -> bool {
+        self.fates.load(Relaxed) & fate as u8 != 0
+    }
+
+    pub(super) fn add_fate(&self, fate: Fate) {
+        self.fates.fetch_or(fate as u8, Relaxed);
+    }
+
+    pub(super) fn tag(&self) -> u8 {
+        self.tag.load(Relaxed)
+    }
+
+    pub(super) fn set_tag(&self, tag: u8) {
+        self.tag.store(tag, Relaxed);
     }
 
     /// If so, the caller sees all that the task did.
     #[inline]
-    pub(crate) fn is_finished(&self) -> bool {
+    pub(super) fn is_finished(&self) -> bool {
         is_closed(self.successors.load(Acquire))
     }
 
-    /// Whether it is queued or running.
-    pub(crate) fn is_runnable(&self) -> bool {
-        matches!(self.pending.load(Relaxed), 0 | BEGUN..) && !self.is_finished()
+    pub(super) fn state(&self) -> State {
+        match self.pending.load(Relaxed) {
+            _ if self.is_finished() => State::Finished,
+            0 if self.is_restrained_by(Restraint::Unlocked) => State::Unlocked,
+            0 => State::Ready,
+            word @ BEGUN.. => State::Running(WorkerId::new(word as u16)),
+            _ if self.is_restrained_by(Restraint::Adopted) => State::Adopted,
+            _ => State::Blocked,
+        }
     }
 
-    /// For the task's owner. No edge or hold is left to change the word.
+    /// For the task's holder. No edge or hold is left to change the word.
     #[inline]
-    pub(crate) fn begin(&self, worker: u16) {
-        self.pending.store(BEGUN | u32::from(worker), Relaxed);
-    }
-
-    pub(crate) fn begun_by(&self) -> Option<u16> {
-        self.pending.load(Relaxed).checked_sub(BEGUN).map(|worker| worker as u16)
+    pub(super) fn begin(&self, worker: WorkerId) {
+        self.pending.store(BEGUN | worker.index() as u32, Relaxed);
     }
 
     /// Gives up `count` edges or holds. True means that the caller now owns the task (rule 3).
     #[inline]
     #[must_use]
-    pub(crate) fn release(&self, count: u32) -> bool {
+    pub(super) fn release(&self, count: u32) -> bool {
         self.pending.fetch_sub(count, AcqRel) == count
     }
 
     /// Marks the task finished, and returns its successors, latest first. The caller must release each.
     #[inline]
-    pub(crate) fn close(&self, failed: bool) -> Successors {
+    pub(super) fn close(&self, failed: bool) -> Successors {
         Successors(self.successors.swap(if failed { FAILED } else { SUCCEEDED }, AcqRel))
     }
 
     /// Whether these edges, which the caller has found and will release, are all that it waits for. If so, the caller sees
     /// all that the submitter and the other predecessors wrote.
-    pub(crate) fn awaits_only(&self, edges: u32) -> bool {
+    pub(super) fn awaits_only(&self, edges: u32) -> bool {
         self.pending.load(Acquire) == edges
     }
 
     /// The successors so far, for the submitter or the task's holder to look at.
-    pub(crate) fn successors(&self) -> Successors {
+    pub(super) fn successors(&self) -> Successors {
         let head = self.successors.load(Acquire);
         Successors(if is_closed(head) { ptr::null_mut() } else { head })
     }
@@ -168,9 +153,23 @@ fn is_closed(head: *mut Edge) -> bool {
 
 /// One end of an edge.
 #[derive(Clone, Copy)]
-pub(crate) struct Neighbour {
-    pub(crate) task: NonNull<Links>,
-    pub(crate) explicit: bool,
+pub(super) struct Neighbour {
+    pub(super) task: NonNull<Links>,
+    pub(super) explicit: bool,
+}
+
+/// What a task's links say when it is submitted.
+#[derive(Clone, Copy)]
+pub(super) struct Start {
+    pub(super) traits: Traits,
+    pub(super) fate: Option<Fate>,
+    pub(super) tag: u8,
+}
+
+impl Start {
+    pub(super) fn of(kind: TaskKind) -> Self {
+        Self { traits: Traits::new(kind, Needs::NONE), fate: None, tag: 0 }
+    }
 }
 
 /// Starts a task's life behind its predecessors and `holds` further counts. True means that the caller owns it.
@@ -180,13 +179,16 @@ pub(crate) struct Neighbour {
 /// The caller is the submitter. The task is unused, and it and the predecessors are valid until they are closed.
 #[inline]
 #[must_use]
-pub(crate) unsafe fn link(task: NonNull<Links>, flags: Flags, predecessors: &[Neighbour], holds: u32) -> bool {
+pub(super) unsafe fn link(task: NonNull<Links>, start: Start, predecessors: &[Neighbour], holds: u32) -> bool {
     assert!(predecessors.len() <= EDGES);
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller promises that the task is valid.
     let links = unsafe { task.as_ref() };
     let pending = predecessors.len() as u32 + holds;
     links.pending.store(pending, Relaxed);
-    links.flags.store(flags, Relaxed);
+    links.traits.store(start.traits.0, Relaxed);
+    links.restrain(if start.traits.needs().any_of(Needs::LOCKS) { Restraint::Unlocked } else { Restraint::None });
+    links.fates.store(start.fate.map_or(0, |fate| fate as u8), Relaxed);
+    links.set_tag(start.tag);
     links.successors.store(ptr::null_mut(), Relaxed);
 
     let mut finished = 0;
@@ -194,7 +196,7 @@ pub(crate) unsafe fn link(task: NonNull<Links>, flags: Flags, predecessors: &[Ne
         // SAFETY: in bounds, by the assertion. The pointer comes from `task`, so that it can lead back to the block.
         let edge = unsafe { &raw mut (*task.as_ptr()).edges[index] };
         let edge = edge.map_addr(|address| address | if predecessor.explicit { EXPLICIT } else { 0 });
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that the predecessors are valid.
         let list = unsafe { &predecessor.task.as_ref().successors };
         let mut head = list.load(Acquire);
         if !is_closed(head) {
@@ -206,7 +208,7 @@ pub(crate) unsafe fn link(task: NonNull<Links>, flags: Flags, predecessors: &[Ne
             }
         }
         if head == FAILED && predecessor.explicit {
-            links.raise(flag::DOOMED);
+            links.add_fate(Fate::PredecessorFailed);
         }
         finished += 1;
     }
@@ -220,7 +222,7 @@ pub(crate) unsafe fn link(task: NonNull<Links>, flags: Flags, predecessors: &[Ne
 }
 
 /// A walk along a list of edges.
-pub(crate) struct Successors(*mut Edge);
+pub(super) struct Successors(*mut Edge);
 
 impl Successors {
     /// # Safety
@@ -228,10 +230,10 @@ impl Successors {
     /// No edge still ahead has been released, or else the caller is the submitter and has reused no task since it got
     /// the list (rule 4).
     #[inline]
-    pub(crate) unsafe fn next(&mut self) -> Option<Neighbour> {
+    pub(super) unsafe fn next(&mut self) -> Option<Neighbour> {
         let explicit = self.0.addr() & EXPLICIT != 0;
         let task = NonNull::new(self.0.map_addr(|address| address & !(LINE - 1)))?.cast();
-        // SAFETY: the caller's promise. This comes before the caller releases the edge, which may end its life.
+        // SAFETY: the edge is still valid (rule 4). This comes before the caller releases the edge, which may end its life.
         self.0 = unsafe { (*self.0.map_addr(|address| address & !EXPLICIT)).0.load(Relaxed) };
         Some(Neighbour { task, explicit })
     }
@@ -264,7 +266,7 @@ mod models {
             while let Some(successor) = unsafe { successors.next() } {
                 assert_eq!(successor.task, NonNull::from(&self.0[2]));
                 if failed && successor.explicit {
-                    self.0[2].raise(flag::DOOMED);
+                    self.0[2].add_fate(Fate::PredecessorFailed);
                 }
                 if self.0[2].release(1) {
                     self.run_last();
@@ -278,7 +280,9 @@ mod models {
         loom::model(|| {
             let tasks = Arc::new(Tasks([(); 3].map(|()| Links::new()), [0; 3].map(Cell::new)));
             // SAFETY: the tasks are unused, and outlive the model.
-            assert!((0..2).all(|index| unsafe { link(NonNull::from(&tasks.0[index]), 0, &[], 0) }));
+            assert!(
+                (0..2).all(|index| unsafe { link(NonNull::from(&tasks.0[index]), Start::of(TaskKind::User), &[], 0) })
+            );
             tasks.1[0].set(1);
             let (scouts, finishers) = (tasks.clone(), tasks.clone());
             let finisher = thread::spawn(move || finishers.finish(1, false));
@@ -289,8 +293,8 @@ mod models {
             });
             tasks.1[2].set(10);
             let before = [0, 1].map(|index| Neighbour { task: NonNull::from(&tasks.0[index]), explicit: false });
-            // SAFETY: as above.
-            assert!(!unsafe { link(NonNull::from(&tasks.0[2]), 0, &before, 0) });
+            // SAFETY: the task is unused, and all three outlive the model.
+            assert!(!unsafe { link(NonNull::from(&tasks.0[2]), Start::of(TaskKind::User), &before, 0) });
             finisher.join().unwrap();
             let adopted = scout.join().unwrap();
             assert_eq!(tasks.1[2].get(), 10 + u32::from(adopted));
@@ -304,19 +308,19 @@ mod models {
                 let tasks = Arc::new(Tasks([(); 3].map(|()| Links::new()), [0; 3].map(Cell::new)));
                 let finishers = [0, 1].map(|index| {
                     // SAFETY: the task is unused, and outlives the model.
-                    assert!(unsafe { link(NonNull::from(&tasks.0[index]), 0, &[], 0) });
+                    assert!(unsafe { link(NonNull::from(&tasks.0[index]), Start::of(TaskKind::User), &[], 0) });
                     let tasks = tasks.clone();
                     thread::spawn(move || tasks.finish(index, index == 0))
                 });
                 tasks.1[2].set(10);
                 let before = [0, 1].map(|index| Neighbour { task: NonNull::from(&tasks.0[index]), explicit });
-                // SAFETY: as above.
-                if unsafe { link(NonNull::from(&tasks.0[2]), 0, &before, 0) } {
+                // SAFETY: the task is unused, and all three outlive the model.
+                if unsafe { link(NonNull::from(&tasks.0[2]), Start::of(TaskKind::User), &before, 0) } {
                     tasks.run_last();
                 }
                 finishers.into_iter().for_each(|finisher| finisher.join().unwrap());
                 assert_eq!(tasks.1[2].get(), 11);
-                assert_eq!(tasks.0[2].flags() == flag::DOOMED, explicit);
+                assert_eq!(tasks.0[2].has_fate(Fate::PredecessorFailed), explicit);
             });
         }
     }

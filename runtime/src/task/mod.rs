@@ -1,17 +1,28 @@
-//! Tasks: the blocks that hold them, the edges between them, and their life from submission to reuse.
+//! How a task is stored, linked, finished and reused.
+//!
+//! A task is a [`block`] of a [`slab`]. Its [`links`] order it behind its predecessors, and [`state`] describes its life.
+//! The rights to run it and to finish it are the types in [`ready`]. A finished task is [`retired`], which gives its block
+//! back. This layer knows the rest of the runtime only as a task's [`Job`] and its [`Owner`].
 
 mod adoption;
 mod block;
+mod job;
 mod links;
 mod ready;
 mod retired;
 mod slab;
+mod state;
 
 pub(crate) use self::{
-    adoption::Scout,
-    block::{Identity, Job, Placement, Plan, Whereabouts},
-    links::flag::{self, Flags},
-    ready::{Hold, Ready, Running},
-    retired::{Retired, Returns},
-    slab::{Draft, Search, Slab, Ticket, Unfinished},
+    adoption::Adoption,
+    block::{Task, TaskOptions, TaskSpec},
+    job::{Job, Owner},
+    ready::{Done, Hold, OwnedJob, Ready, Running},
+    retired::{Completions, Retired},
+    slab::{
+        Draft, Holds, Slab,
+        inspect::{Search, Unfinished},
+        storage::Ticket,
+    },
+    state::{Fate, Needs, State, TaskKind},
 };

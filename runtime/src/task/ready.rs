@@ -1,237 +1,196 @@
-//! The rights to a task that has been submitted. The rules that they cite are those of [`block`](super::block).
+//! The rights to a task that has been submitted. Each is unique, and each leads to the next.
+//!
+//! 1. A [`Hold`] is one count of the task's `pending`, so the task can't start while it exists.
+//! 2. Taking `pending` to zero yields the only [`Ready`], whose holder owns the job. An adopted task has its `Ready`
+//!    already, and yields no second.
+//! 3. Executing a `Ready` drops the job and yields a [`Done`]. Finishing that releases the successors and retires the
+//!    task. So the block is valid for as long as any of these rights exists.
 
-use std::{
-    mem::ManuallyDrop,
-    ops::Deref,
-    ptr::{self, NonNull},
-    sync::Arc,
-};
+use std::{marker::PhantomData, ops::Deref, ptr::NonNull};
 
 use tasklane_core::WorkerId;
 
 use super::{
-    block::{Identity, Job, Task, Whereabouts},
-    links::flag::{self, Flags},
+    block::{Task, prefetch_lines},
+    job::{Job, Owner},
     retired::Retired,
+    state::{Fate, Restraint, State, TaskKind},
 };
-use crate::schedule::{ContextState, TaskGroup, TaskInfo};
+use crate::base::Error;
 
-/// One count of a task's `pending`, held on behalf of an event.
+/// Keeps a task blocked on behalf of something that isn't a task, such as an event.
 #[must_use = "a dropped `Hold` is a task that never runs"]
-pub(crate) struct Hold(pub(crate) Task);
+pub(crate) struct Hold<O: Owner>(NonNull<Task<O>>);
 
-impl Hold {
-    pub(crate) fn sequence(&self) -> u64 {
-        self.0.identity().sequence
-    }
-
-    pub(crate) fn is_in(&self, context: &ContextState) -> bool {
-        ptr::eq(self.0.header().context, context)
-    }
-
-    pub(crate) fn release(self, abandoned: bool) -> Option<Ready> {
-        if abandoned {
-            self.0.links().raise(flag::ABANDONED);
-        }
-        self.0.links().release(1).then_some(Ready(self.0))
-    }
-}
-
-/// A way to look at a task while it runs.
-pub(crate) struct Running(ManuallyDrop<Ready>);
-
-impl Deref for Running {
-    type Target = Ready;
-
-    #[inline]
-    fn deref(&self) -> &Ready {
-        &self.0
-    }
-}
-
-/// The right to run a task whose predecessors have all finished.
+/// The right to a task's job, and the duty to execute it.
 #[must_use = "a dropped `Ready` is a task that never runs"]
-pub(crate) struct Ready(pub(crate) Task);
+pub(crate) struct Ready<O: Owner>(NonNull<Task<O>>);
 
-impl Ready {
-    #[inline]
-    pub(crate) fn priority(&self) -> i32 {
-        self.0.header().priority
-    }
+/// A task whose job is gone, and whose successors still wait for it.
+#[must_use = "its successors never run unless it is finished"]
+pub(crate) struct Done<O: Owner>(NonNull<Task<O>>);
 
-    #[inline]
-    pub(crate) fn flow(&self) -> &TaskGroup {
-        // SAFETY: this task is not retired (rule 3).
-        unsafe { &*self.0.header().flow }
-    }
+macro_rules! right {
+    ($($right:ident),*) => {$(
+        // SAFETY: a job is `Send`, its owner and context are `Sync`, and the rest of a block is atomic or read-only.
+        unsafe impl<O: Owner> Send for $right<O> {}
 
-    /// The flow, for use after this task has gone.
-    pub(crate) fn share_flow(&self) -> Arc<TaskGroup> {
-        let flow = self.0.header().flow;
-        // SAFETY: the pointer came from an `Arc`, which is alive while this task is not retired (rule 3).
-        unsafe {
-            Arc::increment_strong_count(flow);
-            Arc::from_raw(flow)
-        }
-    }
+        impl<O: Owner> Deref for $right<O> {
+            type Target = Task<O>;
 
-    #[inline]
-    pub(crate) fn context(&self) -> &ContextState {
-        // SAFETY: this task has yet to be counted as finished, or is a chore of a flow that has the context as its home.
-        unsafe { &*self.0.header().context }
-    }
-
-    /// The context, for use after this task has gone.
-    pub(crate) fn share_context(&self) -> Arc<ContextState> {
-        let context = self.0.header().context;
-        // SAFETY: as above, and the pointer came from an `Arc`.
-        unsafe {
-            Arc::increment_strong_count(context);
-            Arc::from_raw(context)
-        }
-    }
-
-    #[inline]
-    pub(crate) fn flags(&self) -> Flags {
-        self.0.links().flags()
-    }
-
-    #[inline]
-    pub(crate) fn flops(&self) -> u64 {
-        self.0.header().flops
-    }
-
-    #[inline]
-    pub(crate) fn identity(&self) -> &Identity {
-        self.0.identity()
-    }
-
-    pub(crate) fn info(&self) -> TaskInfo {
-        let Identity { label, mark, .. } = self.identity();
-        let mark = (self.flags() & flag::MARKED != 0).then_some(*mark);
-        TaskInfo { label: label.clone(), priority: self.priority(), flops: self.flops(), mark }
-    }
-
-    pub(crate) fn whereabouts(&self) -> Whereabouts {
-        self.0.whereabouts()
-    }
-
-    pub(crate) fn tie(&self) -> Option<WorkerId> {
-        self.whereabouts().tie
-    }
-
-    /// The same for all the tasks that one place in the source submits.
-    #[inline]
-    pub(crate) fn kind(&self) -> usize {
-        ptr::from_ref(self.identity().label.location).addr()
-    }
-
-    #[inline]
-    pub(crate) fn is_chore(&self) -> bool {
-        self.flags() & flag::CHORE != 0
-    }
-
-    /// Whether it can go on a deque of this context, or straight to a worker that is serving it.
-    #[inline(always)]
-    pub(crate) fn is_plain_in(&self, context: &ContextState) -> bool {
-        ptr::eq(self.0.header().context, context)
-            && self.priority() == 0
-            && self.flags() & (flag::TIED | flag::CHORE | flag::ROAMS | flag::OFFER) == 0
-            && context.is_plain()
-    }
-
-    /// Whether it goes through the user's policy, if its context has one.
-    pub(crate) fn obeys_policy(&self) -> bool {
-        self.flags() & (flag::CHORE | flag::FORFEIT | flag::HOPELESS) == 0 && !self.flow().is_pressing
-    }
-
-    pub(crate) fn forfeit(self) -> Self {
-        self.0.links().raise(flag::FORFEIT);
-        self
-    }
-
-    pub(crate) fn evict(self) -> Self {
-        self.0.links().raise(flag::EVICTED);
-        self
-    }
-
-    /// # Safety
-    ///
-    /// The result is gone before the task is finished.
-    #[inline]
-    pub(crate) unsafe fn running(&self) -> Running {
-        Running(ManuallyDrop::new(Self(self.0)))
-    }
-
-    /// Lets a report of a stall see that it is running.
-    #[inline]
-    pub(crate) fn note_start(&self, worker: WorkerId) {
-        self.0.links().begin(worker.index() as u16);
-    }
-
-    pub(crate) fn set_wants_memory(&self, wants: bool) {
-        if wants != (self.flags() & flag::WANTS_MEMORY != 0) {
-            self.0.links().toggle(flag::WANTS_MEMORY);
-        }
-    }
-
-    pub(crate) fn set_held_back(&self, held_back: bool) {
-        if held_back { self.0.links().raise(flag::HELD_BACK) } else { self.0.links().lower(flag::HELD_BACK) }
-    }
-
-    /// Records that the data on which it commutes are now locked for it.
-    pub(crate) fn grant_turn(&self) {
-        self.0.links().toggle(flag::WANTS_TURN | flag::HAS_TURN);
-    }
-
-    /// The job, which is valid until [`drop_job`](Self::drop_job).
-    #[inline]
-    pub(crate) fn job(&self) -> NonNull<dyn Job> {
-        self.0.header().job.expect("only joins have no job, and they are never handed out")
-    }
-
-    /// # Safety
-    ///
-    /// This is the last use of the job.
-    #[inline]
-    pub(crate) unsafe fn drop_job(&self) {
-        let job = self.job().as_ptr();
-        // SAFETY: the job is ours (rule 2), and `fill` put it in the payload or else in a box. A box of no size has a
-        // dangling address, which could equal the payload's by chance, but has nothing to free either.
-        unsafe {
-            if job.cast() == self.0.payload() {
-                job.drop_in_place();
-            } else {
-                drop(Box::from_raw(job));
+            #[inline]
+            fn deref(&self) -> &Task<O> {
+                // SAFETY: the block is valid while this right exists (rule 3).
+                unsafe { self.0.as_ref() }
             }
         }
+    )*};
+}
+
+right!(Hold, Ready, Done);
+
+impl<O: Owner> Hold<O> {
+    /// # Safety
+    ///
+    /// The task's `pending` has a count that nothing else will release.
+    pub(super) unsafe fn new(task: NonNull<Task<O>>) -> Self {
+        Self(task)
     }
 
-    /// Releases the successors, passing on those that became ready, latest first. Joins finish here, in a loop.
+    /// Returns the task if it was waiting for nothing else.
+    #[inline]
+    pub(crate) fn release(self, fate: Option<Fate>) -> Option<Ready<O>> {
+        if let Some(fate) = fate {
+            self.links().add_fate(fate);
+        }
+        self.links().release(1).then_some(Ready(self.0))
+    }
+}
+
+impl<O: Owner> Ready<O> {
+    /// # Safety
+    ///
+    /// The task has a job, and the caller has taken its `pending` to zero or has adopted it (rule 2).
+    #[inline]
+    pub(super) unsafe fn new(task: NonNull<Task<O>>) -> Self {
+        Self(task)
+    }
+
+    pub(super) fn address(&self) -> NonNull<Task<O>> {
+        self.0
+    }
+
+    pub(crate) fn job(&self) -> &dyn Job<O> {
+        // SAFETY: the job is ours (rule 2), and is dropped only by giving up this right.
+        unsafe { self.job_address().as_ref() }
+    }
+
+    /// The task and its job, side by side.
+    pub(crate) fn parts(&mut self) -> (&Task<O>, &mut dyn Job<O>) {
+        // SAFETY: the job is ours alone (rule 2), and a `&Task` gives no way to it.
+        (self, unsafe { self.job_address().as_mut() })
+    }
+
+    pub(crate) fn with_fate(self, fate: Fate) -> Self {
+        self.links().add_fate(fate);
+        self
+    }
+
+    pub(crate) fn set_tag(&self, tag: u8) {
+        self.links().set_tag(tag);
+    }
+
+    /// Takes it from `Unlocked` to `Ready`.
+    ///
+    /// # Safety
+    ///
+    /// Until it has been executed, no other task that locks one of the same resources is granted its locks.
+    pub(crate) unsafe fn grant_locks(&self) {
+        assert!(self.state() == State::Unlocked);
+        self.links().restrain(Restraint::None);
+    }
+
+    /// Takes it from `Ready` to `Running`, so that the report of a stall can say where it runs.
+    #[inline]
+    pub(crate) fn begin(&self, worker: WorkerId) {
+        assert!(self.links().is_restrained_by(Restraint::None));
+        self.links().begin(worker);
+    }
+
+    /// Hands the job to `execute`, which runs it or not, and drops it.
     #[inline(always)]
-    pub(crate) fn finish(self, failed: bool, retired: &mut Retired, mut ready: impl FnMut(Ready)) {
-        retired.turn_to(&self);
-        let (mut task, mut failed) = (self.0, failed);
+    pub(crate) fn execute<R>(self, execute: impl FnOnce(&Task<O>, OwnedJob<'_, O>) -> R) -> (Done<O>, R) {
+        assert!(self.links().is_restrained_by(Restraint::None), "a task waits for its locks and its predecessors");
+        let outcome = execute(&self, OwnedJob(&self));
+        (Done(self.0), outcome)
+    }
+}
+
+/// The job of a task that is being executed. Dropping this drops the job, and so runs the user's destructors.
+pub(crate) struct OwnedJob<'a, O: Owner>(&'a Task<O>);
+
+impl<O: Owner> OwnedJob<'_, O> {
+    pub(crate) fn get(&self) -> &dyn Job<O> {
+        // SAFETY: this has taken over the right to the job (rule 2).
+        unsafe { self.0.job_address().as_ref() }
+    }
+
+    #[inline]
+    pub(crate) fn run(&mut self, worker: WorkerId) -> Result<(), Error> {
+        // SAFETY: this has taken over the right to the job (rule 2), and is borrowed exclusively.
+        unsafe { self.0.job_address().as_mut() }.run(self.0.owner(), Running { worker, task: PhantomData })
+    }
+}
+
+impl<O: Owner> Drop for OwnedJob<'_, O> {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: the job is ours, and `Ready::execute` makes only one of these.
+        unsafe { self.0.drop_job() };
+    }
+}
+
+/// Proof to a job that its task is running: its predecessors have finished, it has its locks, and none of its successors
+/// starts within `'a`.
+#[derive(Clone, Copy, Debug)]
+pub struct Running<'a> {
+    worker: WorkerId,
+    task: PhantomData<&'a ()>,
+}
+
+impl Running<'_> {
+    #[inline]
+    pub(crate) fn worker(self) -> WorkerId {
+        self.worker
+    }
+}
+
+impl<O: Owner> Done<O> {
+    /// Releases the successors, and passes those that became ready to `ready`, latest first. Joins finish here, in a loop.
+    #[inline(always)]
+    pub(crate) fn finish(self, mut failed: bool, retired: &mut Retired<O>, mut ready: impl FnMut(Ready<O>)) {
+        retired.count(&self);
+        let mut done = self;
         loop {
-            let awaited = task.links().flags() & flag::AWAITED != 0;
-            let mut successors = task.links().close(failed);
+            let (slot, wakes) = (done.slot(), done.links().traits().kind() == TaskKind::AwaitedJoin);
+            let mut successors = done.links().close(failed);
             // SAFETY: closing gave us these edges, and each is released only after the walk has left it.
             while let Some(edge) = unsafe { successors.next() } {
-                let successor = Task(edge.task.cast());
-                successor.prefetch();
-                if failed && edge.explicit {
-                    successor.links().raise(flag::DOOMED);
-                }
-                if successor.links().release(1) {
-                    match successor.links().flags() & flag::JOIN {
-                        0 => ready(Ready(successor)),
-                        _ => retired.joins.push(successor),
+                prefetch_lines(edge.task, 3);
+                // The edge is a count of the successor's `pending`, as a hold is.
+                let fate = (failed && edge.explicit).then_some(Fate::PredecessorFailed);
+                match Hold(edge.task.cast()).release(fate) {
+                    Some(join) if join.links().traits().is_join() => retired.joins().push(Self(join.0)),
+                    Some(task) if task.links().is_restrained_by(Restraint::Adopted) => {
+                        task.links().restrain(Restraint::None)
                     }
+                    Some(task) => ready(task),
+                    None => {}
                 }
             }
-            retired.push(task.slot(), awaited);
-            let Some(join) = retired.joins.pop() else { return };
-            (task, failed) = (join, join.links().flags() & flag::DOOMED != 0);
+            retired.push(slot, wakes);
+            let Some(join) = retired.joins().pop() else { return };
+            (failed, done) = (join.has_fate(Fate::PredecessorFailed), join);
         }
     }
 }

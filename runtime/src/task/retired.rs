@@ -1,140 +1,191 @@
-//! How finished tasks get back to their flow. This is also how they are counted, so it happens in batches: a word that
+//! How finished tasks get back to their owner. This is also how they are counted, so it happens in batches: a word that
 //! every worker wrote for every task would move between cores each time.
 
 use std::{mem, ptr, sync::Arc};
 
-use super::{block::Task, ready::Ready};
-use crate::{
-    base::{
-        Mutex,
-        sync::atomic::{AtomicUsize, Ordering::Relaxed},
+use crossbeam_utils::CachePadded;
+
+use super::{block::Task, job::Owner, ready::Done};
+use crate::base::{
+    Mutex,
+    sync::atomic::{
+        AtomicUsize,
+        Ordering::{Acquire, Relaxed, Release},
     },
-    ranks::Link,
-    schedule::TaskGroup,
 };
 
-/// One worker's finished tasks, all of one flow, that it has yet to give back. It must flush them before it turns to
-/// another flow, idles or leaves its seat.
-#[derive(Default)]
-pub(crate) struct Retired {
-    /// Keeps the flow alive through the flush that lets it end.
-    flow: Option<Arc<TaskGroup>>,
+/// One worker's finished tasks, all of one owner, that it has yet to give back. It must flush them before it idles or
+/// leaves its seat.
+pub(crate) struct Retired<O: Owner> {
+    /// Keeps the owner alive through the flush that lets it end.
+    owner: Option<Arc<O>>,
     slots: Vec<u32>,
     /// How many of those are the user's.
-    tasks: u64,
-    /// Ready joins, while a task is being finished. Kept here for its capacity.
-    pub(crate) joins: Vec<Task>,
+    user_tasks: u64,
+    /// The joins that have become ready while a task is being finished. It is kept here for its capacity.
+    joins: Vec<Done<O>>,
 }
 
-impl Retired {
+impl<O: Owner> Default for Retired<O> {
+    fn default() -> Self {
+        Self { owner: None, slots: Vec::new(), user_tasks: 0, joins: Vec::new() }
+    }
+}
+
+impl<O: Owner> Retired<O> {
+    /// Flushes if the task has another owner than the last one, so that the last isn't kept waiting while it runs.
     #[inline]
-    pub(crate) fn turn_to(&mut self, task: &Ready) {
-        if !self.is_for(task.flow()) {
-            self.switch_to(task);
+    pub(crate) fn prepare_for(&mut self, task: &Task<O>) {
+        if !self.is_for(task.owner()) {
+            self.switch_owner(task);
         }
     }
 
     #[inline(never)]
-    fn switch_to(&mut self, task: &Ready) {
+    fn switch_owner(&mut self, task: &Task<O>) {
         self.flush();
-        self.flow = Some(task.share_flow());
+        self.owner = Some(task.share_owner());
     }
 
     #[inline]
-    fn is_for(&self, flow: &TaskGroup) -> bool {
-        self.flow.as_deref().is_some_and(|ours| ptr::eq(ours, flow))
+    fn is_for(&self, owner: &O) -> bool {
+        self.owner().is_some_and(|ours| ptr::eq(ours, owner))
     }
 
-    /// The flow that this worker last ran a task of, if that is a distributed one.
+    /// The owner of the last task that this worker ran.
     #[inline(always)]
-    pub(crate) fn link(&self) -> Option<(&Link, &TaskGroup)> {
-        let flow = self.flow.as_deref()?;
-        Some((flow.link.as_deref()?, flow))
+    pub(crate) fn owner(&self) -> Option<&O> {
+        self.owner.as_deref()
     }
 
-    /// How many tasks of `flow` are here.
+    /// How many tasks of this owner are here.
     #[inline]
-    pub(crate) fn count(&self, flow: &TaskGroup) -> usize {
-        if self.is_for(flow) { self.slots.len() } else { 0 }
-    }
-
-    /// Comes before the task is finished.
-    #[inline]
-    pub(crate) fn count_task(&mut self, task: &Ready) {
-        self.turn_to(task);
-        self.tasks += 1;
+    pub(crate) fn len_for(&self, owner: &O) -> usize {
+        if self.is_for(owner) { self.slots.len() } else { 0 }
     }
 
     #[inline]
-    pub(crate) fn push(&mut self, slot: u32, awaited: bool) {
+    pub(super) fn joins(&mut self) -> &mut Vec<Done<O>> {
+        &mut self.joins
+    }
+
+    /// Counts a task that is about to be finished.
+    #[inline]
+    pub(super) fn count(&mut self, task: &Task<O>) {
+        self.prepare_for(task);
+        self.user_tasks += u64::from(!task.is_chore());
+    }
+
+    #[inline]
+    pub(super) fn push(&mut self, slot: u32, wakes: bool) {
         self.slots.push(slot);
-        let Some(flow) = &self.flow else { unreachable!("`turn_to` comes first") };
-        if awaited {
-            flow.parker.unpark();
+        let Some(owner) = &self.owner else { unreachable!("the task has been counted") };
+        if wakes {
+            owner.wake();
         }
-        if self.slots.len() >= flow.batch.load(Relaxed) {
+        if self.slots.len() >= owner.completions().batch.load(Relaxed) {
             self.flush();
         }
     }
 
     pub(crate) fn flush(&mut self) {
-        if let Some(flow) = self.flow.as_ref().filter(|_| !self.slots.is_empty()) {
-            flow.counts.finish(mem::take(&mut self.tasks));
-            if flow.returns.give(&self.slots) {
-                flow.parker.unpark();
+        if let Some(owner) = self.owner.as_ref().filter(|_| !self.slots.is_empty()) {
+            owner.completions().finished.fetch_add(mem::take(&mut self.user_tasks), Release);
+            if owner.completions().give(&self.slots) {
+                owner.wake();
             }
             self.slots.clear();
         }
     }
 
-    /// Flushes, and lets go of the flow.
+    /// Flushes, and lets go of the owner.
     pub(crate) fn clear(&mut self) {
         self.flush();
-        self.flow = None;
+        self.owner = None;
     }
 }
 
-/// A flow's finished tasks, on their way from the workers to the submitter. Only numbers travel, so the submitter
-/// learns what has finished without touching the blocks.
-#[derive(Default)]
-pub(crate) struct Returns {
-    /// The number of slots, for polling without the lock.
-    count: AtomicUsize,
-    pile: Mutex<Pile>,
+/// An owner's finished tasks, on their way from the workers to the submitter, and its counts of the user's tasks. Only
+/// slot numbers travel, so the submitter learns what has finished without touching the blocks.
+pub(crate) struct Completions {
+    /// How many finished tasks a worker may keep before it gives them back.
+    batch: AtomicUsize,
+    submitted: CachePadded<std::sync::atomic::AtomicU64>,
+    finished: CachePadded<std::sync::atomic::AtomicU64>,
+    returns: CachePadded<Returns>,
 }
 
 #[derive(Default)]
-struct Pile {
+struct Returns {
+    /// The number of slots, for polling without the lock.
+    len: AtomicUsize,
+    list: Mutex<ReturnedSlots>,
+}
+
+#[derive(Default)]
+struct ReturnedSlots {
     slots: Vec<u32>,
+    /// The submitter is to be woken when there are this many.
     wanted: Option<usize>,
 }
 
-impl Returns {
+impl Completions {
+    pub(crate) fn new(batch: usize) -> Self {
+        let (submitted, finished, returns) = Default::default();
+        Self { batch: AtomicUsize::new(batch), submitted, finished, returns }
+    }
+
+    /// Makes workers give back each task at once.
+    pub(crate) fn stop_batching(&self) {
+        self.batch.store(1, Relaxed);
+    }
+
+    /// Only the submitter calls this, before the task can run.
+    #[inline(always)]
+    pub(super) fn count_submission(&self) {
+        self.submitted.store(self.submitted() + 1, Relaxed);
+    }
+
     #[inline]
-    pub(crate) fn count(&self) -> usize {
-        self.count.load(Relaxed)
+    pub(crate) fn submitted(&self) -> u64 {
+        self.submitted.load(Relaxed)
+    }
+
+    pub(crate) fn finished(&self) -> u64 {
+        self.finished.load(Acquire)
+    }
+
+    pub(crate) fn unfinished(&self) -> u64 {
+        let finished = self.finished();
+        self.submitted().saturating_sub(finished)
+    }
+
+    /// How many blocks are waiting for the submitter to take them back.
+    #[inline]
+    pub(crate) fn returned(&self) -> usize {
+        self.returns.len.load(Relaxed)
     }
 
     /// Returns whether the submitter should be woken.
-    pub(crate) fn give(&self, slots: &[u32]) -> bool {
-        let pile = &mut *self.pile.lock();
-        pile.slots.extend_from_slice(slots);
-        self.count.store(pile.slots.len(), Relaxed);
-        pile.wanted.take_if(|wanted| pile.slots.len() >= *wanted).is_some()
+    pub(super) fn give(&self, slots: &[u32]) -> bool {
+        let list = &mut *self.returns.list.lock();
+        list.slots.extend_from_slice(slots);
+        self.returns.len.store(list.slots.len(), Relaxed);
+        list.wanted.take_if(|wanted| list.slots.len() >= *wanted).is_some()
     }
 
-    /// Swaps the pile for an empty list. The caller then sees all that those tasks did.
-    pub(crate) fn take(&self, empty: &mut Vec<u32>) {
-        let mut pile = self.pile.lock();
-        mem::swap(&mut pile.slots, empty);
-        pile.wanted = None;
-        self.count.store(0, Relaxed);
+    /// Swaps the returned slots for an empty list. The caller then sees all that those tasks did.
+    pub(super) fn take(&self, empty: &mut Vec<u32>) {
+        let mut list = self.returns.list.lock();
+        mem::swap(&mut list.slots, empty);
+        list.wanted = None;
+        self.returns.len.store(0, Relaxed);
     }
 
-    /// Asks for a wake-up when `wanted` slots are here. Returns false if they are already.
+    /// Asks for a wake-up when `wanted` blocks have been returned. Returns false if they have been already.
     pub(crate) fn wake_at(&self, wanted: usize) -> bool {
-        let mut pile = self.pile.lock();
-        pile.wanted = Some(wanted).filter(|&wanted| pile.slots.len() < wanted);
-        pile.wanted.is_some()
+        let mut list = self.returns.list.lock();
+        list.wanted = Some(wanted).filter(|&wanted| list.slots.len() < wanted);
+        list.wanted.is_some()
     }
 }

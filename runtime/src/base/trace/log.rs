@@ -5,7 +5,6 @@ use std::{iter, sync::Arc};
 use tasklane_core::WorkerId;
 
 use super::{Author, Recorder, tape::Tape};
-use crate::task::Ready;
 
 /// In a record's first word. The rest of it is a flow, which the following spans are of.
 const FLOW: u64 = 1 << 63;
@@ -54,11 +53,11 @@ impl Log {
     }
 
     #[inline(never)]
-    pub(crate) fn begin(&mut self, task: &Ready, span: u32) {
-        if self.flow.replace(task.flow().id) != Some(task.flow().id) {
-            self.tape.write([FLOW | task.flow().id]);
+    pub(crate) fn begin(&mut self, (flow, sequence): TaskKey, span: u32) {
+        if self.flow.replace(flow) != Some(flow) {
+            self.tape.write([FLOW | flow]);
         }
-        (self.sequence, self.span, self.start) = (task.identity().sequence, span, self.tape.recorder.ticks());
+        (self.sequence, self.span, self.start) = (sequence, span, self.tape.recorder.ticks());
     }
 
     /// Whether the open span has only just begun.

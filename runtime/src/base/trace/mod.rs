@@ -1,10 +1,9 @@
 //! Recording a run.
 //!
-//! While it runs, each submitter and each worker only appends a few words to a [`tape`] of its own: a flow's [`journal`] says
-//! what its tasks touch, and a worker's [`log`] when each ran. At the end the task [`graph`] is worked out from those, so that it
-//! doesn't depend on what had finished when, and is added to the [`file`] as Chrome's [`events`].
+//! While it runs, each submitter and each worker only appends a few words to a [`tape`] of its own. A flow's journal says
+//! what its tasks touch, and a worker's [`log`] says when each ran. The `observe` layer turns those into a file at the end.
 
-mod clock;
+pub(super) mod clock;
 pub(crate) mod log;
 mod stock;
 pub(super) mod tape;
@@ -12,7 +11,6 @@ pub(super) mod tape;
 use std::{
     borrow::Cow,
     mem,
-    path::PathBuf,
     sync::{
         Arc,
         atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
@@ -31,15 +29,10 @@ use self::{
     tape::Reel,
 };
 use super::{
-    error::{Error, warn},
+    error::Error,
     label::{Label, Line},
     simulation,
     sync::Mutex,
-};
-use crate::{
-    data::Direction,
-    observe::{Run, TraceFile, events},
-    schedule::Runtime,
 };
 
 /// About 600,000 tasks, which is as many as the viewers take with ease.
@@ -48,8 +41,7 @@ pub(crate) const USUAL_TRACE_MEMORY: usize = 32 << 20;
 /// One runtime's recording.
 pub(crate) struct Recorder {
     clock: Clock,
-    /// The names of the workers, and how many of them are cores.
-    lanes: (Vec<String>, usize),
+
     /// The bytes that it may still take.
     room: AtomicUsize,
     /// When it first ran out of room, or was ended. What ends later is left out, so that the trace has no holes.
@@ -61,8 +53,6 @@ pub(crate) struct Recorder {
 
 #[derive(Default)]
 pub(crate) struct Recording {
-    /// Until it has been written.
-    file: Option<TraceFile>,
     pub(crate) rank: Option<Rank>,
     /// How many nanoseconds the clock of the first rank is ahead of this one's, once that has been measured.
     pub(crate) offset: Option<i64>,
@@ -113,19 +103,28 @@ pub(crate) enum Note {
 }
 
 impl Recorder {
-    pub(crate) fn new(path: PathBuf, memory: usize, lanes: (Vec<String>, usize)) -> Result<Arc<Self>, Error> {
+    /// It may take `memory` bytes.
+    pub(crate) fn new(memory: usize, workers: usize) -> Arc<Self> {
         // A fault takes no virtual time, and simulated ranks are many.
         let stock = if simulation::is_on() { Stock::default() } else { Stock::new(memory.min(USUAL_TRACE_MEMORY)) };
-        let clock = Clock::new();
-        let contents =
-            Mutex::new(Recording { file: Some(TraceFile::open(path, clock.origin())?), stock, ..Recording::default() });
-        let dropped = lanes.0.iter().map(|_| CachePadded::default()).collect();
-        Ok(Arc::new(Self { clock, lanes, room: memory.into(), cut: u64::MAX.into(), dropped, contents }))
+        let contents = Mutex::new(Recording { stock, ..Recording::default() });
+        let dropped = (0..workers).map(|_| CachePadded::default()).collect();
+        Arc::new(Self { clock: Clock::new(), room: memory.into(), cut: u64::MAX.into(), dropped, contents })
     }
 
-    /// Empties the file, unless this process has done so.
-    pub(crate) fn claim(path: PathBuf) -> Result<(), Error> {
-        TraceFile::open(path, Clock::new().origin()).map(drop)
+    pub(crate) fn clock(&self) -> &Clock {
+        &self.clock
+    }
+
+    /// Stops recording. Returns what there is, and the tick after which it has holes.
+    pub(crate) fn stop(&self) -> (Recording, u64) {
+        let cut = self.cut.fetch_min(self.ticks(), Relaxed);
+        (mem::take(&mut *self.contents.lock()), cut)
+    }
+
+    /// How many tasks ran and couldn't be logged.
+    pub(crate) fn dropped(&self) -> u64 {
+        self.dropped.iter().map(|count| count.load(Relaxed)).sum()
     }
 
     #[inline]
@@ -182,30 +181,12 @@ impl Recorder {
         self.contents.lock().offset.get_or_insert(offset);
         Ok(())
     }
-
-    /// Stops recording, and writes what there is. Later calls do nothing.
-    pub(crate) fn end(&self) -> Result<(), Error> {
-        let cut = self.cut.fetch_min(self.ticks(), Relaxed);
-        let mut contents = mem::take(&mut *self.contents.lock());
-        let Some(file) = contents.file.take() else { return Ok(()) };
-        let mut run = Run::new(contents, self.clock.scale(), cut, self.ticks());
-        run.dropped += self.dropped.iter().map(|count| count.load(Relaxed)).sum::<u64>();
-        if run.dropped > 0 {
-            warn(format_args!(
-                "the trace lacks the last {} tasks; raise TASKLANE_TRACE_MEMORY to keep them",
-                run.dropped
-            ));
-        }
-        file.append(|out, part, origin| {
-            events::write(out, &run, (&self.lanes.0, self.lanes.1), part, self.clock.zero() + run.offset - origin)
-        })
-    }
 }
 
-impl Runtime {
-    /// Ends the [trace](crate::Builder::trace), if there is one, and writes it now. The runtime's end does so too, but can only warn
-    /// of a failure.
-    pub fn end_trace(&self) -> Result<(), Error> {
-        self.scheduler().trace.as_deref().map_or(Ok(()), Recorder::end)
-    }
+/// Which way a copy goes, as seen from a device.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Direction {
+    In,
+    Out,
+    Peer,
 }

@@ -1,11 +1,11 @@
 //! One copy between two memories, and waiting for it.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use smallvec::SmallVec;
 
 use super::{directory::Site, memory::DeviceBlock};
-use crate::base::{Error, Instant, Mutex, Parker, now};
+use crate::base::{Deadline, Error, Mutex, Parker, Wait, WaitStep, block_on};
 
 /// The blocks are shared, so that they are neither evicted nor reused meanwhile.
 pub(crate) enum CopyRoute {
@@ -98,15 +98,26 @@ impl PendingCopies {
         outcome.map(|()| self.is_empty())
     }
 
-    /// Sleeps until they are over, or returns false at the deadline.
-    pub(crate) fn block(mut self, deadline: Option<Instant>) -> Result<bool, Error> {
+    /// Sleeps until they are over.
+    pub(crate) fn block(self, deadline: Deadline) -> Result<(), Error> {
         let parker = Arc::new(Parker::new());
-        while !self.are_over(&parker)? {
-            if deadline.is_some_and(|deadline| now() >= deadline) {
-                return Ok(false);
-            }
-            parker.park(deadline);
-        }
-        Ok(true)
+        block_on(&mut CopyWait { copies: self, parker: &parker }, &*parker, deadline)
+    }
+}
+
+struct CopyWait<'a> {
+    copies: PendingCopies,
+    parker: &'a Arc<Parker<()>>,
+}
+
+impl Wait for CopyWait<'_> {
+    type Output = ();
+
+    fn poll(&mut self) -> Result<WaitStep<()>, Error> {
+        Ok(if self.copies.are_over(self.parker)? { WaitStep::Done(()) } else { WaitStep::Pending(None) })
+    }
+
+    fn timed_out(&mut self, _limit: Duration) -> String {
+        "timed out while the datum was on its way from a device".into()
     }
 }

@@ -9,9 +9,9 @@ use tasklane_devices::{Device, Driver, driver};
 use super::{
     copy::{CopyRoute, DeviceCopy},
     directory::Site,
-    memory::{DeviceBlock, DeviceMemory, Direction},
+    memory::{DeviceBlock, DeviceMemory},
 };
-use crate::base::{Error, ErrorKind, Instant, Mutex, Parker, now};
+use crate::base::{Direction, Error, ErrorKind, Instant, Mutex, Parker, now};
 
 /// Two copies are enqueued, so that the link never waits, and more while they are small. Others stay here, where an
 /// urgent one can overtake them.

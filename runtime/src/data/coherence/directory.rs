@@ -16,11 +16,11 @@ use tasklane_core::AccessMode;
 use super::{
     areas::{AreaKey, overlapping},
     copy::{CopyRoute, DeviceCopy, PendingCopies, Stake},
-    memory::{DeviceBlock, DeviceMemory, Direction},
+    memory::{DeviceBlock, DeviceMemory},
 };
 use crate::{
-    base::{Error, ErrorKind, Instant, Mutex},
-    data::{datum::Region, record::Rectangle},
+    base::{Deadline, Direction, Error, Mutex},
+    data::{matrix::Region, rectangle::Rectangle},
 };
 
 #[derive(Default)]
@@ -110,7 +110,7 @@ impl Directory {
                 return areas.clear();
             }
             drop(areas);
-            _ = waits.block(None);
+            _ = waits.block(Deadline::NEVER);
         }
     }
 
@@ -208,7 +208,7 @@ impl Site {
     }
 
     /// Readies the host's elements for an access. One that writes leaves no copy.
-    pub(crate) fn bring_home(&self, mode: AccessMode, deadline: Option<Instant>) -> Result<(), Error> {
+    pub(crate) fn bring_home(&self, mode: AccessMode, deadline: Deadline) -> Result<(), Error> {
         loop {
             let mut areas = self.directory.0.lock();
             let waits = self.clear_way(&mut areas, mode, false);
@@ -218,9 +218,7 @@ impl Site {
                 return Ok(());
             }
             drop(areas);
-            if !waits.block(deadline)? {
-                return Err(Error::new(ErrorKind::TimedOut, "timed out while the datum was on its way from a device"));
-            }
+            waits.block(deadline)?;
         }
     }
 

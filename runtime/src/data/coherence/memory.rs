@@ -16,34 +16,30 @@ use tasklane_devices::{Buffer, DeviceMut};
 use super::{
     areas::AreaKey,
     copy_queue::CopyQueue,
+    device::AnyDevice,
     directory::{Directory, Eviction},
 };
-use crate::{
-    base::{Error, Mutex, Note, Recorder},
-    offload::{AnyDevice, Class, Kind, Models},
-};
+use crate::base::{Deadline, Direction, Error, Mutex, Note, Recorder};
 
 /// DeviceBlocks are multiples of this, which is also what drivers align them to.
 const GRAIN: usize = 256;
-/// What a link is taken to be until it has been measured: a modest PCIe slot.
-const USUAL_LATENCY: f64 = 10e-6;
-const USUAL_SECONDS_PER_BYTE: f64 = 1e-10;
 
 /// How much of the cap a buffer of this many bytes takes.
 pub(crate) fn footprint(bytes: usize) -> usize {
     bytes.checked_next_multiple_of(GRAIN).unwrap_or(usize::MAX)
 }
 
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Direction {
-    In,
-    Out,
-    Peer,
+/// Learns how long a device's copies take.
+pub(crate) trait CopyTimes: Send + Sync {
+    fn record(&self, direction: Direction, bytes: usize, seconds: f64);
+
+    /// In seconds.
+    fn predict(&self, direction: Direction, bytes: usize) -> f64;
 }
 
 /// What has crossed one link.
+#[derive(Default)]
 pub(crate) struct CopyCounts {
-    model: Arc<Kind>,
     pub(crate) copies: AtomicU64,
     pub(crate) bytes: AtomicU64,
 }
@@ -51,7 +47,7 @@ pub(crate) struct CopyCounts {
 pub(crate) struct DeviceMemory {
     pub(crate) worker: WorkerId,
     pub(crate) device: Arc<dyn AnyDevice>,
-    pub(crate) class: Class,
+    times: Arc<dyn CopyTimes>,
     pub(crate) cap: usize,
     pub(crate) inbound: CopyQueue,
     pub(crate) outbound: CopyQueue,
@@ -110,15 +106,13 @@ impl DeviceMemory {
     pub(crate) fn new(
         worker: WorkerId,
         device: Arc<dyn AnyDevice>,
-        class: Class,
         cap: Option<usize>,
-        models: &Models,
+        times: Arc<dyn CopyTimes>,
     ) -> Self {
         let memory = device.properties().memory;
-        let traffic = |name| CopyCounts { model: models.link(name), copies: 0.into(), bytes: 0.into() };
         Self {
             worker,
-            class,
+            times,
             // The rest is for the driver, the programs, and libraries' workspaces.
             cap: cap.map_or(memory / 10 * 9, |cap| cap.min(memory)),
             inbound: CopyQueue::default(),
@@ -126,7 +120,7 @@ impl DeviceMemory {
             nothing: device.allocate(0).expect("an empty buffer takes no call of the driver"),
             trace: OnceLock::new(),
             lost: OnceLock::new(),
-            traffic: ["in", "out", "peer"].map(traffic),
+            traffic: Default::default(),
             pool: Mutex::default(),
             device,
         }
@@ -166,19 +160,12 @@ impl DeviceMemory {
         self.trace.get().inspect(|trace| trace.note(Note::Copied { worker: self.worker, link, bytes, seconds }));
         traffic.copies.fetch_add(1, Relaxed);
         traffic.bytes.fetch_add(bytes as u64, Relaxed);
-        traffic.model.record(self.class, bytes as f64, seconds);
+        self.times.record(link, bytes, seconds);
     }
 
-    /// A link's latency in seconds, and its seconds for each byte, once it has been used.
-    pub(crate) fn line(&self, link: Direction) -> Option<(f64, f64)> {
-        self.traffic(link).model.with_curve(self.class, |curve| curve.line(USUAL_SECONDS_PER_BYTE))
-    }
-
+    /// The seconds that a copy would take.
     pub(crate) fn predict(&self, link: Direction, bytes: usize) -> f64 {
-        let bytes = bytes as f64;
-        let learnt =
-            self.traffic(link).model.with_curve(self.class, |curve| curve.predict(bytes, USUAL_SECONDS_PER_BYTE));
-        learnt.unwrap_or(USUAL_LATENCY + bytes * USUAL_SECONDS_PER_BYTE)
+        self.times.predict(link, bytes)
     }
 
     pub(crate) fn usage(&self) -> Usage {
@@ -253,7 +240,7 @@ impl DeviceMemory {
         let mut after = 0;
         while let Some((tick, directory, key)) = self.oldest(after) {
             let is_left = match directory.upgrade().map(|directory| directory.evict(key, self)) {
-                Some(Eviction::Leaving(waits)) => waits.block(None).is_err(),
+                Some(Eviction::Leaving(waits)) => waits.block(Deadline::NEVER).is_err(),
                 // Another runtime's device is copying from it, and it may yet be the only one.
                 Some(Eviction::InUse) => {
                     std::thread::yield_now();

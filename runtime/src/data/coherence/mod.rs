@@ -5,6 +5,7 @@
 
 mod areas;
 pub(super) mod copy;
-pub(super) mod copy_queue;
+mod copy_queue;
+pub(super) mod device;
 pub(super) mod directory;
 pub(super) mod memory;

@@ -1,12 +1,15 @@
 //! The life of an access: bound at submission, and then prepared, viewed and concluded by the task.
 
-use tasklane_core::{AccessMode, WorkerId};
+use std::marker::PhantomData;
+
+use tasklane_core::AccessMode;
 
 use super::{View, reducer::Reducer};
 use crate::{
     base::Error,
     data::{Key, Record},
     graph::binder::Binder,
+    task::Running,
 };
 
 pub trait Visit: FnMut(&mut Key, AccessMode, Option<&dyn Reducer>) {}
@@ -37,27 +40,36 @@ pub trait Bind<'s>: for<'a> View<'a> + Sized {
     #[doc(hidden)]
     fn visit(&mut self, visitor: &mut Visitor<impl Visit>);
 
-    /// # Safety
-    ///
-    /// The grant is prepared, and no conflicting access is under way while the view lives.
     #[doc(hidden)]
-    unsafe fn view<'a>(grant: &'a mut Self::Grant) -> <Self as View<'a>>::Out
+    fn view<'a>(grant: &'a mut Self::Grant, prepared: Prepared<'a>) -> <Self as View<'a>>::Out
     where
         Self: 'a;
 }
 
+/// What a task carries for its accesses. It must stay with the task that it was bound for, so that a [`Running`] which it is
+/// shown is that task's.
 pub trait Grant: Send {
     /// Visits the data that it reads or writes.
-    fn touches(&self, visit: &mut dyn FnMut(&Record, AccessMode));
+    fn touches<'a>(&'a self, visit: &mut dyn FnMut(&'a Record, AccessMode));
 
     /// Gets memory ready for the body.
-    fn prepare(&mut self, worker: WorkerId) -> Result<(), Error>;
+    fn prepare(&mut self, running: Running<'_>) -> Result<(), Error>;
 
     /// Hands back what `prepare` took, after a body that succeeded.
-    ///
-    /// # Safety
-    ///
-    /// It is still the task's turn.
     #[inline]
-    unsafe fn conclude(&mut self, _worker: WorkerId) {}
+    fn conclude(&mut self, _running: Running<'_>) {}
+}
+
+/// Proof that a grant has been prepared, and that its task runs for all of `'a`. Only [`views`] makes one.
+#[derive(Clone, Copy, Debug)]
+pub struct Prepared<'a>(PhantomData<Running<'a>>);
+
+/// Prepares a running task's grant, and returns what its body gets.
+#[inline(always)]
+pub(crate) fn views<'a, 's, A: Bind<'s> + 'a>(
+    grant: &'a mut A::Grant,
+    running: Running<'a>,
+) -> Result<<A as View<'a>>::Out, Error> {
+    grant.prepare(running)?;
+    Ok(A::view(grant, Prepared(PhantomData)))
 }

@@ -2,15 +2,15 @@
 
 use std::fmt;
 
-use tasklane_core::{AccessMode, WorkerId};
+use tasklane_core::AccessMode;
 
 use super::{
     View,
-    bind::{Bind, Grant, Visit, Visitor},
+    bind::{Bind, Prepared, Visit, Visitor},
+    grant::{ReadGrant, WriteGrant},
 };
 use crate::{
-    base::Error,
-    data::{Datum, Handle, ReadOnly, Record, RecordRef},
+    data::{Datum, Handle, ReadOnly},
     graph::binder::Binder,
 };
 
@@ -56,11 +56,11 @@ impl<'a, D: ?Sized> View<'a> for Read<'_, D> {
 }
 
 impl<'s, D: Datum + ?Sized> Bind<'s> for Read<'s, D> {
-    type Grant = RecordRef;
+    type Grant = ReadGrant<D>;
 
     #[inline(always)]
-    fn bind(&self, binder: &mut Binder<'_>) -> Option<RecordRef> {
-        binder.plain::<false>(self.0.key, AccessMode::Read)
+    fn bind(&self, binder: &mut Binder<'_>) -> Option<Self::Grant> {
+        ReadGrant::bind(self.0, binder)
     }
 
     #[inline(always)]
@@ -69,23 +69,11 @@ impl<'s, D: Datum + ?Sized> Bind<'s> for Read<'s, D> {
     }
 
     #[inline]
-    unsafe fn view<'a>(grant: &'a mut RecordRef) -> &'a D
+    fn view<'a>(grant: &'a mut Self::Grant, prepared: Prepared<'a>) -> &'a D
     where
         Self: 'a,
     {
-        // SAFETY: the handle's key gave this record, so it holds a `D`. The rest is the caller's promise.
-        unsafe { &*grant.view() }
-    }
-}
-
-impl Grant for RecordRef {
-    fn touches(&self, visit: &mut dyn FnMut(&Record, AccessMode)) {
-        visit(self, AccessMode::Read);
-    }
-
-    #[inline]
-    fn prepare(&mut self, _worker: WorkerId) -> Result<(), Error> {
-        self.open(AccessMode::Read)
+        grant.view(prepared)
     }
 }
 
@@ -94,12 +82,11 @@ impl<'a, D: ?Sized> View<'a> for Exclusive<'_, D> {
 }
 
 impl<'s, D: Datum + ?Sized> Bind<'s> for Exclusive<'s, D> {
-    type Grant = (RecordRef, AccessMode);
+    type Grant = WriteGrant<D>;
 
     #[inline(always)]
     fn bind(&self, binder: &mut Binder<'_>) -> Option<Self::Grant> {
-        let Self(Handle { key, .. }, mode) = *self;
-        Some((if mode == AccessMode::Commute { binder.commute(key) } else { binder.plain::<true>(key, mode) }?, mode))
+        WriteGrant::bind(self.0, self.1, binder)
     }
 
     #[inline(always)]
@@ -108,23 +95,11 @@ impl<'s, D: Datum + ?Sized> Bind<'s> for Exclusive<'s, D> {
     }
 
     #[inline]
-    unsafe fn view<'a>(grant: &'a mut Self::Grant) -> &'a mut D
+    fn view<'a>(grant: &'a mut Self::Grant, prepared: Prepared<'a>) -> &'a mut D
     where
         Self: 'a,
     {
-        // SAFETY: as for a read, and the handle was a writable one.
-        unsafe { &mut *grant.0.view() }
-    }
-}
-
-impl Grant for (RecordRef, AccessMode) {
-    fn touches(&self, visit: &mut dyn FnMut(&Record, AccessMode)) {
-        visit(&self.0, self.1);
-    }
-
-    #[inline]
-    fn prepare(&mut self, _worker: WorkerId) -> Result<(), Error> {
-        self.0.open(self.1)
+        grant.view(prepared)
     }
 }
 

@@ -4,7 +4,7 @@ use std::ops::{Deref, DerefMut};
 
 use super::{
     View,
-    bind::{Bind, Visit, Visitor},
+    bind::{Bind, Prepared, Visit, Visitor},
     few::Few,
 };
 use crate::graph::binder::Binder;
@@ -124,12 +124,11 @@ macro_rules! list {
             }
 
             #[inline]
-            unsafe fn view<'a>(grants: &'a mut Self::Grant) -> <Self as View<'a>>::Out
+            fn view<'a>(grants: &'a mut Self::Grant, prepared: Prepared<'a>) -> <Self as View<'a>>::Out
             where
                 Self: 'a,
             {
-                // SAFETY: the caller's promise covers each member.
-                Views(grants.iter_mut().map(|grant| unsafe { A::view(grant) }).collect())
+                Views(grants.iter_mut().map(|grant| A::view(grant, prepared)).collect())
             }
         }
     };

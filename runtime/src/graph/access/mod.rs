@@ -3,9 +3,11 @@
 pub(super) mod bind;
 pub(super) mod direct;
 mod few;
+mod grant;
 pub(super) mod list;
 pub(super) mod reduce;
 pub(super) mod reducer;
+pub(super) mod reduction;
 pub(super) mod scratch;
 
 /// Accesses to the data of a flow whose scope is `'s`. It can't be implemented outside this crate.

@@ -18,78 +18,15 @@ use tasklane_core::{AccessMode, WorkerId};
 
 use super::{
     View,
-    bind::{Bind, Grant, Visit, Visitor},
+    bind::{Bind, Grant, Prepared, Visit, Visitor},
+    reduction::Reduction,
 };
 use crate::{
-    base::{Error, Mutex, Stash, contain},
-    data::{Datum, Handle, Matrix, MatrixBuf, OwnDirectory, Record, RecordRef, Rectangle, Site},
-    graph::{binder::Binder, history::Merge},
-    offload::{Need, Operand},
+    base::{Deadline, Error, Mutex, Stash, contain},
+    data::{Datum, Handle, Matrix, MatrixBuf, OwnDirectory, Permit, Record, RecordRef, Rectangle, Site},
+    graph::{binder::Binder, groups::Merge},
+    task::Running,
 };
-
-/// How accumulators of `T` start, and how one is merged into another. On a slice or a matrix it acts on each element.
-///
-/// ```
-/// use tasklane::Reduction;
-///
-/// # let flow = tasklane::Runtime::new()?.flow();
-/// let sum = Reduction::ordered(|| 0.0, |total, part| *total += part);
-/// let total = flow.own(0.0);
-/// for n in 1..=100 {
-///     flow.task(total.reduce(&sum)).run(move |total| *total += 1.0 / f64::from(n));
-/// }
-/// assert_eq!(*flow.read(total)?, (1..=100).map(|n| 1.0 / f64::from(n)).sum::<f64>());
-/// # Ok::<(), tasklane::Error>(())
-/// ```
-pub struct Reduction<'a, T> {
-    pub(crate) operator: Arc<dyn Operator<T> + 'a>,
-    pub(crate) ordered: bool,
-}
-
-/// The user's two closures, applied to whole buffers so that the loops are compiled around them.
-pub(crate) trait Operator<T>: Send + Sync {
-    fn identity(&self, shape: (usize, usize)) -> Result<MatrixBuf<T>, Error>;
-    fn merge(&self, total: &mut Matrix<T>, part: MatrixBuf<T>);
-}
-
-impl<T, I: Fn() -> T + Send + Sync, M: Fn(&mut T, T) + Send + Sync> Operator<T> for (I, M) {
-    fn identity(&self, (rows, columns): (usize, usize)) -> Result<MatrixBuf<T>, Error> {
-        MatrixBuf::from_fn(rows, columns, |_, _| self.0())
-    }
-
-    fn merge(&self, total: &mut Matrix<T>, part: MatrixBuf<T>) {
-        let mut part = part.into_vec().into_iter();
-        for column in total.iter_columns_mut().take(part.len()) {
-            column.iter_mut().zip(&mut part).for_each(|(total, part)| self.1(total, part));
-        }
-    }
-}
-
-impl<'a, T> Reduction<'a, T> {
-    /// A reduction whose `merge` is associative and commutative. A task may find that earlier ones have added to its
-    /// accumulator, and the order of merging may differ from run to run.
-    pub fn new(identity: impl Fn() -> T + Send + Sync + 'a, merge: impl Fn(&mut T, T) + Send + Sync + 'a) -> Self {
-        Self { operator: Arc::new((identity, merge)), ordered: false }
-    }
-
-    /// A reduction that gives the same bits on any number of workers. Each task starts from the identity, and the results
-    /// are merged into the datum one by one, in the order of submission. That costs an accumulator for each task.
-    pub fn ordered(identity: impl Fn() -> T + Send + Sync + 'a, merge: impl Fn(&mut T, T) + Send + Sync + 'a) -> Self {
-        Self { ordered: true, ..Self::new(identity, merge) }
-    }
-}
-
-impl<T> Clone for Reduction<'_, T> {
-    fn clone(&self) -> Self {
-        Self { operator: self.operator.clone(), ordered: self.ordered }
-    }
-}
-
-impl<T> fmt::Debug for Reduction<'_, T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Reduction").field("ordered", &self.ordered).finish_non_exhaustive()
-    }
-}
 
 /// The access that [`Handle::reduce`] makes.
 #[must_use = "an access does nothing until it is given to a task"]
@@ -124,20 +61,22 @@ impl<T> Accumulator<T> {
     }
 
     fn bring_home(&self) -> Result<(), Error> {
-        self.site().map_or(Ok(()), |site| site.bring_home(AccessMode::Update, None))
+        self.site().map_or(Ok(()), |site| site.bring_home(AccessMode::Update, Deadline::NEVER))
     }
 }
 
 /// One group's accumulators.
 struct Accumulators<'s, T> {
     reduction: Reduction<'s, T>,
+    /// The key of the record that they are for.
+    datum: usize,
     /// Only the submitter counts them.
     members: AtomicUsize,
     unordered: Stash<Accumulator<T>>,
-    ordered: Mutex<Queue<T>>,
+    ordered: Mutex<MergeQueue<T>>,
 }
 
-struct Queue<T> {
+struct MergeQueue<T> {
     /// The member whose result is to be merged next. It moves on only after that merge, so one thread merges at a time.
     next: usize,
     waiting: BTreeMap<usize, Accumulator<T>>,
@@ -146,21 +85,17 @@ struct Queue<T> {
 }
 
 impl<T> Accumulators<'_, T> {
-    /// # Safety
-    ///
-    /// The record is materialised and holds `T`s, and nothing else is using them.
-    unsafe fn merge(&self, record: &Record, part: Accumulator<T>) -> Result<(), Error> {
-        part.bring_home().and_then(|()| record.open(AccessMode::Update))?;
+    fn merge(&self, datum: Permit<'_>, part: Accumulator<T>) -> Result<(), Error> {
+        assert!(datum.record().key() == self.datum && datum.mode().writes());
+        part.bring_home().and_then(|()| datum.open())?;
         drop(part.copies);
-        // SAFETY: the caller's promise. Every datum is also a matrix of its elements.
-        self.reduction.operator.merge(unsafe { &mut *record.view::<Matrix<T>>() }, part.buffer);
+        // SAFETY: it is open and ours to change. It is the group's datum, and so is also a matrix of `T`s.
+        self.reduction.operator.merge(unsafe { &mut *datum.view::<Matrix<T>>() }, part.buffer);
         Ok(())
     }
 
-    /// # Safety
-    ///
-    /// The record is the group's, is materialised, and the group is still open.
-    unsafe fn merge_in_order(&self, record: &Record, member: usize, mut part: Accumulator<T>) {
+    /// Merges the result of a member that is running, if it is the next in line, and then any that were waiting for it.
+    fn merge_in_order(&self, _member: Running<'_>, record: &Record, member: usize, mut part: Accumulator<T>) {
         let mut queue = self.ordered.lock();
         if member != queue.next {
             queue.waiting.insert(member, part);
@@ -168,8 +103,9 @@ impl<T> Accumulators<'_, T> {
         }
         loop {
             drop(queue);
-            // SAFETY: only members can reach the datum, and only the one that has `next` merges.
-            let merged = contain(|| unsafe { self.merge(record, part) });
+            // SAFETY: while a member runs only members can reach the datum, and only the one that has `next` merges.
+            let datum = unsafe { Permit::new(record, AccessMode::Update) };
+            let merged = contain(|| self.merge(datum, part));
             queue = self.ordered.lock();
             if let Err(fault) = merged {
                 queue.fault = Some(fault);
@@ -184,9 +120,8 @@ impl<T> Accumulators<'_, T> {
 }
 
 impl<T: Send> Merge for Accumulators<'_, T> {
-    unsafe fn merge_into(&self, record: &Record) -> Result<(), Error> {
-        // SAFETY: the caller's promise. A member materialised the record before it left an accumulator.
-        self.unordered.take_all().try_for_each(|(_, part)| unsafe { self.merge(record, part) })?;
+    fn merge_into(&self, datum: Permit<'_>) -> Result<(), Error> {
+        self.unordered.take_all().try_for_each(|(_, part)| self.merge(datum, part))?;
         mem::take(&mut self.ordered.lock().fault).map_or(Ok(()), Err)
     }
 }
@@ -233,17 +168,25 @@ impl<'s, D: Datum + ?Sized> Bind<'s> for Reduce<'_, 's, D> {
 
     fn bind(&self, binder: &mut Binder<'_>) -> Option<Self::Grant> {
         let Self(datum, reduction) = *self;
-        let (workers, window) = (binder.settings.seats(), binder.settings.window);
+        let (workers, window) = (binder.settings().seats(), binder.settings().window);
         // An ordered group is cut short, or one slow member would keep the results of any number of later ones waiting.
         let (room, stashes) = if reduction.ordered { (window, 0) } else { (usize::MAX, workers) };
-        let make = || Accumulators {
-            reduction: reduction.clone(),
-            members: AtomicUsize::new(0),
-            unordered: Stash::new(stashes),
-            ordered: Mutex::new(Queue { next: 0, waiting: BTreeMap::new(), fault: None }),
+        let make = |record: &Record| {
+            let accumulators = Arc::new(Accumulators {
+                reduction: reduction.clone(),
+                datum: record.key(),
+                members: AtomicUsize::new(0),
+                unordered: Stash::new(stashes),
+                ordered: Mutex::new(MergeQueue { next: 0, waiting: BTreeMap::new(), fault: None }),
+            });
+            // SAFETY: only the lifetime changes. The task that closes the group drops them, within the flow's `'s`.
+            unsafe { mem::transmute::<Arc<dyn Merge + 's>, Arc<dyn Merge>>(accumulators) }
         };
-        // SAFETY: an open group keeps its operator alive, so an equal address means this operator, and so this type.
-        let (record, group) = unsafe { binder.reduce(datum.key, Arc::as_ptr(&reduction.operator).addr(), room, make) }?;
+        let (record, group) = binder.reduce(datum.key, Arc::as_ptr(&reduction.operator).addr(), room, make)?;
+        // SAFETY: the member goes to the task that the binder has just named this record for. An open group keeps its
+        // operator alive, so an equal address means this operator, and so accumulators of this type.
+        let (record, group) =
+            unsafe { (RecordRef::new(record), &*Arc::as_ptr(group).cast::<Accumulators<'s, D::Element>>()) };
         Some(Member { record, group, number: group.members.fetch_add(1, Relaxed), accumulator: None })
     }
 
@@ -252,56 +195,56 @@ impl<'s, D: Datum + ?Sized> Bind<'s> for Reduce<'_, 's, D> {
         (visitor.0)(&mut self.0.key, AccessMode::Reduce, Some(self.1));
     }
 
-    unsafe fn view<'a>(grant: &'a mut Self::Grant) -> &'a mut D
+    fn view<'a>(grant: &'a mut Self::Grant, _prepared: Prepared<'a>) -> &'a mut D
     where
         Self: 'a,
     {
-        let accumulator = grant.accumulator.as_mut().expect("the grant is prepared");
-        // SAFETY: the accumulator is the grant's own, and has the shape of a `D`.
-        unsafe { &mut *D::__at(accumulator.buffer.region_ptr()) }
+        grant.accumulator.as_mut().expect("the grant is prepared").buffer.as_datum()
     }
 }
 
 impl<T: Send> Grant for Member<'_, T> {
-    fn touches(&self, visit: &mut dyn FnMut(&Record, AccessMode)) {
+    fn touches<'a>(&'a self, visit: &mut dyn FnMut(&'a Record, AccessMode)) {
         visit(&self.record, AccessMode::Reduce);
     }
 
-    fn prepare(&mut self, worker: WorkerId) -> Result<(), Error> {
+    fn prepare(&mut self, running: Running<'_>) -> Result<(), Error> {
         // A worker's own accumulators are never on a device, since those are workers too.
-        self.check_out(worker).map(drop)
+        self.check_out(running.worker()).map(drop)
     }
 
-    unsafe fn conclude(&mut self, worker: WorkerId) {
+    fn conclude(&mut self, running: Running<'_>) {
         let Some(accumulator) = self.accumulator.take() else { return };
         if self.group().reduction.ordered {
-            // SAFETY: this member is still running, and `prepare` materialised the record.
-            unsafe { self.group().merge_in_order(&self.record, self.number, accumulator) };
+            self.group().merge_in_order(running, &self.record, self.number, accumulator);
         } else {
-            self.group().unordered.put(worker, accumulator);
+            self.group().unordered.put(running.worker(), accumulator);
         }
     }
 }
 
-impl<T: Send> Operand for Member<'_, T> {
-    fn shape(&self) -> (usize, usize) {
-        self.record.shape()
+impl<T> Member<'_, T> {
+    pub(crate) fn record(&self) -> &Record {
+        &self.record
     }
 
-    fn buffer(&self) -> (usize, Option<usize>) {
-        (self.record.bytes(), None)
-    }
-
-    fn need(&mut self, worker: WorkerId) -> Result<Need, Error> {
-        let (bytes, accumulator) = (self.record.bytes(), self.check_out(worker)?);
+    /// Takes an accumulator for a device, and returns its place in a directory of its own.
+    ///
+    /// # Safety
+    ///
+    /// The elements are plain, and the site is used only for this member's task.
+    pub(crate) unsafe fn check_out_to_device(&mut self, device: WorkerId) -> Result<Option<Site>, Error> {
+        let accumulator = self.check_out(device)?;
         accumulator.copies.get_or_insert_default();
-        Ok(Need { site: accumulator.site(), mode: AccessMode::Update, bytes })
+        Ok(accumulator.site())
     }
 
-    /// The device's queue is in order, so its next task can have the accumulator before this one is over.
-    fn set_down(&mut self, worker: WorkerId) {
-        if !self.group().reduction.ordered {
-            self.accumulator.take().into_iter().for_each(|accumulator| self.group().unordered.put(worker, accumulator));
+    /// A device's queue is in order, so its next task can have the accumulator before this one is over.
+    pub(crate) fn pass_on(&mut self, device: WorkerId) {
+        if !self.group().reduction.ordered
+            && let Some(accumulator) = self.accumulator.take()
+        {
+            self.group().unordered.put(device, accumulator);
         }
     }
 }

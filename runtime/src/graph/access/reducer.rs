@@ -2,11 +2,10 @@
 
 use std::{mem, panic::Location, sync::Arc};
 
-use super::reduce::Reduction;
+use super::reduction::Reduction;
 use crate::{
     base::Error,
-    data::{Matrix, Record, RecordBox},
-    ranks::declare,
+    data::{Matrix, NewDatum, Permit, RecordBox},
 };
 
 /// What it makes must be dropped before anything that the reduction borrows, and the records hold its type of element.
@@ -33,7 +32,7 @@ pub trait Reducer: Send + Sync {
     /// # Safety
     ///
     /// As the trait says, and both are open and the caller's to change.
-    unsafe fn absorb(&self, total: &Record, part: &Record) -> Result<(), Error>;
+    unsafe fn absorb(&self, total: Permit<'_>, part: Permit<'_>) -> Result<(), Error>;
 }
 
 impl<T: Send + Sync> Reducer for Reduction<'_, T> {
@@ -53,11 +52,11 @@ impl<T: Send + Sync> Reducer for Reduction<'_, T> {
     unsafe fn blank(&self, shape: (usize, usize), location: &'static Location<'static>) -> RecordBox {
         let operator = self.operator.clone();
         // SAFETY: the caller's promise.
-        unsafe { declare(shape, location, move || operator.identity(shape)) }
+        unsafe { NewDatum::<Matrix<T>>::declared(shape, location, move || operator.identity(shape)).into_record() }
     }
 
-    unsafe fn absorb(&self, total: &Record, part: &Record) -> Result<(), Error> {
-        let mut taken = self.operator.identity(part.shape())?;
+    unsafe fn absorb(&self, total: Permit<'_>, part: Permit<'_>) -> Result<(), Error> {
+        let mut taken = self.operator.identity(part.record().shape())?;
         // SAFETY: the caller's promise. Every datum is also a matrix of its elements.
         let (total, part) = unsafe { (&mut *total.view::<Matrix<T>>(), &mut *part.view::<Matrix<T>>()) };
         let len = part.rows() * part.columns();

@@ -1,18 +1,19 @@
 //! Private buffers that tasks on one worker reuse.
 
-use std::{fmt, sync::Arc};
+use std::fmt;
 
-use tasklane_core::{AccessMode, WorkerId};
+use tasklane_core::AccessMode;
 
 use super::{
     View,
-    bind::{Bind, Grant, Visit, Visitor},
+    bind::{Bind, Grant, Prepared, Visit, Visitor},
+    grant::{SpareBuffers, scratch_buffers},
 };
 use crate::{
-    base::{Error, Stash},
+    base::Error,
     data::{Datum, Handle, MatrixBuf, ReadOnly, Record},
     graph::binder::Binder,
-    offload::{Need, Operand},
+    task::Running,
 };
 
 /// The access that [`Handle::scratch`] makes.
@@ -42,7 +43,7 @@ impl<'s, D: Datum<Element: Default> + ?Sized, P> Handle<'s, D, P> {
 #[expect(missing_debug_implementations, reason = "users never see one")]
 pub struct ScratchGrant<T> {
     shape: (usize, usize),
-    spares: Arc<Stash<MatrixBuf<T>>>,
+    spares: SpareBuffers<T>,
     buffer: Option<MatrixBuf<T>>,
 }
 
@@ -54,49 +55,40 @@ impl<'s, D: Datum<Element: Default> + ?Sized> Bind<'s> for Scratch<'s, D> {
     type Grant = ScratchGrant<D::Element>;
 
     fn bind(&self, binder: &mut Binder<'_>) -> Option<Self::Grant> {
-        // SAFETY: a key has one `D`, which lives for `'s`.
-        let (record, spares) = unsafe { binder.scratch(self.0.key) }?;
-        Some(ScratchGrant { shape: record.shape(), spares, buffer: None })
+        let (shape, spares) = scratch_buffers(self.0, binder)?;
+        Some(ScratchGrant { shape, spares, buffer: None })
     }
 
     #[inline(always)]
     fn visit(&mut self, _visitor: &mut Visitor<impl Visit>) {}
 
-    unsafe fn view<'a>(grant: &'a mut Self::Grant) -> &'a mut D
+    fn view<'a>(grant: &'a mut Self::Grant, _prepared: Prepared<'a>) -> &'a mut D
     where
         Self: 'a,
     {
-        let buffer = grant.buffer.as_mut().expect("the grant is prepared");
-        // SAFETY: the buffer is the grant's own, and has the shape of a `D`.
-        unsafe { &mut *D::__at(buffer.region_ptr()) }
+        grant.buffer.as_mut().expect("the grant is prepared").as_datum()
     }
 }
 
 impl<T: Default + Send> Grant for ScratchGrant<T> {
-    fn touches(&self, _visit: &mut dyn FnMut(&Record, AccessMode)) {}
+    fn touches<'a>(&'a self, _visit: &mut dyn FnMut(&'a Record, AccessMode)) {}
 
-    fn prepare(&mut self, worker: WorkerId) -> Result<(), Error> {
+    fn prepare(&mut self, running: Running<'_>) -> Result<(), Error> {
         let fresh = || MatrixBuf::from_fn(self.shape.0, self.shape.1, |_, _| T::default());
-        self.buffer = Some(self.spares.take(worker).map_or_else(fresh, Ok)?);
+        self.buffer = Some(self.spares.take(running.worker()).map_or_else(fresh, Ok)?);
         Ok(())
     }
 
-    unsafe fn conclude(&mut self, worker: WorkerId) {
-        self.buffer.take().into_iter().for_each(|buffer| self.spares.put(worker, buffer));
+    fn conclude(&mut self, running: Running<'_>) {
+        if let Some(buffer) = self.buffer.take() {
+            self.spares.put(running.worker(), buffer);
+        }
     }
 }
 
-impl<T> Operand for ScratchGrant<T> {
-    fn shape(&self) -> (usize, usize) {
+impl<T> ScratchGrant<T> {
+    pub(crate) fn shape(&self) -> (usize, usize) {
         self.shape
-    }
-
-    fn buffer(&self) -> (usize, Option<usize>) {
-        (self.shape.0.saturating_mul(self.shape.1).saturating_mul(size_of::<T>()), None)
-    }
-
-    fn need(&mut self, _worker: WorkerId) -> Result<Need, Error> {
-        Ok(Need { site: None, mode: AccessMode::Scratch, bytes: self.buffer().0 })
     }
 }
 

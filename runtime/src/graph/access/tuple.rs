@@ -1,13 +1,13 @@
 //! Accesses in a fixed arrangement: tuples, arrays and options.
 
-use tasklane_core::{AccessMode, WorkerId};
+use tasklane_core::AccessMode;
 
 use super::{
     View,
-    bind::{Bind, Grant, Visit, Visitor},
+    bind::{Bind, Grant, Prepared, Visit, Visitor},
     few::Few,
 };
-use crate::{base::Error, data::Record, graph::binder::Binder};
+use crate::{base::Error, data::Record, graph::binder::Binder, task::Running};
 
 macro_rules! tuple {
     ($($A:ident $index:tt),*) => {
@@ -15,7 +15,7 @@ macro_rules! tuple {
             type Out = ($($A::Out,)*);
         }
 
-        #[allow(unused_variables, unused_unsafe, clippy::unused_unit, reason = "for the empty tuple")]
+        #[allow(unused_variables, clippy::unused_unit, reason = "for the empty tuple")]
         impl<'s, $($A: Bind<'s>),*> Bind<'s> for ($($A,)*) {
             type Grant = ($($A::Grant,)*);
 
@@ -31,31 +31,29 @@ macro_rules! tuple {
             }
 
             #[inline]
-            unsafe fn view<'a>(grant: &'a mut Self::Grant) -> <Self as View<'a>>::Out
+            fn view<'a>(grant: &'a mut Self::Grant, prepared: Prepared<'a>) -> <Self as View<'a>>::Out
             where
                 Self: 'a,
             {
-                // SAFETY: the caller's promise covers each member.
-                unsafe { ($($A::view(&mut grant.$index),)*) }
+                ($($A::view(&mut grant.$index, prepared),)*)
             }
         }
 
-        #[allow(unused_variables, unused_unsafe, reason = "for the empty tuple")]
+        #[allow(unused_variables, reason = "for the empty tuple")]
         impl<$($A: Grant),*> Grant for ($($A,)*) {
-            fn touches(&self, visit: &mut dyn FnMut(&Record, AccessMode)) {
+            fn touches<'a>(&'a self, visit: &mut dyn FnMut(&'a Record, AccessMode)) {
                 $(self.$index.touches(visit);)*
             }
 
             #[inline]
-            fn prepare(&mut self, worker: WorkerId) -> Result<(), Error> {
-                $(self.$index.prepare(worker)?;)*
+            fn prepare(&mut self, running: Running<'_>) -> Result<(), Error> {
+                $(self.$index.prepare(running)?;)*
                 Ok(())
             }
 
             #[inline]
-            unsafe fn conclude(&mut self, worker: WorkerId) {
-                // SAFETY: the caller's promise covers each member.
-                unsafe { $(self.$index.conclude(worker);)* }
+            fn conclude(&mut self, running: Running<'_>) {
+                $(self.$index.conclude(running);)*
             }
         }
     };
@@ -102,12 +100,11 @@ impl<'s, A: Bind<'s>, const N: usize> Bind<'s> for [A; N] {
     }
 
     #[inline]
-    unsafe fn view<'a>(grant: &'a mut Self::Grant) -> <Self as View<'a>>::Out
+    fn view<'a>(grant: &'a mut Self::Grant, prepared: Prepared<'a>) -> <Self as View<'a>>::Out
     where
         Self: 'a,
     {
-        // SAFETY: the caller's promise covers each member.
-        grant.each_mut().map(|grant| unsafe { A::view(grant) })
+        grant.each_mut().map(|grant| A::view(grant, prepared))
     }
 }
 
@@ -129,12 +126,11 @@ impl<'s, A: Bind<'s>> Bind<'s> for Option<A> {
     }
 
     #[inline]
-    unsafe fn view<'a>(grant: &'a mut Self::Grant) -> <Self as View<'a>>::Out
+    fn view<'a>(grant: &'a mut Self::Grant, prepared: Prepared<'a>) -> <Self as View<'a>>::Out
     where
         Self: 'a,
     {
-        // SAFETY: the caller's promise.
-        grant.as_mut().map(|grant| unsafe { A::view(grant) })
+        grant.as_mut().map(|grant| A::view(grant, prepared))
     }
 }
 
@@ -142,19 +138,18 @@ impl<'s, A: Bind<'s>> Bind<'s> for Option<A> {
 macro_rules! collection {
     ([$($generics:tt)*] $collection:ty) => {
         impl<$($generics)*> Grant for $collection {
-            fn touches(&self, visit: &mut dyn FnMut(&Record, AccessMode)) {
+            fn touches<'a>(&'a self, visit: &mut dyn FnMut(&'a Record, AccessMode)) {
                 self.iter().for_each(|grant| grant.touches(visit));
             }
 
             #[inline]
-            fn prepare(&mut self, worker: WorkerId) -> Result<(), Error> {
-                self.iter_mut().try_for_each(|grant| grant.prepare(worker))
+            fn prepare(&mut self, running: Running<'_>) -> Result<(), Error> {
+                self.iter_mut().try_for_each(|grant| grant.prepare(running))
             }
 
             #[inline]
-            unsafe fn conclude(&mut self, worker: WorkerId) {
-                // SAFETY: the caller's promise covers each member.
-                self.iter_mut().for_each(|grant| unsafe { grant.conclude(worker) });
+            fn conclude(&mut self, running: Running<'_>) {
+                self.iter_mut().for_each(|grant| grant.conclude(running));
             }
         }
     };

@@ -7,6 +7,7 @@ use tasklane_core::WorkerId;
 use super::watch::Watch;
 use crate::{
     base::{Instant, now},
+    offload::DevicePlacer,
     schedule::{Context, Ties},
 };
 
@@ -176,8 +177,8 @@ impl<'a> Review<'a> {
     ) -> Option<WorkerId> {
         let (scheduler, context) = (to.scheduler(), &to.state);
         let is_of_use = |worker| match scheduler.device_index(worker) {
-            Some(_) => scheduler.has_work_for(context, worker),
-            None => !context.has_offers_off_cores() || scheduler.has_work_for(context, worker),
+            Some(_) => DevicePlacer::of(scheduler).has_work_for(context, worker),
+            None => !context.has_offers_off_cores() || DevicePlacer::of(scheduler).has_work_for(context, worker),
         };
         let workers = self.loads.iter().filter(|load| load.context == *from).flat_map(|load| &load.workers);
         let movable =

@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::graph::{Run, Step, StepClass, TracedTransfer};
-use crate::{base::Note, data::Direction};
+use crate::base::{Direction, Note};
 
 /// Each takes two events, and a viewer that has to draw more becomes slow. Every step still lists what it follows.
 const MOST_ARROWS: usize = 200_000;

@@ -4,6 +4,7 @@
 //! There is no calibration. A class that knows too little is given a real task as a *trial*, one at a time. One that has
 //! been passed over gets another when the work done elsewhere makes its cost negligible, so no verdict is for ever.
 
+pub(super) mod copies;
 mod curve;
 mod file;
 

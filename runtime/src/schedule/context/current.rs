@@ -3,7 +3,7 @@
 //! Each call of `enter` leaves an entry on its thread's stack. An entry counts only for the task that made it, so a task
 //! that a waiter runs doesn't inherit what the waiter had entered.
 
-use std::{cell::Cell, iter, ptr, sync::Arc};
+use std::{cell::RefCell, iter, mem::ManuallyDrop, ptr, rc::Rc, sync::Arc};
 
 use super::Context;
 use crate::{
@@ -14,24 +14,31 @@ use crate::{
 struct Entered {
     context: Context,
     frame: usize,
-    outer: *const Entered,
+    outer: Option<Rc<Entered>>,
 }
 
 thread_local! {
-    static INNERMOST: Cell<*const Entered> = const { Cell::new(ptr::null()) };
+    /// It is empty when the thread ends, so it needs no destructor. Without one it can be read from any other's.
+    static INNERMOST: RefCell<ManuallyDrop<Option<Rc<Entered>>>> = const { RefCell::new(ManuallyDrop::new(None)) };
 }
 
-impl Drop for Entered {
+/// Takes the innermost entry off the stack when it is dropped.
+struct Leave(Rc<Entered>);
+
+impl Drop for Leave {
     fn drop(&mut self) {
-        INNERMOST.set(self.outer);
+        INNERMOST.with_borrow_mut(|innermost| **innermost = self.0.outer.clone());
     }
+}
+
+fn innermost() -> Option<Rc<Entered>> {
+    INNERMOST.with_borrow(|innermost| Option::clone(innermost))
 }
 
 /// The first answer about the contexts that the calling task, or else the thread, has entered, innermost first.
 fn find_entered<R>(mut look: impl FnMut(&Context) -> Option<R>) -> Option<R> {
-    // SAFETY: `enter` links an entry only while it is alive, and that call is further up this stack.
-    let open = |entry: *const Entered| unsafe { entry.as_ref() };
-    let entries = iter::successors(open(INNERMOST.get()), |entry| open(entry.outer));
+    let innermost = innermost();
+    let entries = iter::successors(innermost.as_deref(), |entry| entry.outer.as_deref());
     entries.take_while(|entry| entry.frame == running::current_frame()).find_map(|entry| look(&entry.context))
 }
 
@@ -51,8 +58,9 @@ impl Context {
         if !running::is_in(&self.state) {
             self.state.check_open()?;
         }
-        let entry = Entered { context: self.clone(), frame: running::current_frame(), outer: INNERMOST.get() };
-        INNERMOST.set(&entry);
+        let leave =
+            Leave(Rc::new(Entered { context: self.clone(), frame: running::current_frame(), outer: innermost() }));
+        INNERMOST.with_borrow_mut(|innermost| **innermost = Some(leave.0.clone()));
         Ok(code())
     }
 }
@@ -67,15 +75,19 @@ impl Context {
 /// ```
 pub fn current_context() -> Option<Context> {
     find_entered(|context| Some(context.clone())).or_else(|| {
-        running::running_context(|scheduler| scheduler.runtime.upgrade())
-            .map(|(runtime, context)| Context::new(runtime, context))
+        running::with_current_task(|task| {
+            Some(Context::new(task.owner().scheduler().runtime.upgrade()?, task.share_context()))
+        })?
     })
 }
 
 /// Where a flow of this scheduler lands if it is opened now.
 pub(crate) fn home(scheduler: &Scheduler) -> Arc<ContextState> {
     let entered = find_entered(|context| ptr::eq(context.scheduler(), scheduler).then(|| context.state.clone()));
-    let own =
-        || running::running_context(|running| ptr::eq(running, scheduler).then_some(())).map(|((), context)| context);
+    let own = || {
+        running::with_current_task(|task| {
+            ptr::eq(&**task.owner().scheduler(), scheduler).then(|| task.share_context())
+        })?
+    };
     entered.or_else(own).unwrap_or_else(|| scheduler.default.clone())
 }

@@ -1,7 +1,7 @@
 //! Contexts as users see them. The scheduler's side of one is a [`ContextState`].
 
 pub(super) mod builder;
-pub(crate) mod current;
+pub(super) mod current;
 pub(super) mod observer;
 
 use std::{
@@ -14,10 +14,7 @@ use std::{
 use tasklane_core::WorkerId;
 
 use super::{Scheduler, context_state::ContextState, registry::Ties, runtime::Runtime};
-use crate::{
-    base::{Error, ErrorKind},
-    flow::Flow,
-};
+use crate::base::{Error, ErrorKind};
 
 /// A named set of workers with its own policy. Its tasks run on those workers and no others.
 ///
@@ -106,24 +103,6 @@ impl Context {
     /// The runtime whose workers it has.
     pub fn runtime(&self) -> &Runtime {
         &self.runtime
-    }
-
-    /// [`Runtime::scope`], with this as the thread's current context.
-    pub fn scope<'env, R>(&self, program: impl for<'s> FnOnce(&'s Flow<'s, 'env>) -> R) -> Result<R, Error> {
-        self.enter(|| self.runtime.scope(program))?
-    }
-
-    /// [`Runtime::try_scope`], with this as the thread's current context.
-    pub fn try_scope<'env, R>(
-        &self,
-        program: impl for<'s> FnOnce(&'s Flow<'s, 'env>) -> Result<R, Error>,
-    ) -> Result<R, Error> {
-        self.scope(program)?
-    }
-
-    /// [`Runtime::flow`], in this context.
-    pub fn flow(&self) -> Result<Flow<'static, 'static>, Error> {
-        self.enter(|| self.runtime.flow())
     }
 
     /// Its workers, by rising number, and so with its devices last.

@@ -7,7 +7,7 @@ use tasklane_core::WorkerId;
 use super::Context;
 use crate::{
     base::{Error, Label, Mutex, catch, drop_quietly},
-    schedule::context_state::ContextState,
+    schedule::{context_state::ContextState, group::Task},
 };
 
 /// What a submitter said about a task.
@@ -170,5 +170,27 @@ impl Drop for Observation {
 impl fmt::Debug for Observation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Observation").field(&self.state.name).finish()
+    }
+}
+
+impl Task {
+    pub(crate) fn info(&self) -> TaskInfo {
+        TaskInfo { label: self.label().clone(), priority: self.priority(), flops: self.flops(), mark: self.mark() }
+    }
+
+    /// Tells the observers that it is ready.
+    pub(crate) fn report_pushed(&self) {
+        if self.context().is_observed() && !self.is_chore() {
+            let info = self.info();
+            self.context().observers.audience().tell(|observer| observer.pushed(&info));
+        }
+    }
+
+    /// Tells the observers that a device has started it.
+    pub(crate) fn report_popped(&self, worker: WorkerId) {
+        if self.context().is_observed() {
+            let info = self.info();
+            self.context().observers.audience().tell(|observer| observer.popped(worker, &info));
+        }
     }
 }

@@ -25,8 +25,10 @@ use super::{
 };
 use crate::{
     base::{Mutex, catch},
-    schedule::{group::TaskGroup, topology::Topology},
-    task::Ready,
+    schedule::{
+        group::{Ready, TaskGroup},
+        topology::Topology,
+    },
 };
 
 #[rustfmt::skip]
@@ -164,8 +166,8 @@ impl PolicyHost {
         self.ledger.any(test)
     }
 
-    pub(crate) fn extract(&self, flow: &TaskGroup) -> Vec<Ready> {
-        self.ledger.extract(|task| task.flow().id == flow.id)
+    pub(crate) fn extract(&self, group: &TaskGroup) -> Vec<Ready> {
+        self.ledger.extract(|task| task.owner().id() == group.id())
     }
 
     /// Drops the policy, and returns the tasks that it had.

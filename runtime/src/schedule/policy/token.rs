@@ -11,7 +11,11 @@ use std::{
 
 use rustc_hash::FxHashMap;
 
-use crate::{base::Mutex, schedule::context::observer::TaskInfo, task::Ready};
+use crate::{
+    base::Mutex,
+    schedule::{context::observer::TaskInfo, group::Ready},
+    task::Fate,
+};
 
 /// A task that is ready to run, as a [`Policy`](super::Policy) holds it. Dropping it fails the task, and so does giving it
 /// to a worker of another context.
@@ -43,7 +47,7 @@ impl Drop for ReadyTask {
 
 /// Queues a task to fail, past the policy.
 pub(crate) fn forfeit(task: Ready) {
-    task.share_flow().scheduler.queue_again(task.forfeit());
+    task.share_owner().scheduler().queue_again(task.with_fate(Fate::LostByPolicy));
 }
 
 #[derive(Default)]

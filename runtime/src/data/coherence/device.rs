@@ -1,11 +1,10 @@
 //! A device without its driver's type. Its threads get that back, and so make no dynamic call to the driver.
 
-use std::{any::TypeId, fmt::Debug, sync::Arc};
+use std::{any::TypeId, fmt::Debug};
 
 use tasklane_devices::{Buffer, Device, DeviceRef, Driver, Error, Properties};
 
-use super::engine::Engine;
-use crate::{data::CopyQueue, schedule::Scheduler};
+use super::copy_queue::CopyQueue;
 
 pub(crate) trait AnyDevice: Debug + Send + Sync {
     fn driver_id(&self) -> TypeId;
@@ -15,7 +14,6 @@ pub(crate) trait AnyDevice: Debug + Send + Sync {
     /// Whether it can copy straight from the device that has this view.
     fn is_linked_to(&self, peer: DeviceRef<'_, u8>) -> bool;
     fn run_courier(&self, courier: &CopyQueue);
-    fn run_engine(&self, scheduler: Arc<Scheduler>, index: usize);
 }
 
 impl<D: Driver> AnyDevice for Device<D> {
@@ -41,9 +39,5 @@ impl<D: Driver> AnyDevice for Device<D> {
 
     fn run_courier(&self, courier: &CopyQueue) {
         courier.run(self);
-    }
-
-    fn run_engine(&self, scheduler: Arc<Scheduler>, index: usize) {
-        Engine::new(&scheduler, index, self).run();
     }
 }

@@ -1,0 +1,93 @@
+//! What a submitter waits for, and which tasks bring that nearer.
+
+use std::cell::Cell;
+
+use super::submitter::Submitter;
+use crate::{
+    graph::UnfinishedTask,
+    schedule::{Goal, Ready},
+    task::{Search, Ticket},
+};
+
+#[derive(Clone, Copy)]
+pub(super) enum Awaited {
+    /// Room in the window for another task.
+    Room,
+    /// These joins, for a guard.
+    Joins([Ticket; 2]),
+    Everything,
+}
+
+pub(super) struct FlowGoal<'a> {
+    submitter: &'a Submitter,
+    awaited: Awaited,
+    /// It is begun when it is first needed.
+    search: Cell<Option<Search>>,
+}
+
+impl<'a> FlowGoal<'a> {
+    pub(super) fn new(submitter: &'a Submitter, awaited: Awaited) -> Self {
+        Self { submitter, awaited, search: Cell::new(None) }
+    }
+
+    pub(super) fn is_for_room(&self) -> bool {
+        matches!(self.awaited, Awaited::Room)
+    }
+
+    /// How many finished tasks must have come back. A wait for room wants half the window, unless it `settles` for less.
+    #[inline]
+    pub(super) fn returns_wanted(&self, settles: bool) -> usize {
+        let (live, window) = (self.submitter.graph.borrow().tasks().live(), self.submitter.window());
+        match self.awaited {
+            Awaited::Room if settles => live.saturating_sub(window - 1),
+            Awaited::Room => live.saturating_sub(window / 2),
+            Awaited::Joins(_) => usize::MAX,
+            Awaited::Everything => live,
+        }
+    }
+
+    #[inline(never)]
+    fn have_finished(&self, joins: [Ticket; 2]) -> bool {
+        joins.iter().all(|&join| self.submitter.graph.borrow().tasks().is_finished(join))
+    }
+
+    #[inline(never)]
+    fn leads_to_joins(&self, task: &Ready) -> bool {
+        self.search().is_some_and(|search| self.submitter.graph.borrow().tasks().is_needed(search, task))
+    }
+
+    /// Returns none if the goal needs every task.
+    pub(super) fn search(&self) -> Option<Search> {
+        let Awaited::Joins(joins) = self.awaited else { return None };
+        self.search
+            .update(|search| search.or_else(|| Some(self.submitter.graph.borrow_mut().tasks_mut().search(joins))));
+        self.search.get()
+    }
+
+    /// Whether any unfinished task that it needs passes a test.
+    pub(super) fn needs_any(&self, test: impl Fn(&UnfinishedTask<'_>) -> bool) -> bool {
+        let search = self.search();
+        self.submitter.graph.borrow().tasks().needed(search).any(|task| test(&task))
+    }
+}
+
+impl Goal for FlowGoal<'_> {
+    #[inline(always)]
+    fn is_reached(&self, unflushed: usize, idle: bool) -> bool {
+        match self.awaited {
+            Awaited::Joins(joins) => self.have_finished(joins),
+            _ => self.submitter.group.completions().returned() + unflushed >= self.returns_wanted(idle),
+        }
+    }
+
+    #[inline(always)]
+    fn needs(&self, task: &Ready) -> bool {
+        match self.awaited {
+            Awaited::Everything => true,
+            // A router's chores are short, and another part of the flow may be waiting for one.
+            _ if self.submitter.router().is_some() && task.is_chore() => true,
+            Awaited::Room => self.submitter.throttle.is_familiar(task),
+            Awaited::Joins(_) => self.leads_to_joins(task),
+        }
+    }
+}

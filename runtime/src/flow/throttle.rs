@@ -1,0 +1,96 @@
+//! Keeping a flow within its *window*, the most tasks that it may have unfinished.
+//!
+//! Submitting waits when the window is full. It doesn't if the runtime is paused or no task can run, since the submitter
+//! may be the one who has to mend that.
+
+use std::cell::Cell;
+
+use super::{familiar::FamiliarTasks, goal::Awaited, submitter::Submitter};
+use crate::{
+    base::{Deadline, simulation},
+    graph::UnfinishedTask,
+    schedule::Ready,
+    task::State,
+};
+
+#[derive(Default)]
+pub(super) struct Throttle {
+    /// How many more tasks may be submitted past the window.
+    allowance: Cell<usize>,
+    /// Whether any task has named a context or a worker, or may go to a device.
+    has_tasks_elsewhere: Cell<bool>,
+    familiar: FamiliarTasks,
+}
+
+impl Throttle {
+    pub(super) fn reset(&self) {
+        self.allowance.set(0);
+    }
+
+    #[inline(always)]
+    pub(super) fn is_familiar(&self, task: &Ready) -> bool {
+        self.familiar.is_familiar(task)
+    }
+}
+
+/// What a submitter at a full window finds out about its tasks.
+pub(super) enum Outlook {
+    /// They will make room.
+    Moving,
+    /// They may be waiting for something other than each other, so look again when the next one has finished.
+    Doubtful { is_any_runnable: bool },
+    /// They won't make room until someone acts.
+    Stuck,
+}
+
+impl Submitter {
+    #[inline]
+    pub(super) fn window(&self) -> usize {
+        self.group.scheduler().settings.window
+    }
+
+    /// Notes that a task may run on other workers than the cores of the flow's home.
+    pub(crate) fn note_task_elsewhere(&self) {
+        self.throttle.has_tasks_elsewhere.set(true);
+    }
+
+    #[inline(never)]
+    pub(super) fn wait_for_room(&self) {
+        if let Some(allowance) = self.throttle.allowance.get().checked_sub(1) {
+            self.throttle.allowance.set(allowance);
+        } else if !self.group.scheduler().is_paused() || self.group.is_cancelled() {
+            simulation::note(None);
+            // Its only errors are deadlocks, which going past the window avoids.
+            drop(self.wait(Awaited::Room, Deadline::NEVER));
+        }
+    }
+
+    /// Lets this many tasks past the window.
+    pub(super) fn exceed_window(&self, tasks: usize) {
+        self.throttle.allowance.set(tasks);
+    }
+
+    /// Finding out about tasks in other contexts costs more, so that is left until the wait `has_been_long`.
+    pub(super) fn outlook(&self, has_been_long: bool) -> Outlook {
+        let group = &self.group;
+        let has_cause = || group.awaits_events() || group.scheduler().obstacle(group.home(), None).is_some();
+        if !(has_been_long && self.throttle.has_tasks_elsewhere.get() || has_cause()) {
+            return Outlook::Moving;
+        }
+        // A task that has yet to get its locks may be behind one that can't run.
+        let is_any_runnable =
+            self.any_runnable(|task, is_obstructed| !is_obstructed && task.state() != State::Unlocked);
+        // A look between one task's end and its successor's release finds none either, so there must be a cause.
+        if !is_any_runnable && (has_cause() || self.any_runnable(|_, is_obstructed| is_obstructed)) {
+            Outlook::Stuck
+        } else {
+            Outlook::Doubtful { is_any_runnable }
+        }
+    }
+
+    /// Whether any queued or running task passes a test, which is told whether no worker will come for it.
+    pub(super) fn any_runnable(&self, test: impl Fn(&UnfinishedTask<'_>, bool) -> bool) -> bool {
+        let (obstacles, graph) = (self.group.scheduler().obstacles(), self.graph.borrow());
+        graph.tasks().unfinished().any(|task| task.state().is_runnable() && test(&task, obstacles(&task).is_some()))
+    }
+}

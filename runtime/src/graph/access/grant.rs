@@ -1,0 +1,115 @@
+//! Where the type of a handle is trusted. A key is never that of two data, so the record that a `Handle<D>` finds holds a `D`.
+//!
+//! A grant stays with the task that it was bound for. That task names the record, so the record outlives the grant, and
+//! while the task runs no conflicting access is under way.
+
+use std::{marker::PhantomData, mem, sync::Arc};
+
+use tasklane_core::AccessMode;
+
+use super::bind::{Grant, Prepared};
+use crate::{
+    base::{Error, Stash},
+    data::{AnyStash, Datum, Handle, MatrixBuf, Permit, ReadOnly, Record, RecordRef},
+    graph::binder::Binder,
+    task::Running,
+};
+
+/// The grant of a `read`.
+#[expect(missing_debug_implementations, reason = "users never see one")]
+pub struct ReadGrant<D: ?Sized>(RecordRef, PhantomData<fn(&D) -> &D>);
+
+/// The grant of a `write`, an `update` or a `commute`.
+#[expect(missing_debug_implementations, reason = "users never see one")]
+pub struct WriteGrant<D: ?Sized>(RecordRef, AccessMode, PhantomData<fn(&D) -> &D>);
+
+impl<D: Datum + ?Sized> ReadGrant<D> {
+    #[inline(always)]
+    pub(super) fn bind(datum: Handle<'_, D, ReadOnly>, binder: &mut Binder<'_>) -> Option<Self> {
+        // SAFETY: the grant goes to the task that the binder has just named this record for.
+        binder.plain::<false, _>(datum.key, AccessMode::Read, |record| {
+            Self(unsafe { RecordRef::new(record) }, PhantomData)
+        })
+    }
+
+    pub(crate) fn record(&self) -> &Record {
+        &self.0
+    }
+
+    #[inline]
+    pub(super) fn view<'a>(&'a self, _prepared: Prepared<'a>) -> &'a D {
+        // SAFETY: the task runs for `'a`, preparing has opened the record, and the handle's type is the record's.
+        unsafe { &*Permit::new(&self.0, AccessMode::Read).view() }
+    }
+}
+
+impl<D: ?Sized> Grant for ReadGrant<D> {
+    fn touches<'a>(&'a self, visit: &mut dyn FnMut(&'a Record, AccessMode)) {
+        visit(&self.0, AccessMode::Read);
+    }
+
+    #[inline]
+    fn prepare(&mut self, _running: Running<'_>) -> Result<(), Error> {
+        // SAFETY: the task that was launched with this access is running.
+        unsafe { Permit::new(&self.0, AccessMode::Read) }.open()
+    }
+}
+
+impl<D: Datum + ?Sized> WriteGrant<D> {
+    #[inline(always)]
+    pub(super) fn bind(datum: Handle<'_, D>, mode: AccessMode, binder: &mut Binder<'_>) -> Option<Self> {
+        // SAFETY: the grant goes to the task that the binder has just named this record for.
+        let keep = |record: &Record| Self(unsafe { RecordRef::new(record) }, mode, PhantomData);
+        if mode == AccessMode::Commute {
+            binder.commute(datum.key).map(keep)
+        } else {
+            binder.plain::<true, _>(datum.key, mode, keep)
+        }
+    }
+
+    pub(crate) fn record(&self) -> &Record {
+        &self.0
+    }
+
+    pub(crate) fn mode(&self) -> AccessMode {
+        self.1
+    }
+
+    #[inline]
+    pub(super) fn view<'a>(&'a mut self, _prepared: Prepared<'a>) -> &'a mut D {
+        // SAFETY: the task runs for `'a` with the only access to these elements, and preparing has opened the record. The
+        // handle was a writable one, and its type is the record's.
+        unsafe { &mut *Permit::new(&self.0, self.1).view() }
+    }
+}
+
+impl<D: ?Sized> Grant for WriteGrant<D> {
+    fn touches<'a>(&'a self, visit: &mut dyn FnMut(&'a Record, AccessMode)) {
+        visit(&self.0, self.1);
+    }
+
+    #[inline]
+    fn prepare(&mut self, _running: Running<'_>) -> Result<(), Error> {
+        // SAFETY: the task that was launched with this access is running, and so has its lock if it commutes.
+        unsafe { Permit::new(&self.0, self.1) }.open()
+    }
+}
+
+/// The spare scratch buffers of one datum.
+pub(super) type SpareBuffers<T> = Arc<Stash<MatrixBuf<T>>>;
+
+/// A datum's shape, and its spare buffers.
+pub(super) fn scratch_buffers<'s, D: Datum + ?Sized>(
+    datum: Handle<'s, D, ReadOnly>,
+    binder: &mut Binder<'_>,
+) -> Option<((usize, usize), SpareBuffers<D::Element>)> {
+    let workers = binder.settings().workers;
+    let (shape, spares) = binder.scratch(datum.key)?;
+    let spares = spares.get_or_insert_with(|| {
+        let spares: SpareBuffers<D::Element> = Arc::new(Stash::new(workers));
+        // SAFETY: only the lifetime changes. The buffers are dropped with the datum, whose elements have the same type.
+        unsafe { mem::transmute::<Arc<dyn Send + Sync + 's>, AnyStash>(spares) }
+    });
+    // SAFETY: only this function fills that place, and every handle to one node has the same `D`.
+    Some((shape, unsafe { Arc::from_raw(Arc::into_raw(spares.clone()).cast()) }))
+}

@@ -1,0 +1,52 @@
+//! The watchdog's thread. It reports the stalled flows whose submitters aren't in a wait, and so can't do that themselves.
+
+use std::{
+    fmt::Write,
+    io,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use crate::{
+    base::{Parker, Tasks, after},
+    schedule::{Scheduler, Service, StallTracker, report_stall},
+};
+
+pub(crate) struct Watchdog {
+    patience: Duration,
+    is_stopped: AtomicBool,
+    parker: Parker<()>,
+}
+
+impl Watchdog {
+    pub(crate) fn new(patience: Duration) -> Self {
+        Self { patience, is_stopped: AtomicBool::new(false), parker: Parker::new() }
+    }
+
+    fn run(&self, scheduler: &Scheduler) {
+        while !self.is_stopped.load(Relaxed) {
+            if let Some((time, title, unfinished)) = scheduler.stalls().and_then(StallTracker::longest_unreported) {
+                let mut rest = format!("with {} unfinished and its submitter elsewhere", Tasks(unfinished));
+                for context in scheduler.registry.listed().iter().filter(|context| context.counts.unfinished() > 0) {
+                    _ = write!(rest, "\n  {}", scheduler.backlog_of(context));
+                }
+                report_stall(&title, time, &(rest + &scheduler.running_tasks()));
+            }
+            self.parker.park(after(self.patience / 4));
+        }
+    }
+}
+
+impl Service for Watchdog {
+    fn start(self: Arc<Self>, scheduler: &Scheduler) -> io::Result<()> {
+        scheduler.spawn("tasklane-dog", move |scheduler| self.run(&scheduler))
+    }
+
+    fn stop(&self) {
+        self.is_stopped.store(true, Relaxed);
+        self.parker.unpark();
+    }
+}

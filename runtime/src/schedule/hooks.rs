@@ -1,0 +1,112 @@
+//! The four traits through which the scheduler reaches the layers above it.
+
+use std::{any::Any, fmt, io, sync::Arc, time::Duration};
+
+use rustc_hash::FxHashMap;
+
+use super::{
+    Scheduler,
+    context_state::ContextState,
+    group::{Ready, Task, TaskGroup},
+};
+use crate::{base::Error, task::Job};
+
+/// Looks after the resources and the failures of one [`TaskGroup`]. A plain task that succeeds never calls it.
+pub(crate) trait Supervisor: Any + Send + Sync {
+    /// Starts to fetch the resources of a task that has [`Needs::PREFETCH`] and has become ready.
+    fn prefetch(&self, task: &Ready);
+
+    /// Gets a task what it needs under [`Needs::LOCKS`] and [`Needs::INITIALISER`]. If that must wait, it keeps the task,
+    /// and queues it again later.
+    fn acquire(&self, task: Ready) -> Option<Ready>;
+
+    /// Gives up the locks of a task that has run or been skipped.
+    fn unlock(&self, task: &Task, job: &dyn Job<TaskGroup>);
+
+    /// Decides whether an earlier failure, or cancelling, skips a task. If so, it records that.
+    fn skips(&self, task: &Task, job: &dyn Job<TaskGroup>) -> bool;
+
+    /// Records a task's failure. It has no job if dropping that is what failed.
+    fn failed(&self, task: &Task, job: Option<&dyn Job<TaskGroup>>, error: Error);
+}
+
+/// Work outside the scheduler that a [`TaskGroup`] depends on, and that moves only when a thread polls it. It
+/// displays as the place where the group runs.
+pub(crate) trait ProgressSource: Any + fmt::Display + Send + Sync {
+    /// Called by a thread that has no task to run.
+    fn poll(&self, group: &TaskGroup);
+
+    /// Called after each of the group's tasks, so it must be quick. `more_is_coming` says that an [`URGENT`] task is queued.
+    fn after_task(&self, group: &TaskGroup, more_is_coming: bool);
+
+    /// Fails if the work has broken down for good.
+    fn check(&self) -> Result<(), Error>;
+
+    /// What the group is waiting for, for the report of a stall.
+    fn outstanding(&self, group: &TaskGroup) -> Outstanding;
+}
+
+/// What a [`ProgressSource`] has yet to deliver.
+#[derive(Default)]
+pub(crate) struct Outstanding {
+    /// Who each task that it holds is waiting for, by sequence number.
+    pub(crate) senders: FxHashMap<u64, String>,
+    /// A clause about the earliest of them.
+    pub(crate) summary: Option<String>,
+}
+
+/// The tasks that a source of progress is waiting for have priorities from here up, so they go before the user's.
+pub(crate) const URGENT: i32 = 1 << 30;
+
+/// How long a thread with nothing to do polls a source of progress before it sleeps.
+pub(crate) const PROGRESS_SPIN: Duration = Duration::from_millis(1);
+
+/// Chooses between the cores and the workers that have no seats, for the tasks that have [`Needs::PLACER`].
+pub(crate) trait Placer: Any + Send + Sync {
+    /// Queues a ready task for a worker without a seat, or gives it back for the cores.
+    fn place(&self, scheduler: &Scheduler, task: Ready) -> Option<Ready>;
+
+    /// Places a context's queued tasks again, since its members have changed.
+    fn replan(&self, scheduler: &Scheduler, context: &ContextState);
+
+    /// Wakes its workers at the end of a pause.
+    fn resume(&self);
+
+    /// How full its workers' memories are, for a task that is [waiting for that](Placement::AwaitingMemory).
+    fn memory_use(&self) -> String;
+}
+
+/// Where a placer has put a task. It is kept in the task's tag, so that a submitter can tell why the task hasn't run.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Placement {
+    /// Only the cores will run it.
+    Cores,
+    /// A device has it, or would take it if the cores didn't.
+    Device,
+    /// Its device has no room for its data at present.
+    AwaitingMemory,
+    /// Its body has been started on a device.
+    Launched,
+    /// None of its context's workers can run it.
+    Stranded,
+}
+
+impl Placement {
+    pub(crate) fn from_tag(tag: u8) -> Self {
+        [Self::Cores, Self::Device, Self::AwaitingMemory, Self::Launched, Self::Stranded][usize::from(tag)]
+    }
+}
+
+/// A part of a higher layer that starts and ends with the runtime.
+pub(crate) trait Service: Any + Send + Sync {
+    /// Starts its threads, with [`Scheduler::spawn`].
+    fn start(self: Arc<Self>, _scheduler: &Scheduler) -> io::Result<()> {
+        Ok(())
+    }
+
+    /// Asks its threads to end. No task is left by now.
+    fn stop(&self) {}
+
+    /// Called when all the runtime's threads have ended.
+    fn finish(&self) {}
+}

@@ -1,0 +1,147 @@
+//! The facts that the watchdog reports: which tasks are running, and how long each group has gone without finishing one.
+//!
+//! A stall is due a report after the watchdog's patience, and again each time that it has doubled. A waiting submitter
+//! knows most, and reports for its own group through a [`StallWatch`]. The watchdog's thread reports for the others.
+
+use std::{fmt::Write, sync::Arc, time::Duration};
+
+use rustc_hash::FxHashMap;
+use tasklane_core::WorkerId;
+
+use super::{
+    Scheduler,
+    group::{Task, TaskGroup},
+};
+use crate::base::{Instant, Label, Mutex, after, now, warn};
+
+/// The tasks that one worker has begun, by address.
+type Begun = FxHashMap<usize, (Label, Instant)>;
+
+pub(crate) struct StallTracker {
+    patience: Duration,
+    running: Box<[Mutex<Begun>]>,
+    /// By id.
+    groups: Mutex<FxHashMap<u64, WatchedGroup>>,
+}
+
+struct WatchedGroup {
+    group: Arc<TaskGroup>,
+    /// How many waits of its submitter are under way.
+    watches: usize,
+    stall: Option<Stall>,
+}
+
+/// Since when a group has had this many finished tasks, and how long that may go on unremarked.
+struct Stall {
+    finished: u64,
+    since: Instant,
+    allowed: Duration,
+}
+
+impl WatchedGroup {
+    /// How long the group has been stalled, if it is time to say so.
+    fn look(&mut self, patience: Duration) -> Option<Duration> {
+        let finished = self.group.completions().finished();
+        self.stall.take_if(|stall| stall.finished != finished);
+        let stall = self.stall.get_or_insert(Stall { finished, since: now(), allowed: patience });
+        let time = Some(now() - stall.since).filter(|&time| time >= stall.allowed)?;
+        stall.allowed = time.saturating_mul(2);
+        Some(time)
+    }
+}
+
+/// Keeps a group watched.
+pub(crate) struct Watched(Arc<TaskGroup>);
+
+impl Watched {
+    pub(crate) fn new(group: &Arc<TaskGroup>) -> Option<Self> {
+        let groups = &group.scheduler().stalls()?.groups;
+        groups.lock().insert(group.id(), WatchedGroup { group: group.clone(), watches: 0, stall: None });
+        Some(Self(group.clone()))
+    }
+}
+
+impl Drop for Watched {
+    fn drop(&mut self) {
+        self.0.scheduler().stalls().into_iter().for_each(|tracker| _ = tracker.groups.lock().remove(&self.0.id()));
+    }
+}
+
+/// A submitter's watch over its group while_running one wait. A stall outlasts it, since a wait with a time limit may be one of many.
+pub(crate) struct StallWatch<'a> {
+    tracker: &'a StallTracker,
+    group: &'a TaskGroup,
+}
+
+impl<'a> StallWatch<'a> {
+    pub(crate) fn new(group: &'a TaskGroup) -> Option<Self> {
+        let stall_watch = Self { tracker: group.scheduler().stalls()?, group };
+        stall_watch.with(|watch| watch.watches += 1);
+        Some(stall_watch)
+    }
+
+    fn with<R>(&self, act: impl FnOnce(&mut WatchedGroup) -> R) -> Option<R> {
+        self.tracker.groups.lock().get_mut(&self.group.id()).map(act)
+    }
+
+    /// Prints the `rest` of a sentence if it is time to, and returns when to look again.
+    pub(crate) fn look(&self, rest: impl FnOnce() -> String) -> Option<Instant> {
+        if let Some(time) = self.with(|watch| watch.look(self.tracker.patience)).flatten() {
+            report_stall(&self.group.title(), time, &rest());
+        }
+        after(self.tracker.patience / 4)
+    }
+
+    /// The wait has got what it wanted.
+    pub(crate) fn relieve(self) {
+        self.with(|watch| watch.stall = None);
+    }
+}
+
+impl Drop for StallWatch<'_> {
+    fn drop(&mut self) {
+        self.with(|watch| watch.watches -= 1);
+    }
+}
+
+pub(crate) fn report_stall(title: &str, time: Duration, rest: &str) {
+    warn(format_args!("{title} has finished no task for {time:.1?}, {rest}"));
+}
+
+impl StallTracker {
+    pub(crate) fn new(patience: Duration, seats: usize) -> Self {
+        Self { patience, running: (0..seats).map(|_| Mutex::default()).collect(), groups: Mutex::default() }
+    }
+
+    /// Lists a task as running meanwhile. `run` doesn't unwind.
+    pub(crate) fn while_running<R>(&self, task: &Task, worker: WorkerId, run: impl FnOnce() -> R) -> R {
+        let (running, key) = (&self.running[worker.index()], std::ptr::from_ref(task).addr());
+        running.lock().insert(key, (task.label().clone(), now()));
+        (run(), running.lock().remove(&key)).0
+    }
+
+    /// Of the groups that are due a word and whose submitters are elsewhere, the one that has been stalled longest: that time, its
+    /// title and how many tasks it has left.
+    pub(crate) fn longest_unreported(&self) -> Option<(Duration, String, u64)> {
+        let mut groups = self.groups.lock();
+        let stalls = groups.values_mut().filter(|watch| watch.watches == 0).filter_map(|watch| {
+            let unfinished = watch.group.completions().unfinished();
+            watch.stall.take_if(|_| unfinished == 0);
+            (unfinished > 0).then(|| Some((watch.look(self.patience)?, watch.group.title(), unfinished)))?
+        });
+        stalls.max()
+    }
+}
+
+impl Scheduler {
+    /// A line for each task of any group that is running on a core, if there is a watchdog to know them.
+    pub(crate) fn running_tasks(&self) -> String {
+        let mut text = String::new();
+        for (worker, running) in self.workers().zip(self.stalls().into_iter().flat_map(|tracker| &tracker.running)) {
+            for (label, start) in running.lock().values() {
+                _ = write!(text, "\n  {worker} began {label} {:.1?} ago", now() - *start);
+            }
+        }
+        text
+    }
+}

@@ -1,0 +1,286 @@
+//! Building a task from its predecessors. Only the submitter comes here, so nothing is locked, and a predecessor that is
+//! known to have finished costs one comparison.
+//!
+//! Predecessors are listed with [`Slab::follow`], and the next task or join takes the list. No block is taken back while
+//! the list has any, so those in it are always valid.
+
+pub(super) mod inspect;
+pub(super) mod storage;
+
+use std::{mem, ptr::NonNull, sync::Arc};
+
+use self::storage::{Slot, Storage, Ticket};
+use super::{
+    block::{Task, TaskSpec},
+    job::{Job, Owner},
+    links::{self, EDGES, Neighbour, Start},
+    ready::{Hold, Ready},
+    state::{Fate, TaskKind},
+};
+use crate::base::Label;
+
+/// One submitter's tasks. It keeps a note `N` beside each.
+pub(crate) struct Slab<O: Owner, N> {
+    storage: Storage<O, N>,
+    sequence: u64,
+    /// A slot with this stamp is in `predecessors` already, or is the task being built.
+    stamp: u64,
+    predecessors: Vec<Neighbour>,
+    ready: Vec<Ready<O>>,
+}
+
+// SAFETY: the predecessors point into the storage, which is `Send`.
+unsafe impl<O: Owner, N: Send> Send for Slab<O, N> {}
+
+/// A task that is written, but has no edges yet.
+#[must_use = "a dropped `Draft` is a task that never runs"]
+pub(crate) struct Draft {
+    ticket: Ticket,
+    start: Start,
+    holds: u32,
+}
+
+impl Draft {
+    #[inline]
+    pub(crate) fn ticket(&self) -> Ticket {
+        self.ticket
+    }
+
+    pub(crate) fn is_chore(&self) -> bool {
+        self.start.traits.kind() == TaskKind::Chore
+    }
+}
+
+/// The holds that a new task waits for.
+pub(crate) struct Holds<O: Owner> {
+    task: NonNull<Task<O>>,
+    left: u32,
+}
+
+impl<O: Owner> Iterator for Holds<O> {
+    type Item = Hold<O>;
+
+    fn next(&mut self) -> Option<Hold<O>> {
+        self.left = self.left.checked_sub(1)?;
+        // SAFETY: the task was linked with a count for each of these.
+        Some(unsafe { Hold::new(self.task) })
+    }
+}
+
+impl<O: Owner, N: Default> Slab<O, N> {
+    pub(crate) fn new(owner: Arc<O>) -> Self {
+        Self { storage: Storage::new(owner), sequence: 0, stamp: 1, predecessors: Vec::new(), ready: Vec::new() }
+    }
+
+    /// The blocks in use, which includes those of finished tasks that haven't been taken back.
+    #[inline]
+    pub(crate) fn live(&self) -> usize {
+        self.storage.live()
+    }
+
+    /// The sequence number of the latest task.
+    #[inline]
+    pub(crate) fn sequence(&self) -> u64 {
+        self.sequence
+    }
+
+    /// Makes later sequence numbers greater than this one.
+    #[inline]
+    pub(crate) fn advance(&mut self, sequence: u64) {
+        self.sequence = self.sequence.max(sequence);
+    }
+
+    /// The tasks that were ready as soon as they were launched. The caller must queue them.
+    #[inline]
+    pub(crate) fn ready(&mut self) -> &mut Vec<Ready<O>> {
+        &mut self.ready
+    }
+
+    /// Returns false if the task is known to have finished. It may have finished even if this returns true.
+    #[inline]
+    pub(crate) fn is_live(&self, ticket: Ticket) -> bool {
+        self.storage.find(ticket).is_some()
+    }
+
+    pub(crate) fn is_finished(&self, ticket: Ticket) -> bool {
+        self.storage.find(ticket).is_none_or(|slot| slot.task().links().is_finished())
+    }
+
+    /// Makes the next task or join follow this one.
+    #[inline(always)]
+    pub(crate) fn follow(&mut self, ticket: Ticket) {
+        if let Some(slot) = self.storage.find(ticket)
+            && slot.stamp.get() != self.stamp
+        {
+            slot.stamp.set(self.stamp);
+            self.predecessors.push(Neighbour { task: slot.address().cast(), explicit: false });
+        }
+    }
+
+    /// Makes the next task follow this one and share its failure. Returns false if that has finished already. Call it
+    /// before [`follow`](Self::follow), so that a task which is named by both gets the stronger edge.
+    pub(crate) fn follow_explicitly(&mut self, slot: u32, sequence: u64) -> bool {
+        let Some(task) = self.storage.slots().get(slot as usize).map(Slot::task) else { return false };
+        // A join leaves the identity of the block's previous task in place.
+        if task.sequence() != sequence || task.links().traits().is_join() || task.links().is_finished() {
+            return false;
+        }
+        let slot = self.storage.slot_mut(slot);
+        if slot.stamp.replace(self.stamp) != self.stamp {
+            self.predecessors.push(Neighbour { task: slot.address().cast(), explicit: true });
+        }
+        true
+    }
+
+    /// Writes a task, which is never its own predecessor.
+    ///
+    /// # Safety
+    ///
+    /// - The caller goes on to [`launch`](Self::launch) it on this slab, behind every earlier task that conflicts with it.
+    /// - It will be waited for before anything that the job borrows is gone.
+    /// - Its context stays alive until it has been counted as finished there, or for a chore, until the slab is dropped.
+    #[inline(always)]
+    pub(crate) unsafe fn draft(&mut self, spec: TaskSpec<'_, O::Context>, job: impl Job<O>) -> Draft {
+        if spec.kind == TaskKind::User {
+            self.storage.owner().completions().count_submission();
+        }
+        let ((ticket, slot), holds) = (self.storage.allocate(self.stamp), spec.options.holds);
+        self.sequence += 1;
+        // SAFETY: the block has just been allocated, and the caller answers for what the job borrows.
+        Draft { ticket, start: unsafe { slot.task().fill(job, spec, self.sequence) }, holds }
+    }
+
+    pub(crate) fn label(&self, draft: &Draft) -> &Label {
+        self.storage.slots()[draft.ticket.slot() as usize].task().label()
+    }
+
+    #[inline(always)]
+    pub(crate) fn note(&mut self, draft: &Draft) -> &mut N {
+        &mut self.storage.slot_mut(draft.ticket.slot()).note
+    }
+
+    /// Starts a task behind the predecessors given so far.
+    #[inline(always)]
+    pub(crate) fn launch(&mut self, Draft { ticket, start, holds }: Draft) -> Holds<O> {
+        let task = self.storage.slot_mut(ticket.slot()).address();
+        if self.link(ticket, start, holds) {
+            // SAFETY: linking took its `pending` to zero, and a draft has a job.
+            self.ready.push(unsafe { Ready::new(task) });
+        }
+        Holds { task, left: holds }
+    }
+
+    /// Returns one task that stands for all the predecessors given so far. It builds a join only if there are several.
+    pub(crate) fn join(&mut self) -> Ticket {
+        self.forget_finished();
+        if let [only] = self.predecessors[..] {
+            let slot = self.predecessor(only).slot();
+            self.clear_predecessors();
+            return self.storage.ticket(slot);
+        }
+        self.build_join(TaskKind::Join)
+    }
+
+    /// [`join`](Self::join), but the result wakes the submitter when it finishes. If the only predecessor is such a join, it
+    /// serves again.
+    pub(crate) fn join_awaited(&mut self) -> Ticket {
+        self.forget_finished();
+        match self.predecessors[..] {
+            [only] if self.predecessor(only).links().traits().kind() == TaskKind::AwaitedJoin => self.join(),
+            _ => self.build_join(TaskKind::AwaitedJoin),
+        }
+    }
+
+    fn build_join(&mut self, kind: TaskKind) -> Ticket {
+        if self.predecessors.is_empty() {
+            self.clear_predecessors();
+            return Ticket::NONE;
+        }
+        let (ticket, _) = self.storage.allocate(self.stamp);
+        if self.link(ticket, Start::of(kind), 0) {
+            self.finish_join(ticket);
+        }
+        ticket
+    }
+
+    /// Finishes a join whose predecessors all finished while it was being linked, so that nothing follows it yet.
+    fn finish_join(&mut self, join: Ticket) {
+        let links = self.storage.slot_mut(join.slot()).task().links();
+        links.close(links.has_fate(Fate::PredecessorFailed));
+        self.storage.owner().completions().give(&[join.slot()]);
+    }
+
+    /// Links a block that has just been allocated. Returns whether it is ready at once.
+    #[inline(always)]
+    fn link(&mut self, ticket: Ticket, start: Start, holds: u32) -> bool {
+        if self.predecessors.len() > EDGES {
+            self.gather_under_joins();
+        }
+        let task = self.storage.slot_mut(ticket.slot()).address();
+        // SAFETY: the block hasn't been linked since it was allocated, and listed predecessors are valid.
+        let is_ready = unsafe { links::link(task.cast(), start, &self.predecessors, holds) };
+        self.clear_predecessors();
+        is_ready
+    }
+
+    /// Gathers the predecessors under a tree of joins, until a task has edges enough for them.
+    #[inline(never)]
+    fn gather_under_joins(&mut self) {
+        self.forget_finished();
+        let mut gathered = 0;
+        while self.predecessors.len() - gathered > EDGES {
+            let (ticket, slot) = self.storage.allocate(self.stamp);
+            let (join, some) = (slot.address().cast(), &self.predecessors[gathered..gathered + EDGES]);
+            let explicit = some.iter().any(|predecessor| predecessor.explicit);
+            // SAFETY: the block has just been allocated, and listed predecessors are valid.
+            if unsafe { links::link(join, Start::of(TaskKind::Join), some, 0) } {
+                self.finish_join(ticket);
+            }
+            self.predecessors.push(Neighbour { task: join, explicit });
+            gathered += EDGES;
+        }
+        self.predecessors.drain(..gathered);
+    }
+
+    fn predecessor(&self, listed: Neighbour) -> &Task<O> {
+        // SAFETY: a listed predecessor is a block of the storage.
+        unsafe { listed.task.cast().as_ref() }
+    }
+
+    fn forget_finished(&mut self) {
+        let mut listed = mem::take(&mut self.predecessors);
+        listed.retain(|&other| other.explicit || !self.predecessor(other).links().is_finished());
+        self.predecessors = listed;
+    }
+
+    #[inline]
+    fn clear_predecessors(&mut self) {
+        self.predecessors.clear();
+        self.stamp += 1;
+    }
+
+    /// Takes finished blocks back if the next task would otherwise need a new one.
+    #[inline]
+    pub(crate) fn replenish(&mut self) {
+        if self.storage.is_full() {
+            self.reclaim();
+        }
+    }
+
+    /// Takes back the blocks of finished tasks.
+    pub(crate) fn reclaim(&mut self) {
+        if self.storage.owner().completions().returned() > 0 {
+            assert!(self.predecessors.is_empty(), "no block is reused while a task is being built");
+            self.storage.reclaim();
+        }
+    }
+
+    /// Frees every block if none is in use and there are more than `keep`. Returns whether it did.
+    pub(crate) fn shrink(&mut self, keep: usize) -> bool {
+        let has_shrunk = self.storage.shrink(keep);
+        if has_shrunk {
+            (self.predecessors, self.ready) = (Vec::new(), Vec::new());
+        }
+        has_shrunk
+    }
+}
