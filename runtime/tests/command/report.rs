@@ -32,7 +32,12 @@ fn report_runs(name: &'static str, ranks: usize, runs: usize, program: Program) 
         Ok(())
     });
     job.unwrap();
-    let (ok, out, errors) = tasklane(name, &[], "report run.json --svg run.svg --dot run.dot");
+    read_report(name, &[])
+}
+
+/// Reports on the `run.json` of a test's folder, after adding these files to it.
+fn read_report(name: &str, files: &[(&str, &str)]) -> String {
+    let (ok, out, errors) = tasklane(name, files, "report run.json --svg run.svg --dot run.dot");
     assert!(ok && errors.is_empty(), "{errors}");
     out.lines().map(|line| line.split_whitespace().collect::<Vec<_>>().join(" ") + "\n").collect()
 }
@@ -184,6 +189,27 @@ fn names_stay_text() {
             && !svg.descendants().any(|node| node.has_tag_name("script"))
     );
     assert_has(&dot, &[r#"[label="</text><script>\"a\\N\" &amp;amp; é\\n\\u{1b}[2J\\u{ffff}\n1.00 s", color=red"#]);
+}
+
+/// Release 0.1.0 wrote this trace of a Cholesky factorisation of 4 × 4 tiles, in which one of two workers ran every task.
+/// The figures are the sums of the file's `dur` fields, by name and along the longest chain of `after` fields.
+#[test]
+fn the_released_trace_is_read_with_the_right_figures() {
+    let out = read_report("released", &[("run.json", include_str!("../stored/trace-v1.json"))]);
+    assert_has(
+        &out,
+        &[
+            "tasks: 20, workers: 2, time: 3.11 ms\n",
+            "gemm 4 904 µs 226 µs 29.3% 267 µs\n",
+            "syrk 6 843 µs 140 µs 27.3% 301 µs\n",
+            "trsm 6 833 µs 139 µs 27.0% 422 µs\n",
+            "potrf 4 503 µs 126 µs 16.3% 438 µs\n",
+            "worker 0 0 0.00 ns 0.0%\n",
+            "worker 1 20 3.08 ms 99.1%\n",
+            "bytes moved: 0\n",
+            "critical path: 1.43 ms in 9 tasks, of 3.08 ms in all\nspeed-up: it allows 2.16, and the run got 0.99\n",
+        ],
+    );
 }
 
 /// A trace of the format's first version, with one worker and tasks of 0.1 µs that start 1 µs apart.

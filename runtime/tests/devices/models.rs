@@ -6,7 +6,8 @@ use std::{
     time::Duration,
 };
 
-use tasklane::{Error, ErrorKind, Runtime};
+use serde::Deserialize;
+use tasklane::{Error, ErrorKind, Runtime, devices::Device};
 
 use crate::{
     CORE, FIRST, builder,
@@ -100,4 +101,76 @@ fn a_file_that_is_not_ours_to_replace_is_an_error_and_is_left_alone() {
     fs::create_dir(&file).unwrap();
     expect(runtime.save_models(), ErrorKind::InvalidSetting, &["can't be written"]);
     assert_eq!(files_beside(&file), ["models.json"]);
+}
+
+/// A file that release 0.1.0 wrote on a machine with one OpenCL device.
+const RELEASED: &str = include_str!("../stored/models-v1.json");
+
+#[derive(Debug, Deserialize)]
+struct Model {
+    kind: String,
+    measure: String,
+    worker: String,
+    samples: u64,
+    points: Vec<Point>,
+}
+
+#[derive(Debug, Deserialize)]
+struct Point {
+    size: f64,
+    seconds: f64,
+}
+
+/// Reads a file's models without the runtime's help, in a fixed order.
+fn models_in(text: &str) -> Vec<Model> {
+    let mut file: serde_json::Value = serde_json::from_str(text).unwrap();
+    let mut models: Vec<Model> = serde_json::from_value(file["models"].take()).unwrap();
+    models.sort_by_key(|model| (model.kind.clone(), model.worker.clone()));
+    models
+}
+
+/// Checks that a runtime which was opened on `text` saves every figure of it again, and has set no file aside.
+fn assert_saved_whole(runtime: &Runtime, file: &Path, text: &str) {
+    assert_eq!(files_beside(file), ["models.json"]);
+    fs::remove_file(file).unwrap();
+    runtime.save_models().unwrap();
+    let (saved, stored) = (models_in(&fs::read_to_string(file).unwrap()), models_in(text));
+    assert_eq!((saved.len(), stored.len()), (8, 8));
+    for (saved, stored) in saved.iter().zip(&stored) {
+        let [found, expected] =
+            [saved, stored].map(|it| (&it.kind, &it.measure, &it.worker, it.samples, it.points.len()));
+        assert_eq!(found, expected);
+        // Reading a number from JSON may change its last bit.
+        let is_same = |(a, b): (&Point, &Point)| a.size == b.size && (a.seconds / b.seconds - 1.0).abs() < 1e-12;
+        assert!(saved.points.iter().zip(&stored.points).all(is_same), "{saved:?} was {stored:?}");
+    }
+}
+
+#[test]
+fn the_released_file_opens_whole_and_loses_nothing_when_it_is_saved() {
+    let file = scratch_file("released");
+    fs::write(&file, RELEASED).unwrap();
+    let runtime = open(&file).unwrap();
+    for (kind, bytes, nanos) in [("advance", 16472, 696), ("apply", 14408, 1913), ("turn", 8208, 257)] {
+        assert_eq!(runtime.predict(kind, CORE, bytes), Some(Duration::from_nanos(nanos)), "{kind}");
+        assert_eq!(runtime.predict(kind, FIRST, bytes), None, "the file's device is not this one");
+    }
+    assert_saved_whole(&runtime, &file, RELEASED);
+}
+
+#[test]
+fn the_released_file_gives_its_figures_to_a_device_of_the_same_name() {
+    // The mock can take the device's name, but not that of its driver.
+    let (file, text) = (scratch_file("released device"), RELEASED.replace("opencl: ", "mock: "));
+    fs::write(&file, &text).unwrap();
+    let mut mock = Mock::new(0);
+    mock.properties.name = "pthread-haswell-AMD EPYC".into();
+    let runtime = builder(&[Device::new(mock)]).models(&file).build().unwrap();
+    for (kind, bytes, nanos) in [("advance", 16472, 14030), ("apply", 14408, 19721), ("turn", 8208, 24434)] {
+        assert_eq!(runtime.predict(kind, FIRST, bytes), Some(Duration::from_nanos(nanos)), "{kind}");
+    }
+    // The stored copies of 8 bytes took 11.418 µs in and 28.024 µs out, which is nearly all latency.
+    let status = crate::status(&runtime);
+    assert_eq!([status.uploads, status.downloads].map(|link| link.latency.unwrap().as_micros()), [11, 28]);
+    assert_saved_whole(&runtime, &file, &text);
 }
