@@ -5,8 +5,8 @@ use std::{
     io::{BufRead, BufReader},
     os::unix::fs::PermissionsExt,
     process::{Child, Command, Stdio},
-    sync::atomic::Ordering::Relaxed,
-    time::Duration,
+    sync::atomic::{AtomicU32, Ordering::Relaxed},
+    time::{Duration, Instant},
 };
 
 use tasklane_shm::{Address, Atomics, Backing, Barrier, ErrorKind, Heap, HugePage, Kind, Offset, Pages, Segment};
@@ -203,4 +203,62 @@ fn only_a_barrier_can_be_attached() {
     assert_eq!(Barrier::attach(other).unwrap_err().kind(), ErrorKind::InvalidArgument);
     assert_eq!(Barrier::attach(Segment::new(64).unwrap()).unwrap_err().kind(), ErrorKind::NotFound);
     assert!(Barrier::new(Segment::new(4).unwrap(), 2).is_err());
+}
+
+/// Layout 1 of a barrier, which processes that were built from release 0.1.0 expect. It is three 32-bit words: the format,
+/// the number of parties, and the state. The state has the arrivals in its low 16 bits, then a flag, then the round.
+mod layout_1 {
+    use super::*;
+
+    const FORMAT: u32 = 0x746c_6201;
+    /// Says that a party may be asleep on the state, as a futex.
+    const ASLEEP: u32 = 1 << 16;
+    const ROUND: u32 = 1 << 17;
+
+    fn words(segment: &Segment) -> &[AtomicU32; 3] {
+        assert!(segment.len() >= 12);
+        // SAFETY: the segment is long enough and starts on a page, and these tests reach it only through 32-bit atomics.
+        unsafe { segment.as_ptr().cast().as_ref() }
+    }
+
+    fn await_value(word: &AtomicU32, value: u32) {
+        let start = Instant::now();
+        while word.load(Relaxed) != value {
+            assert!(start.elapsed() < LIMIT, "the state is {word:#x?}, not {value:#x}");
+            std::thread::yield_now();
+        }
+    }
+
+    #[test]
+    fn a_new_barrier_has_it() {
+        assert_eq!(Barrier::BYTES, 12);
+        let barrier = Barrier::new(Segment::new(12).unwrap(), 2).unwrap();
+        let view = open(&barrier.address().unwrap().to_string()).unwrap();
+        let [format, parties, state] = words(&view);
+        assert_eq!([format, parties, state].map(|word| word.load(Relaxed)), [FORMAT, 2, 0]);
+        std::thread::scope(|threads| {
+            let first = threads.spawn(|| barrier.wait_timeout(LIMIT).unwrap());
+            await_value(state, ASLEEP | 1);
+            assert_eq!((barrier.wait_timeout(LIMIT).unwrap(), first.join().unwrap()), (true, false));
+        });
+        assert_eq!(state.load(Relaxed), ROUND);
+    }
+
+    #[test]
+    fn a_barrier_that_has_it_can_be_joined_in_the_middle_of_a_round() {
+        let view = Segment::new(12).unwrap();
+        let [format, parties, state] = words(&view);
+        format.store(FORMAT, Relaxed);
+        parties.store(3, Relaxed);
+        state.store(7 * ROUND + 1, Relaxed);
+        let barrier = Barrier::attach(open(&view.address().unwrap().to_string()).unwrap()).unwrap();
+
+        // As the second of three it gives up, and takes its arrival back.
+        assert!(barrier.wait_timeout(Duration::ZERO).unwrap_err().to_string().contains("only 2 of 3"));
+        assert_eq!(state.load(Relaxed) & !ASLEEP, 7 * ROUND + 1);
+        // As the third it starts the next round.
+        state.store(7 * ROUND + ASLEEP + 2, Relaxed);
+        assert!(barrier.wait_timeout(LIMIT).unwrap());
+        assert_eq!(state.load(Relaxed), 8 * ROUND);
+    }
 }
