@@ -7,6 +7,7 @@ mod devices;
 #[cfg(feature = "mpi")]
 #[path = "../../../comm/tests/launcher/mod.rs"]
 mod launcher;
+mod many_workers;
 mod parallel;
 mod policies;
 mod program;
