@@ -3,7 +3,8 @@
 mod suite;
 
 use std::{
-    sync::{Mutex, mpsc},
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::{Barrier, Mutex, mpsc},
     time::Duration,
 };
 
@@ -169,7 +170,7 @@ fn impossible_jobs_are_refused() {
 }
 
 #[test]
-fn a_chore_that_panics_spoils_neither_the_progress_thread_nor_a_constructor() {
+fn a_chore_that_panics_does_not_stop_the_progress_thread() {
     let comm = Comm::single();
     let (sender, receiver) = mpsc::channel();
     let progress = comm.progress().start().unwrap();
@@ -180,21 +181,33 @@ fn a_chore_that_panics_spoils_neither_the_progress_thread_nor_a_constructor() {
     comm.on_poll(move || sender.send(()).is_err());
     receiver.recv_timeout(Duration::from_secs(30)).unwrap();
     assert_fails(progress.stop(), ErrorKind::RankFailed, "a chore panicked");
+}
 
-    // Rank 1 dawdles between its barrier and its vote, so that rank 0 panics while it holds the claim.
+/// A constructor has a barrier and then a vote, during which its thread keeps the rank's other threads out of theirs.
+/// Chores run only while a call waits, so they can stop each rank at a known point.
+#[test]
+fn a_chore_that_panics_in_a_constructor_does_not_block_the_next_one() {
+    static RANK_1_IS_IN_THE_BARRIER: Barrier = Barrier::new(2);
+    static RANK_0_HAS_PANICKED: Barrier = Barrier::new(2);
     run(2, 2, |comm| {
-        let (doomed, start) =
-            (comm.duplicate()?.with_time_limit(Duration::from_millis(300)), std::time::Instant::now());
-        let (is_first, is_over) = (comm.rank() == Rank(0), std::sync::Arc::new(std::sync::OnceLock::new()));
-        let watched = is_over.clone();
-        std::thread::sleep(Duration::from_millis(if is_first { 20 } else { 0 }));
-        comm.on_poll(move || {
-            std::thread::sleep(Duration::from_millis(if is_first { 0 } else { 150 }));
-            assert!(!is_first || watched.get().is_some() || start.elapsed() < Duration::from_millis(100), "in a chore");
-            is_first && watched.get().is_none()
-        });
-        _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| doomed.duplicate()));
-        is_over.get_or_init(|| ());
-        Ok(comm.duplicate().map(drop)?)
+        let doomed = comm.duplicate()?.with_time_limit(Duration::from_millis(5));
+        if comm.rank() == Rank(0) {
+            // The barrier is then open, so this rank first has to wait in the vote.
+            RANK_1_IS_IN_THE_BARRIER.wait();
+            comm.on_poll(|| panic!("in a chore"));
+            let outcome = catch_unwind(AssertUnwindSafe(|| doomed.duplicate()));
+            RANK_0_HAS_PANICKED.wait();
+            assert_eq!(outcome.unwrap_err().downcast_ref(), Some(&"in a chore"));
+        } else {
+            comm.on_poll(|| {
+                RANK_1_IS_IN_THE_BARRIER.wait();
+                RANK_0_HAS_PANICKED.wait();
+                false
+            });
+            // It gets past the vote, which shows that rank 0 had cast its own before it panicked.
+            assert_fails(doomed.duplicate(), ErrorKind::TimedOut, "rank 0 in the end of a constructor");
+        }
+        assert_eq!(comm.duplicate()?.all_gather(&[comm.rank().0])?, [0, 1]);
+        Ok(())
     });
 }

@@ -165,9 +165,20 @@ fn a_rank_that_gives_up_leaves_no_other_inside_mpi() {
         let job = Mpi::new().run(|world| {
             assert_eq!(world.size(), ranks);
             let (comm, is_late) = (world.duplicate()?, world.rank() == Rank(0));
-            std::thread::sleep(Duration::from_millis(if is_late { 100 } else { 0 }));
+            if is_late {
+                world.receive::<u8>(Rank(1), 0, &mut [])?;
+            } else {
+                // A chore runs only while a call waits, so this says that rank 1 is in the constructor.
+                let sender = world.clone();
+                world.on_poll(move || {
+                    sender.send::<u8>(Rank(0), 0, &[]).unwrap();
+                    false
+                });
+            }
             let made = comm.with_time_limit(Duration::from_secs(if is_late { 0 } else { 1 })).duplicate();
+            // Rank 0 gives up at its first wait, if it has one. Either way, both ranks must come out and meet again.
             assert!(made.err().is_none_or(|error| error.kind() == ErrorKind::TimedOut));
+            assert_eq!(world.all_gather(&[world.rank().0])?, [0, 1]);
             Ok(())
         });
         job.unwrap();
