@@ -1,6 +1,14 @@
 //! Deleting contexts.
 
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::{
+    fs,
+    path::Path,
+    sync::{
+        OnceLock,
+        atomic::{AtomicUsize, Ordering::SeqCst},
+    },
+    thread,
+};
 
 use tasklane::{Deletion, ErrorKind, Event};
 
@@ -125,24 +133,38 @@ fn draining_cancels_a_task_whose_worker_has_left() {
     assert_eq!(expect(flow.wait(), ErrorKind::Cancelled, &["\"stranded\""]).other_failures(), 0);
 }
 
+/// Whether the thread with this folder in `/proc` is blocked, as opposed to running or waiting for a core.
+fn is_blocked(thread: &Path) -> bool {
+    fs::read_to_string(thread.join("status")).unwrap().contains("State:\tS")
+}
+
 #[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "it reads the state of a thread from /proc")]
 fn a_task_that_was_waiting_when_its_context_was_cancelled_goes_on_as_one_of_its_workers() {
     let (runtime, (event, trigger)) = (runtime(3), Event::new());
     let (doomed, other) = (context(&runtime, "doomed", &[2]), context(&runtime, "other", &[1]));
+    let (only_1, only_2) = (context(&runtime, "only 1", &[1]), context(&runtime, "only 2", &[2]));
+    let (task_thread, resumed_on) = (OnceLock::new(), OnceLock::new());
     let outcome = doomed.scope(|flow| {
         flow.task(()).run(|()| {
+            task_thread.set(fs::canonicalize("/proc/thread-self").unwrap()).unwrap();
             other.scope(|nested| nested.task(()).after_event(&event).run(|()| ())).unwrap();
-            assert_eq!(here(), 2);
+            resumed_on.set(here()).unwrap();
         });
         eventually(|| other.counters().unwrap().submitted == 1);
         doomed.delete(Deletion::Cancel, &other).unwrap();
-        // With its own worker away, the task is offered the others first.
-        let loan = crate::context(&runtime, "own", &[2]).lend(|_| {
+        // The task's wait ends while its own worker is lent out and the others are free.
+        let loan = only_2.lend(|_| {
             trigger.complete();
             other.wait_timeout(FOR_EVER).unwrap();
-            std::thread::sleep(BRIEFLY);
+            // Worker 1 has run the nested task, and can't be lent until it has woken the waiting task's thread.
+            thread::scope(|threads| threads.spawn(|| only_1.lend(|_| ())).join()).unwrap().unwrap();
+            // When that thread blocks again, it has either taken another worker or chosen to wait for its own.
+            eventually(|| is_blocked(task_thread.get().unwrap()));
+            assert_eq!(resumed_on.get(), None);
         });
         loan.unwrap();
     });
     outcome.unwrap();
+    assert_eq!(resumed_on.get(), Some(&2));
 }

@@ -6,7 +6,7 @@ use std::{
         atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
     },
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use tasklane::{
@@ -252,14 +252,23 @@ fn an_emptied_context_gets_its_worker_back_when_the_one_that_took_it_is_deleted(
 
 #[test]
 fn reviews_die_down_while_a_task_waits_and_nothing_else_happens() {
-    let (runtime, reviews) = (runtime(1), Arc::new(AtomicUsize::new(0)));
+    const PERIOD: Duration = Duration::from_micros(500);
+    let (runtime, reviews) = (runtime(1), Arc::new(Tally::default()));
     let (empty, theirs) = (context(&runtime, "empty", &[]), reviews.clone());
-    let _hypervisor = start(move |_: &mut Review<'_>| _ = theirs.fetch_add(1, SeqCst), &[&empty]);
+    let strategy = move |review: &mut Review<'_>| {
+        if review.loads()[0].ready == 1 {
+            theirs.add();
+        }
+    };
+    let _hypervisor = Hypervisor::builder(strategy).period(PERIOD).manage(&empty, Limits::default()).start().unwrap();
     let flow = empty.flow().unwrap();
     flow.task(()).run(|()| ());
-    thread::sleep(20 * BRIEFLY);
+    // Reviews must go on while the task waits, but the gap between them doubles. A slow machine only lengthens it.
+    let (start, before) = (Instant::now(), reviews.get());
+    reviews.reach(before + 11);
+    let took = start.elapsed();
     flow.cancel();
-    assert!(reviews.load(SeqCst) < 30, "of 200 periods");
+    assert!(took >= 256 * PERIOD, "11 reviews took only {took:?}");
 }
 
 #[test]

@@ -143,7 +143,8 @@ fn the_bound_gives_way_to_tasks_in_another_context_that_has_no_workers() {
     let empty = context(&runtime, "empty", &[]);
     let outcome = runtime.scope(|flow| {
         let x = flow.own(0);
-        flow.task(x.update()).run(|_| thread::sleep(BRIEFLY));
+        // This runs until the window is full, so the others become ready only after the submitter has reached the bound.
+        flow.task(x.update()).run(|_| eventually(|| empty.counters().unwrap().submitted >= 3));
         (0..100).for_each(|_| _ = flow.task(x.commute()).context(&empty).run(|x| *x += 1));
         empty.add(worker(1)).unwrap();
         *flow.read(x).unwrap()
