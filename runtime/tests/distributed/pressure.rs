@@ -11,6 +11,15 @@ use tasklane::{
 
 use crate::{Outcome, builder, harness::eventually};
 
+/// Makes the caller late. The simulator's clock passes only once every other thread has got as far as it can.
+fn be_late(comm: &Comm, delay: Duration) {
+    match delay {
+        Duration::ZERO => {}
+        _ if comm.is_simulated() => comm.sleep(delay).unwrap(),
+        _ => thread::sleep(delay),
+    }
+}
+
 pub fn each_rank_is_late_in_turn(comm: &Comm) -> Outcome {
     let runtime = builder().window(16).build()?;
     for late in comm.ranks() {
@@ -22,10 +31,10 @@ pub fn each_rank_is_late_in_turn(comm: &Comm) -> Outcome {
             let (mut expected, delay) = ([1u64; 3], Duration::from_millis(if flow.rank() == late { 250 } else { 0 }));
             for step in 0..300 {
                 // Long enough for the others to suspect a deadlock, first in the program and then in a task.
-                thread::sleep(delay * u32::from(step == 0));
+                be_late(comm, delay * u32::from(step == 0));
                 let (to, from) = (step % 3, (step + 1) % 3);
                 flow.task((cells[to].update(), cells[from].read())).run(move |(to, from)| {
-                    thread::sleep(delay * u32::from(step / 3 == 50));
+                    be_late(comm, delay * u32::from(step / 3 == 50));
                     to[0] = to[0].wrapping_mul(31) ^ from[0];
                 });
                 expected[to] = expected[to].wrapping_mul(31) ^ expected[from];
@@ -44,7 +53,7 @@ pub fn the_window_holds_while_tasks_of_another_context_await_a_transfer(comm: &C
     let other = runtime.context("other").workers([WorkerId::new(0)]).build()?;
     Ok(runtime.scope_on(comm, |flow| {
         let (x, sum) = (flow.declare_on(Rank(0), || 0u64)?, flow.declare_on(Rank(1), || 0u64)?);
-        flow.task(x.update()).run(|_| thread::sleep(Duration::from_millis(50)));
+        flow.task(x.update()).run(|_| be_late(comm, Duration::from_millis(50)));
         for submitted in 1..=100 {
             flow.task((sum.update(), x.read())).context(&other).run(|_| _ = ran.fetch_add(1, Relaxed));
             assert!(flow.rank() == Rank(0) || submitted - ran.load(Relaxed) <= 4);
@@ -53,24 +62,41 @@ pub fn the_window_holds_while_tasks_of_another_context_await_a_transfer(comm: &C
     })?)
 }
 
+/// The simulator makes this exact, since there the sender gets as far as it can before the receiver looks.
+pub fn a_late_receiver_holds_its_sender_back(comm: &Comm) -> Outcome {
+    stream_to_a_late_receiver(comm, 2500)
+}
+
 pub fn a_late_receiver_holds_back_300_000_transfers(comm: &Comm) -> Outcome {
-    const COUNT: u64 = if cfg!(tsan) { 10_000 } else { 300_000 };
-    Ok(builder().build()?.scope_on(comm, |flow| {
+    stream_to_a_late_receiver(comm, if cfg!(tsan) { 10_000 } else { 300_000 })
+}
+
+/// Rank 1 submits nothing until rank 0 is well ahead. Rank 0 reports two of its steps, each with that number as the tag.
+fn stream_to_a_late_receiver(comm: &Comm, count: u64) -> Outcome {
+    /// More transfers than a sender may make before its receiver has submitted them, but few enough to fit the window.
+    const AHEAD: u32 = 400;
+    /// More than those and the window together.
+    const TOO_FAR: u32 = 2000;
+    Ok(builder().window(1024).build()?.scope_on(comm, |flow| {
         let (x, sum) = (flow.declare_on(Rank(0), || 0u64)?, flow.declare_on(Rank(1), || 0u64)?);
         if flow.rank() == Rank(1) {
-            thread::sleep(Duration::from_millis(300));
-            assert!(comm.try_probe(Rank(0), 0)?.is_none(), "the sender wasn't held back");
+            comm.receive::<u8>(Rank(0), AHEAD, &mut [])?;
+            if comm.is_simulated() {
+                comm.sleep(Duration::from_secs(1))?;
+            }
+            assert!(comm.try_probe(Rank(0), TOO_FAR)?.is_none(), "the sender wasn't held back");
         }
-        for step in 0..COUNT {
+        for step in 0..count {
             flow.task(x.update()).run(|x| *x += 1);
             flow.task((sum.update(), x.read())).run(|(sum, x)| *sum += x);
-            if step == 2000 && flow.rank() == Rank(0) {
-                comm.send(Rank(1), 0, &[0u8])?;
-            } else if step == 5000 && flow.rank() == Rank(1) {
-                comm.receive(Rank(0), 0, &mut [0u8])?;
+            if flow.rank() == Rank(0) && [AHEAD, TOO_FAR].map(u64::from).contains(&step) {
+                comm.send::<u8>(Rank(1), step as u32, &[])?;
             }
         }
-        assert_eq!(*flow.read(sum)?, COUNT * (COUNT + 1) / 2);
+        assert_eq!(*flow.read(sum)?, count * (count + 1) / 2);
+        if flow.rank() == Rank(1) {
+            comm.receive::<u8>(Rank(0), TOO_FAR, &mut [])?;
+        }
         Ok(())
     })?)
 }
