@@ -159,7 +159,7 @@ impl Builder {
         let runtime = Self { share: Some(Share::agree(comm)?), ..self }.build();
         claimed
             .and(runtime)
-            .inspect(|runtime| runtime.scheduler().trace.iter().for_each(|trace| trace.name(comm.rank())))
+            .inspect(|runtime| runtime.scheduler().trace().iter().for_each(|trace| trace.name(comm.rank())))
     }
 
     /// Starts the runtime. In a simulation its workers are the host's cores, and it has no devices, pinning or saved models.
@@ -180,7 +180,7 @@ impl Builder {
         }
         let chosen = self.choose_devices(environment("TASKLANE_DEVICES"))?;
         settings.devices = chosen.devices.len();
-        if settings.devices > MAX_DEVICES || settings.seats() > MAX_WORKERS {
+        if settings.devices > MAX_DEVICES || settings.all_workers() > MAX_WORKERS {
             let Settings { workers, devices, .. } = settings;
             let limits = format!("the limits are {MAX_DEVICES} devices and {MAX_WORKERS} in all");
             return Err(Error::new(
@@ -295,7 +295,7 @@ fn start(settings: Settings, devices: DeviceSet, trace_file: Option<PathBuf>) ->
         parts.services.push(Arc::new(Watchdog::new(patience)));
     }
     if let Some(path) = trace_file {
-        let recorder = Recorder::new(settings.trace_memory, settings.seats());
+        let recorder = Recorder::new(settings.trace_memory, settings.all_workers());
         let cores = (0..settings.workers as u16).map(|index| WorkerId::new(index).to_string());
         let lanes = (cores.chain(devices.names()).collect(), settings.workers);
         parts.services.push(Arc::new(TraceWriter::new(path, recorder.clone(), lanes)?));

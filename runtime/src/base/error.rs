@@ -13,7 +13,7 @@ use tasklane_comm as comm;
 use tasklane_comm::Rank;
 
 use super::{
-    label::{Label, Tasks},
+    label::{Label, TaskCount},
     unwind::drop_quietly,
 };
 
@@ -261,9 +261,9 @@ impl fmt::Display for Error {
         f.write_str(&self.account())?;
         match (self.other_failures(), self.skipped()) {
             (0, 0) => Ok(()),
-            (0, skipped) => write!(f, " ({} skipped)", Tasks(skipped)),
-            (others, 0) => write!(f, " ({} failed too)", Tasks(others)),
-            (others, skipped) => write!(f, " ({} failed too, {skipped} skipped)", Tasks(others)),
+            (0, skipped) => write!(f, " ({} skipped)", TaskCount(skipped)),
+            (others, 0) => write!(f, " ({} failed too)", TaskCount(others)),
+            (others, skipped) => write!(f, " ({} failed too, {skipped} skipped)", TaskCount(others)),
         }
     }
 }

@@ -3,9 +3,9 @@
 use std::{borrow::Cow, fmt, panic::Location};
 
 /// A number of tasks, in words.
-pub(crate) struct Tasks(pub(crate) u64);
+pub(crate) struct TaskCount(pub(crate) u64);
 
-impl fmt::Display for Tasks {
+impl fmt::Display for TaskCount {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} task{}", self.0, if self.0 == 1 { "" } else { "s" })
     }
@@ -21,16 +21,16 @@ pub(crate) struct Label {
 impl fmt::Display for Label {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.name {
-            Some(name) => write!(f, "task {name:?} ({})", Line(self.location)),
-            None => write!(f, "the task at {}", Line(self.location)),
+            Some(name) => write!(f, "task {name:?} ({})", SourceLine(self.location)),
+            None => write!(f, "the task at {}", SourceLine(self.location)),
         }
     }
 }
 
 /// A source location as `file:line`.
-pub(crate) struct Line(pub(crate) &'static Location<'static>);
+pub(crate) struct SourceLine(pub(crate) &'static Location<'static>);
 
-impl fmt::Display for Line {
+impl fmt::Display for SourceLine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}:{}", self.0.file(), self.0.line())
     }

@@ -50,8 +50,8 @@ impl<S> Parker<S> {
     }
 
     /// The deadline for a sleeper that wants to look around by `until`, although no ring should be missing.
-    pub(crate) fn doze(&self, until: Option<Instant>) -> Option<Instant> {
-        self.sound.doze(until)
+    pub(crate) fn soft_deadline(&self, until: Option<Instant>) -> Option<Instant> {
+        self.sound.soft_deadline(until)
     }
 
     pub(crate) fn take_seat(&self) -> Option<S> {

@@ -29,7 +29,7 @@ pub(crate) struct Settings {
 
 impl Settings {
     /// Its workers of every kind.
-    pub(crate) fn seats(&self) -> usize {
+    pub(crate) fn all_workers(&self) -> usize {
         self.workers + self.devices
     }
 

@@ -40,14 +40,14 @@ pub(crate) fn is_on() -> bool {
 
 /// Notes where the user's call is, if that is known, before it waits.
 #[inline]
-pub(crate) fn note(place: Option<&'static Location<'static>>) {
+pub(crate) fn note_location(place: Option<&'static Location<'static>>) {
     #[cfg(feature = "sim")]
     Actor::note(place);
 }
 
 /// Says what the thread's next sleep is for, if the simulation looks stuck.
 #[inline]
-pub(crate) fn explain(state: impl FnOnce() -> String) {
+pub(crate) fn explain_sleep(state: impl FnOnce() -> String) {
     #[cfg(feature = "sim")]
     Actor::current().inspect(|actor| actor.explain(state));
 }
@@ -59,13 +59,13 @@ pub(crate) fn refuse(cause: &str) {
 }
 
 /// Notes how many workers the rank has.
-pub(crate) fn employ(workers: usize) {
+pub(crate) fn set_worker_count(workers: usize) {
     #[cfg(feature = "sim")]
     Actor::current().inspect(|actor| actor.employ(workers));
 }
 
 /// Runs a task, whose effects then show only when its time has passed.
-pub(crate) fn taking<R>(flops: u64, task: impl FnOnce() -> R) -> R {
+pub(crate) fn run_charged<R>(flops: u64, task: impl FnOnce() -> R) -> R {
     #[cfg(feature = "sim")]
     if let Some(actor) = Actor::current() {
         actor.charge(flops);
@@ -76,7 +76,7 @@ pub(crate) fn taking<R>(flops: u64, task: impl FnOnce() -> R) -> R {
 
 /// Within `work` a poll never blocks, so it may hold a lock, and a new chore is called only when there is news.
 #[inline]
-pub(crate) fn quietly<R>(work: impl FnOnce() -> R) -> R {
+pub(crate) fn without_blocking<R>(work: impl FnOnce() -> R) -> R {
     #[cfg(feature = "sim")]
     return Actor::quietly(work);
     #[cfg(not(feature = "sim"))]
@@ -84,7 +84,7 @@ pub(crate) fn quietly<R>(work: impl FnOnce() -> R) -> R {
 }
 
 /// The message that `send` starts takes the time of so many bytes, whatever it has.
-pub(crate) fn weighing<R>(bytes: u64, send: impl FnOnce() -> R) -> R {
+pub(crate) fn with_message_size<R>(bytes: u64, send: impl FnOnce() -> R) -> R {
     #[cfg(feature = "sim")]
     return Actor::weighing(bytes, send);
     #[cfg(not(feature = "sim"))]

@@ -7,9 +7,9 @@ use super::sync::Mutex;
 
 /// Spare values for each worker. A task takes one out while it runs, because a task that waits lets others run on its
 /// worker, and they must not share it.
-pub(crate) struct Stash<T>(Box<[CachePadded<Mutex<Vec<T>>>]>);
+pub(crate) struct Spares<T>(Box<[CachePadded<Mutex<Vec<T>>>]>);
 
-impl<T> Stash<T> {
+impl<T> Spares<T> {
     pub(crate) fn new(workers: usize) -> Self {
         Self((0..workers).map(|_| CachePadded::new(Mutex::default())).collect())
     }

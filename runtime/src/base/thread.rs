@@ -19,11 +19,11 @@ pub(crate) struct Locals;
 
 #[cfg(not(target_os = "linux"))]
 impl Locals {
-    pub(crate) fn current() -> Self {
+    fn current() -> Self {
         Self
     }
 
-    pub(crate) fn enter<R>(&self, work: impl FnOnce() -> R) -> R {
+    fn enter<R>(&self, work: impl FnOnce() -> R) -> R {
         work()
     }
 }
@@ -92,7 +92,7 @@ pub(crate) struct Condvar {
 }
 
 impl Condvar {
-    pub(crate) fn notify(&self) {
+    pub(super) fn notify(&self) {
         #[cfg(feature = "sim")]
         if let Some(sleeper) = { self.simulated.lock().0.take() } {
             return sleeper.unpark();
@@ -102,7 +102,7 @@ impl Condvar {
 
     /// Turns a time at which to look around, just in case, into a deadline. A simulation has no need of one: it ends the next
     /// wait then only if nothing else is going on.
-    pub(crate) fn doze(&self, until: Option<Instant>) -> Option<Instant> {
+    pub(super) fn soft_deadline(&self, until: Option<Instant>) -> Option<Instant> {
         #[cfg(feature = "sim")]
         if Actor::current().is_some() {
             self.simulated.lock().1 = until;
@@ -112,7 +112,7 @@ impl Condvar {
     }
 
     /// Blocks until notified or until the deadline, or less. Also says whether this was a doze, which isn't to be resumed.
-    pub(crate) fn wait<'a, T>(
+    pub(super) fn wait<'a, T>(
         &self,
         #[cfg_attr(not(feature = "sim"), expect(unused_variables))] mutex: &'a Mutex<T>,
         guard: MutexGuard<'a, T>,
@@ -120,11 +120,11 @@ impl Condvar {
     ) -> (MutexGuard<'a, T>, bool) {
         #[cfg(feature = "sim")]
         if let Some(actor) = Actor::current() {
-            let (_, doze) = std::mem::replace(&mut *self.simulated.lock(), (Some(actor.clone()), None));
+            let (_, soft_deadline) = std::mem::replace(&mut *self.simulated.lock(), (Some(actor.clone()), None));
             drop(guard);
-            actor.park(deadline.map(|time| time - *EPOCH), doze.map(|time| time - *EPOCH));
+            actor.park(deadline.map(|time| time - *EPOCH), soft_deadline.map(|time| time - *EPOCH));
             self.simulated.lock().0 = None;
-            return (mutex.lock(), doze.is_some());
+            return (mutex.lock(), soft_deadline.is_some());
         }
         let guard = match deadline.map(|deadline| deadline.saturating_duration_since(now())) {
             None => self.real.wait(guard).unwrap_or_else(PoisonError::into_inner),

@@ -42,13 +42,24 @@ pub(crate) type Brand<'s, D, P> = PhantomData<fn(&'s D, P) -> (&'s D, P)>;
 /// # Ok::<(), tasklane::Error>(())
 /// ```
 pub struct Handle<'s, D: ?Sized, P = Writable> {
-    pub(crate) key: Key,
+    key: Key,
     brand: Brand<'s, D, P>,
 }
 
 impl<'s, D: ?Sized, P> Handle<'s, D, P> {
     pub(crate) fn new(key: Key) -> Self {
         Self { key, brand: PhantomData }
+    }
+
+    #[inline]
+    pub(crate) fn key(self) -> Key {
+        self.key
+    }
+
+    /// For a router, which may put the key of another datum of the same type in its place.
+    #[inline(always)]
+    pub(crate) fn key_mut(&mut self) -> &mut Key {
+        &mut self.key
     }
 
     /// The same datum, for code that must not change it.

@@ -7,14 +7,14 @@ use std::{
 };
 
 /// Keeps conflicting accesses away from a datum, and the datum alive, until a claim ends. If one never does, for ever.
-pub(crate) trait Keeper {
+pub(crate) trait Claimed {
     fn end_claim(&self, claim: u64);
 }
 
 /// A datum that is being read outside any task. Until it is dropped, nothing may write the datum.
 pub struct Held<'a, D: ?Sized> {
     datum: *mut D,
-    keeper: &'a dyn Keeper,
+    keeper: &'a dyn Claimed,
     claim: u64,
 }
 
@@ -22,7 +22,7 @@ impl<'a, D: ?Sized> Held<'a, D> {
     /// # Safety
     ///
     /// The datum can be read until the claim ends.
-    pub(crate) unsafe fn new(datum: *mut D, keeper: &'a dyn Keeper, claim: u64) -> Self {
+    pub(crate) unsafe fn new(datum: *mut D, keeper: &'a dyn Claimed, claim: u64) -> Self {
         Self { datum, keeper, claim }
     }
 

@@ -18,10 +18,10 @@ use std::{
 use tasklane_core::AccessMode;
 
 use super::{
-    coherence::directory::{OwnDirectory, Site},
+    coherence::directory::{Extent, OwnDirectory},
     datum::Datum,
     handle::ReadOnly,
-    held::{Held, HeldMut, Keeper},
+    held::{Claimed, Held, HeldMut},
     matrix::{Matrix, MatrixBuf, Region},
     record::NewDatum,
     rectangle::Rectangle,
@@ -84,7 +84,7 @@ impl<T> Store<T> {
     }
 }
 
-impl<T> Keeper for Store<T> {
+impl<T> Claimed for Store<T> {
     fn end_claim(&self, amount: u64) {
         self.loans.fetch_sub(amount, Release);
     }
@@ -101,7 +101,7 @@ impl<T> Drop for FlowLoan<T> {
 
 impl<D: Datum + ?Sized + 'static> Kept<D> {
     /// The buffer has the shape that a `D` needs.
-    pub(crate) fn new(buffer: MatrixBuf<D::Element>) -> Self {
+    fn new(buffer: MatrixBuf<D::Element>) -> Self {
         let view = UnsafeCell::new(buffer.region());
         Self {
             store: Arc::new(Store { loans: AtomicU64::new(0), view, copies: OwnDirectory::default(), buffer }),
@@ -127,8 +127,8 @@ impl<D: Datum + ?Sized + 'static> Kept<D> {
             (self.store.buffer.region(), if amount == EXCLUSIVE { AccessMode::Update } else { AccessMode::Read });
         let rectangle = Rectangle::whole(whole.rows, whole.columns);
         // SAFETY: the buffer outlives the directory, and the loan allows this access.
-        let site = unsafe { Site::new(&self.store.copies.0, whole, size_of::<D::Element>(), &rectangle) };
-        if let Some(Err(error)) = site.map(|site| site.bring_home(mode, Deadline::NEVER)) {
+        let site = unsafe { Extent::new(self.store.copies.get(), whole, size_of::<D::Element>(), &rectangle) };
+        if let Some(Err(error)) = site.map(|site| site.copy_to_host(mode, Deadline::NEVER)) {
             self.store.end_claim(amount);
             return Err(error.prefixed("the kept datum's guard"));
         }
@@ -151,7 +151,7 @@ impl<D: Datum + ?Sized + 'static> Kept<D> {
 
     fn lend_as<'s, P>(&self, amount: u64, location: &'static Location<'static>) -> Result<NewDatum<'s, D, P>, Error> {
         self.store.lend(amount)?;
-        let (loan, copies) = (Box::new(FlowLoan(self.store.clone(), amount)), self.store.copies.0.clone());
+        let (loan, copies) = (Box::new(FlowLoan(self.store.clone(), amount)), self.store.copies.get().clone());
         // SAFETY: the loan keeps the elements alive, and both callers ask for the loan that their `P` needs.
         Ok(unsafe { NewDatum::present(self.store.buffer.region(), Some(loan), Ownership::Kept(copies), location) })
     }

@@ -30,7 +30,7 @@ unsafe impl Send for Region {}
 unsafe impl Sync for Region {}
 
 impl Region {
-    pub(crate) fn column<T>(start: NonNull<T>, rows: usize) -> Self {
+    pub(super) fn column<T>(start: NonNull<T>, rows: usize) -> Self {
         Self { start: start.cast(), rows, columns: 1, stride: rows }
     }
 }
@@ -52,7 +52,7 @@ pub struct Matrix<T> {
 }
 
 impl<T> Matrix<T> {
-    pub(crate) fn at(region: *mut Region) -> *mut Self {
+    pub(super) fn at(region: *mut Region) -> *mut Self {
         ptr::slice_from_raw_parts_mut(region, 0) as *mut Self
     }
 

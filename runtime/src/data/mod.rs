@@ -16,15 +16,15 @@ pub(crate) use self::{
     coherence::{
         copy::PendingCopies,
         device::AnyDevice,
-        directory::{BlockLease, Eviction, OwnDirectory, Site},
+        directory::{BlockLease, Eviction, Extent, OwnDirectory},
         memory::{CopyTimes, DeviceBlock, DeviceMemory, footprint},
     },
     handle::Key,
-    held::Keeper,
+    held::Claimed,
     record::{NewDatum, Permit, Record, RecordBox, RecordRef},
     rectangle::Rectangle,
     split::check_count,
-    tree::{AnyStash, DataTree, NodeId, Remains},
+    tree::{AnySpares, DataTree, NodeId, Remains},
 };
 pub use self::{
     datum::Datum,

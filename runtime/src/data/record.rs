@@ -24,20 +24,20 @@ use std::{
 use tasklane_core::AccessMode;
 
 use super::{
-    coherence::directory::Site,
+    coherence::directory::Extent,
     datum::{Datum, Layout},
     handle::{Brand, ReadOnly, Writable},
     matrix::{MatrixBuf, Region},
     rectangle::Rectangle,
     source::{Initialiser, Making, Memory, Ownership, Source},
 };
-use crate::base::{Deadline, Error, Line};
+use crate::base::{Deadline, Error, SourceLine};
 
 #[repr(C, align(64))]
 #[expect(missing_debug_implementations, reason = "users never see one")]
 pub struct Record {
     placed: Once,
-    roams: AtomicBool,
+    may_be_on_device: AtomicBool,
     region: UnsafeCell<Region>,
     /// A part has the first of these, and a root the second.
     root: Option<RecordRef>,
@@ -131,14 +131,14 @@ impl Record {
     }
 
     #[inline]
-    pub(crate) fn roams(&self) -> bool {
-        self.roams.load(Relaxed)
+    pub(crate) fn may_be_on_device(&self) -> bool {
+        self.may_be_on_device.load(Relaxed)
     }
 
     /// The submitter calls this on a root and on each of its parts (rule 4).
-    pub(crate) fn let_roam(&self) {
+    pub(crate) fn allow_on_devices(&self) {
         self.source().open_directory();
-        self.roams.store(true, Relaxed);
+        self.may_be_on_device.store(true, Relaxed);
     }
 }
 
@@ -171,20 +171,24 @@ impl<'a> Permit<'a> {
     /// Makes the host's elements current. This may run the user's initialiser, or wait for copies from devices.
     #[inline]
     pub(crate) fn open(self) -> Result<(), Error> {
-        if self.record.placed.is_completed() && !self.record.roams() { Ok(()) } else { self.open_by(Deadline::NEVER) }
+        if self.record.placed.is_completed() && !self.record.may_be_on_device() {
+            Ok(())
+        } else {
+            self.open_by(Deadline::NEVER)
+        }
     }
 
     /// [`open`](Self::open), with a time limit on the copies.
     #[cold]
     pub(crate) fn open_by(self, deadline: Deadline) -> Result<(), Error> {
         self.record.materialise()?;
-        self.host_site().map_or(Ok(()), |site| site.bring_home(self.mode, deadline))
+        self.host_site().map_or(Ok(()), |site| site.copy_to_host(self.mode, deadline))
     }
 
     /// Starts the copies that [`open`](Self::open) would wait for.
     pub(crate) fn prefetch(self) {
         if let Some(site) = self.host_site() {
-            site.call_home(self.mode);
+            site.start_copy_to_host(self.mode);
         }
     }
 
@@ -200,14 +204,14 @@ impl<'a> Permit<'a> {
         assert!(self.record.is_root() && self.mode.writes());
         let source = self.record.source();
         let site = self.host_site().filter(|_| source.is_borrowed());
-        let outcome = site.map_or(Ok(()), |site| site.bring_home(AccessMode::Read, Deadline::NEVER));
+        let outcome = site.map_or(Ok(()), |site| site.copy_to_host(AccessMode::Read, Deadline::NEVER));
         source.abandon_copies();
         outcome.map_err(|error| {
-            error.prefixed(format_args!("the datum from {} is out of date: it", Line(source.location())))
+            error.prefixed(format_args!("the datum from {} is out of date: it", SourceLine(source.location())))
         })
     }
 
-    fn host_site(self) -> Option<Site> {
+    fn host_site(self) -> Option<Extent> {
         // SAFETY: the callers only bring elements to the host, for this access, before they return.
         unsafe { self.site() }
     }
@@ -217,11 +221,11 @@ impl<'a> Permit<'a> {
     /// # Safety
     ///
     /// The site is used only for this access, while that is allowed, and goes to a device only if the datum is plain.
-    pub(crate) unsafe fn site(self) -> Option<Site> {
+    pub(crate) unsafe fn site(self) -> Option<Extent> {
         let (directory, whole) = self.record.source().copies()?;
         // SAFETY: the rectangle is inside the root, whose source or kept datum abandons the directory's areas before the
         // memory goes. The caller answers for how the site is used.
-        unsafe { Site::new(directory, whole, self.record.element_size(), &self.record.rectangle) }
+        unsafe { Extent::new(directory, whole, self.record.element_size(), &self.record.rectangle) }
     }
 
     /// A pointer to the datum, which may be followed as the mode allows.
@@ -271,10 +275,10 @@ pub struct RecordBox(RecordRef);
 
 impl RecordBox {
     fn root((rows, columns): (usize, usize), source: Source) -> Self {
-        let roams = source.starts_on_devices();
+        let may_be_on_device = source.starts_on_devices();
         let record = Self::new(None, Some(Box::new(source)), Rectangle::whole(rows, columns), u32::MAX);
-        if roams {
-            record.let_roam();
+        if may_be_on_device {
+            record.allow_on_devices();
         }
         record
     }
@@ -288,8 +292,8 @@ impl RecordBox {
 
     fn new(root: Option<RecordRef>, source: Option<Box<Source>>, rectangle: Rectangle, split: u32) -> Self {
         let region = UnsafeCell::new(Region::column(NonNull::<u8>::dangling(), 0));
-        let roams = AtomicBool::new(root.as_ref().is_some_and(|root| root.roams()));
-        let record = Record { placed: Once::new(), roams, region, root, source, rectangle, split };
+        let may_be_on_device = AtomicBool::new(root.as_ref().is_some_and(|root| root.may_be_on_device()));
+        let record = Record { placed: Once::new(), may_be_on_device, region, root, source, rectangle, split };
         Self(RecordRef(Box::leak(Box::new(record)).into()))
     }
 }

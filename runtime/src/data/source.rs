@@ -9,7 +9,7 @@ use std::{
 
 use super::{coherence::directory::Directory, matrix::Region};
 use crate::{
-    base::{Deadline, Error, Line, Mutex, Parker, Wait, WaitStep, block_on, contain},
+    base::{Deadline, Error, Mutex, Parker, SourceLine, Wait, WaitStep, block_on, contain},
     schedule::SeatRelease,
 };
 
@@ -187,7 +187,8 @@ impl Source {
             return block_on(&mut MemoryWait(self), &*ours, Deadline::NEVER);
         };
         _ = self.memory.set(contain(initialiser).map_err(|error| {
-            error.prefixed(format_args!("needed the datum declared at {}, whose initialiser", Line(self.location)))
+            error
+                .prefixed(format_args!("needed the datum declared at {}, whose initialiser", SourceLine(self.location)))
         }));
         making.end();
         Ok(())
@@ -211,6 +212,6 @@ impl Wait for MemoryWait<'_> {
     }
 
     fn timed_out(&mut self, limit: Duration) -> String {
-        format!("timed out after {limit:?} while the datum declared at {} was being made", Line(self.0.location))
+        format!("timed out after {limit:?} while the datum declared at {} was being made", SourceLine(self.0.location))
     }
 }

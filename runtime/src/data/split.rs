@@ -44,7 +44,7 @@ impl Split<'_> {
     }
 
     /// Where each part of `whole` starts, and then where the last one ends.
-    pub(crate) fn bounds(self, whole: Range<usize>) -> Result<Vec<usize>, Error> {
+    pub(super) fn bounds(self, whole: Range<usize>) -> Result<Vec<usize>, Error> {
         let len = whole.len();
         let refuse =
             |fault: &str| Error::new(ErrorKind::InvalidArgument, format!("can't split {len} elements {fault}"));
@@ -83,12 +83,17 @@ pub(crate) fn check_count(parts: u128) -> Result<(), Error> {
 /// The tiles of a matrix, indexed by `(row, column)`. [`Flow::tiles`](crate::Flow::tiles) makes them.
 pub struct Tiles<'s, T, P = Writable> {
     /// Column after column.
-    pub(crate) handles: Vec<Handle<'s, Matrix<T>, P>>,
-    pub(crate) rows: usize,
-    pub(crate) columns: usize,
+    handles: Vec<Handle<'s, Matrix<T>, P>>,
+    rows: usize,
+    columns: usize,
 }
 
 impl<'s, T, P> Tiles<'s, T, P> {
+    /// The handles go column after column.
+    pub(crate) fn new(handles: Vec<Handle<'s, Matrix<T>, P>>, rows: usize, columns: usize) -> Self {
+        Self { handles, rows, columns }
+    }
+
     /// How many rows of tiles there are.
     pub fn rows(&self) -> usize {
         self.rows

@@ -17,7 +17,7 @@ use super::{
     rectangle::Rectangle,
     split::{Split, check_count},
 };
-use crate::base::{Error, ErrorKind, Line, catch};
+use crate::base::{Error, ErrorKind, SourceLine, catch};
 
 /// A datum or a part, by its place in the tree.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -50,17 +50,17 @@ struct Node<H> {
     history: H,
 }
 
-/// A `Stash` of buffers, whose type the handle knows.
-pub(crate) type AnyStash = Arc<dyn Send + Sync>;
+/// A `Spares` of buffers, whose type the handle knows.
+pub(crate) type AnySpares = Arc<dyn Send + Sync>;
 
 /// The rest of what is known about a node.
-pub(crate) struct Details {
-    pub(crate) name: Option<Cow<'static, str>>,
+struct Details {
+    name: Option<Cow<'static, str>>,
 
-    pub(crate) scratch: Option<AnyStash>,
+    scratch: Option<AnySpares>,
 
     /// The user asked for this part by its ranges, and so knows no number for it.
-    pub(crate) is_picked: bool,
+    is_picked: bool,
     origin: Origin,
     splits: Vec<Grid>,
 }
@@ -79,7 +79,7 @@ struct Grid {
 }
 
 /// What is left of a datum that was taken out of the tree, with its root first. Dropping it runs the user's destructors.
-pub(crate) struct Remains(Vec<(Option<RecordBox>, Option<AnyStash>)>);
+pub(crate) struct Remains(Vec<(Option<RecordBox>, Option<AnySpares>)>);
 
 impl Remains {
     pub(crate) fn root(&self) -> &Record {
@@ -121,7 +121,7 @@ impl<H: Default + for<'a> From<&'a Record>> DataTree<H> {
         let outcomes = self.nodes.into_iter().zip(self.details).map(|(node, Details { scratch, origin, .. })| {
             catch(|| drop(scratch)).and(catch(|| drop(node))).map_err(|error| match origin {
                 Origin::Root(location) => {
-                    error.prefixed(format_args!("the datum from {} had a destructor that", Line(location)))
+                    error.prefixed(format_args!("the datum from {} had a destructor that", SourceLine(location)))
                 }
                 Origin::Part { .. } => error.prefixed("a scratch buffer had a destructor that"),
             })
@@ -168,8 +168,22 @@ impl<H: Default + for<'a> From<&'a Record>> DataTree<H> {
         self.record_box(id)
     }
 
-    pub(crate) fn details(&mut self, id: NodeId) -> &mut Details {
+    fn details(&mut self, id: NodeId) -> &mut Details {
         &mut self.details[id.0 as usize]
+    }
+
+    pub(crate) fn set_name(&mut self, id: NodeId, name: Cow<'static, str>) {
+        self.details(id).name = Some(name);
+    }
+
+    /// Makes messages call a part by its ranges, as the user who asked for it did.
+    pub(crate) fn name_by_ranges(&mut self, id: NodeId) {
+        self.details(id).is_picked = true;
+    }
+
+    /// The place for a node's spare scratch buffers.
+    pub(crate) fn scratch(&mut self, id: NodeId) -> &mut Option<AnySpares> {
+        &mut self.details(id).scratch
     }
 
     pub(crate) fn histories(&mut self) -> impl Iterator<Item = &mut H> {
@@ -291,9 +305,11 @@ impl<H: Default + for<'a> From<&'a Record>> DataTree<H> {
             match (&details.name, details.origin) {
                 (Some(name), _) => return format!("{:?}", format!("{name}{path}")),
                 (None, Origin::Root(location)) if path.is_empty() => {
-                    return format!("the datum from {}", Line(location));
+                    return format!("the datum from {}", SourceLine(location));
                 }
-                (None, Origin::Root(location)) => return format!("part {path} of the datum from {}", Line(location)),
+                (None, Origin::Root(location)) => {
+                    return format!("part {path} of the datum from {}", SourceLine(location));
+                }
                 (None, Origin::Part { parent, column, .. }) if details.is_picked => {
                     let (part, whole) = (self.record(id).rectangle().clone(), self.record(parent).rectangle().clone());
                     let [rows, columns] = [(part.rows, whole.rows.start), (part.columns, whole.columns.start)]

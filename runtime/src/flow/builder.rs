@@ -72,7 +72,7 @@ pub struct TaskBuilder<'f, 's, A> {
 impl<'f, 's, A: Access<'s>> TaskBuilder<'f, 's, A> {
     #[track_caller]
     #[inline]
-    pub(crate) fn new(submitter: &'f Submitter, accesses: A) -> Self {
+    pub(super) fn new(submitter: &'f Submitter, accesses: A) -> Self {
         let label = Label::here();
         Self { submitter, accesses, label, priority: 0, flops: 0, extras: None, scope: PhantomData }
     }
@@ -106,7 +106,7 @@ impl<'f, 's, A: Access<'s>> TaskBuilder<'f, 's, A> {
 
     /// Runs in this context instead of the flow's. Dependencies hold across contexts.
     pub fn context(mut self, context: &Context) -> Self {
-        self.extras().context = Some(context.state.clone());
+        self.extras().context = Some(context.state().clone());
         self
     }
 

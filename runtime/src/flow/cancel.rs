@@ -17,7 +17,7 @@ use crate::schedule::TaskGroup;
 /// # Ok::<(), tasklane::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Canceller(pub(crate) Arc<TaskGroup>);
+pub struct Canceller(pub(super) Arc<TaskGroup>);
 
 impl Canceller {
     /// Does what [`Flow::cancel`](crate::Flow::cancel) does, or nothing if the flow has ended.

@@ -33,14 +33,14 @@ pub(crate) struct CommuteLocks(Mutex<Busy>);
 
 impl CommuteLocks {
     /// Gives the task back if it now has its locks, and otherwise keeps it.
-    pub(crate) fn lock(&self, task: Ready) -> Option<Ready> {
+    pub(super) fn lock(&self, task: Ready) -> Option<Ready> {
         let data = commuted(task.job());
         try_lock(&mut self.0.lock(), task, data)
     }
 
     /// Gives up the locks of a task that has been executed, and returns the tasks that now have theirs. Those that no worker
     /// would come for are returned without, to ask again when they run.
-    pub(crate) fn unlock(&self, job: &dyn Job<TaskGroup>) -> SmallVec<[Ready; 2]> {
+    pub(super) fn unlock(&self, job: &dyn Job<TaskGroup>) -> SmallVec<[Ready; 2]> {
         let (data, busy) = (commuted(job), &mut *self.0.lock());
         let queues: SmallVec<[_; 2]> = data.iter().filter_map(|datum| busy.remove_entry(datum)).collect();
         let mut next = SmallVec::new();

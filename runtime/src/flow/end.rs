@@ -12,7 +12,7 @@ impl Submitter {
     /// Waits for everything, and reports any failure.
     #[track_caller]
     pub(super) fn wait_and_report(&self, limit: Option<Duration>) -> Result<(), Error> {
-        simulation::note(Some(Location::caller()));
+        simulation::note_location(Some(Location::caller()));
         match self.router() {
             Some(router) => router.wait(self, limit),
             None => self.wait_for_all(Deadline::after(limit)).and_then(|()| self.group.report()),
@@ -64,7 +64,7 @@ impl Submitter {
             outcome = outcome.and(data.destroy());
         }
         self.has_ended.set(true);
-        self.group.scheduler().end_lease();
+        self.group.scheduler().return_borrowed_seat();
         outcome
     }
 }
@@ -94,7 +94,7 @@ impl Drop for EndOnDrop {
             submitter.group.cancel();
         }
         let (is_inside, stack_size) =
-            (running::is_inside(&submitter.group), submitter.group.scheduler().settings.stack_size);
+            (running::is_inside(&submitter.group), submitter.group.scheduler().settings().stack_size);
         // If `end` is never called, the flow must leak, since its tasks may still be running.
         let submitter = ManuallyDrop::new(submitter);
         let end = move || drop(ManuallyDrop::into_inner(submitter).end());

@@ -18,9 +18,9 @@ use crate::{
 pub(crate) struct Extras {
     pub(crate) tasks: Vec<TaskId>,
     pub(crate) events: Vec<Event>,
-    pub(crate) context: Option<Arc<ContextState>>,
-    pub(crate) tie: Option<WorkerId>,
-    pub(crate) mark: Option<u32>,
+    pub(super) context: Option<Arc<ContextState>>,
+    pub(super) tie: Option<WorkerId>,
+    pub(super) mark: Option<u32>,
     /// A router takes it before the task is admitted.
     pub(crate) rank: Option<Rank>,
 }
@@ -42,7 +42,7 @@ impl Extras {
 
 impl Submitter {
     /// Checks a task's extras, and has its context count it.
-    pub(crate) fn admit_with(&self, extras: &Extras, is_placed: bool) -> Result<(), Error> {
+    pub(super) fn admit_with(&self, extras: &Extras, is_placed: bool) -> Result<(), Error> {
         let (scheduler, context) = (self.group.scheduler(), extras.context.as_ref().unwrap_or(self.group.home()));
         if extras.tasks.iter().any(|task| !task.is_of(&self.group)) {
             let fault = "comes after a task of another flow; order two flows with an Event";

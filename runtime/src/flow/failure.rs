@@ -108,7 +108,7 @@ impl TaskGroup {
     }
 
     /// Turns a closing group's taint into poison.
-    pub(crate) fn poison_if_tainted(&self, record: &Record) {
+    pub(super) fn poison_if_tainted(&self, record: &Record) {
         if !self.is_healthy() {
             let mut log = FlowSupervisor::failures_of(self);
             if let Some(cause) = log.taints.remove(&record.key()) {
@@ -137,21 +137,21 @@ impl TaskGroup {
     }
 
     /// Drops the poison of a datum that is being freed, whose key another may then have.
-    pub(crate) fn forget_poison(&self, root: &Record) {
+    pub(super) fn forget_poison(&self, root: &Record) {
         if !self.is_healthy() {
             let poison = FlowSupervisor::failures_of(self).poison.remove(&root.key());
             drop(poison);
         }
     }
 
-    pub(crate) fn first_failure(&self) -> Option<Error> {
+    pub(super) fn first_failure(&self) -> Option<Error> {
         let log = FlowSupervisor::failures_of(self);
         let error = log.first.as_ref()?.error.clone();
         Some(error.with_counts(log.failures - 1, log.skipped))
     }
 
     /// Reports and clears everything. No task may be unfinished.
-    pub(crate) fn report(&self) -> Result<(), Error> {
+    pub(super) fn report(&self) -> Result<(), Error> {
         let (first, failures, skipped) = self.take_failures(true);
         first.map_or(Ok(()), |(_, error)| Err(error.with_counts(failures.saturating_sub(1), skipped)))
     }

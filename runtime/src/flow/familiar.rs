@@ -22,7 +22,7 @@ pub(crate) struct FamiliarTasks {
 
 impl FamiliarTasks {
     #[inline(always)]
-    pub(crate) fn is_familiar(&self, task: &Ready) -> bool {
+    pub(super) fn is_familiar(&self, task: &Ready) -> bool {
         if self.last.get().0 != source_line(task) {
             self.look_up(task);
         }

@@ -7,7 +7,7 @@ use tasklane_core::AccessMode;
 use super::{Flow, goal::Awaited, router::DataStep, submitter::Submitter};
 use crate::{
     base::{Deadline, Error, simulation},
-    data::{Datum, Handle, Held, HeldMut, Keeper, Permit, RecordRef},
+    data::{Claimed, Datum, Handle, Held, HeldMut, Permit, RecordRef},
     schedule::ProgressSource,
 };
 
@@ -61,11 +61,11 @@ impl<'s> Flow<'s, '_> {
         limit: Option<Duration>,
     ) -> Result<Held<'_, D>, Error> {
         Error::refuse_if_dry(self.submitter.group.is_dry())?;
-        let (mut key, deadline) = (datum.key, Deadline::after(limit));
+        let (mut key, deadline) = (datum.key(), Deadline::after(limit));
         self.submitter.tell_router(DataStep::Guard { key: &mut key, is_timed: deadline.is_set() })?;
         let held = self.hold_here(Handle::<D, P>::new(key), mode, deadline)?;
         if mode.writes() {
-            self.submitter.tell_router(DataStep::Change(datum.key))?;
+            self.submitter.tell_router(DataStep::Change(datum.key()))?;
         }
         Ok(held)
     }
@@ -78,9 +78,9 @@ impl<'s> Flow<'s, '_> {
         mode: AccessMode,
         deadline: Deadline,
     ) -> Result<Held<'_, D>, Error> {
-        simulation::note(Some(Location::caller()));
+        simulation::note_location(Some(Location::caller()));
         let (submitter, mut graph) = (self.submitter(), self.submitter.graph.borrow_mut());
-        let (claim, joins) = graph.claim(datum.key, mode, deadline.is_set())?;
+        let (claim, joins) = graph.claim(datum.key(), mode, deadline.is_set())?;
         // SAFETY: a datum isn't released while it is claimed, and this is used only until the claim may end.
         let record = unsafe { RecordRef::new(graph.data().record(claim.node())) };
         submitter.flush(&mut graph);
@@ -100,7 +100,7 @@ impl<'s> Flow<'s, '_> {
     }
 }
 
-impl Keeper for Submitter {
+impl Claimed for Submitter {
     fn end_claim(&self, token: u64) {
         self.graph.borrow_mut().end_claim(token);
     }

@@ -39,7 +39,7 @@ impl<'s> Flow<'s, '_> {
         columns: Split<'_>,
     ) -> Result<Tiles<'s, T, P>, Error> {
         let (handles, rows, columns) = self.split(matrix, rows, Some(columns))?;
-        Ok(Tiles { handles, rows, columns })
+        Ok(Tiles::new(handles, rows, columns))
     }
 
     /// One range of a slice, such as a halo. It behaves as one of the [`chunks`](Self::chunks) does.
@@ -49,7 +49,7 @@ impl<'s> Flow<'s, '_> {
         range: impl RangeBounds<usize>,
     ) -> Result<Handle<'s, [T], P>, Error> {
         let part = self.chunks(slice, Split::At(&cuts(range, self.shape(slice)?.0)))?[1];
-        self.name_by_ranges(part.key);
+        self.name_by_ranges(part.key());
         Ok(part)
     }
 
@@ -65,7 +65,7 @@ impl<'s> Flow<'s, '_> {
     ) -> Result<Handle<'s, Matrix<T>, P>, Error> {
         let (height, width) = self.shape(matrix)?;
         let part = self.tiles(matrix, Split::At(&cuts(rows, height)), Split::At(&cuts(columns, width)))?[(1, 1)];
-        self.name_by_ranges(part.key);
+        self.name_by_ranges(part.key());
         Ok(part)
     }
 
@@ -77,7 +77,7 @@ impl<'s> Flow<'s, '_> {
         rows: Split<'_>,
         columns: Option<Split<'_>>,
     ) -> Result<(Vec<Handle<'s, D, P>>, usize, usize), Error> {
-        let whole = self.submitter.graph.borrow().find(datum.key)?;
+        let whole = self.submitter.graph.borrow().find(datum.key())?;
         let (parts, rows, columns) = self.submitter.graph.borrow_mut().data_mut().split(whole, rows, columns)?;
         self.submitter.tell_router(DataStep::Split { whole, parts: &parts })?;
         let graph = self.submitter.graph.borrow();
@@ -85,7 +85,7 @@ impl<'s> Flow<'s, '_> {
     }
 
     fn name_by_ranges(&self, part: Key) {
-        self.submitter.graph.borrow_mut().data_mut().details(NodeId::of(part)).is_picked = true;
+        self.submitter.graph.borrow_mut().data_mut().name_by_ranges(NodeId::of(part));
     }
 }
 

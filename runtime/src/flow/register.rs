@@ -90,15 +90,15 @@ impl<'s> Flow<'s, '_> {
     /// Gives a datum a name for errors to use. Its parts are called `name[2]` or `name[2,3]`.
     pub fn name<D: ?Sized, P>(&self, datum: Handle<'s, D, P>, name: impl Into<Cow<'static, str>>) -> Result<(), Error> {
         let (name, mut graph) = (name.into(), self.submitter.graph.borrow_mut());
-        let id = graph.find(datum.key)?;
-        graph.data_mut().details(id).name = Some(name);
+        let id = graph.find(datum.key())?;
+        graph.data_mut().set_name(id, name);
         Ok(())
     }
 
     /// A datum's rows and columns. A slice is one column, and a value is 1 × 1.
     pub fn shape<D: ?Sized, P>(&self, datum: Handle<'s, D, P>) -> Result<(usize, usize), Error> {
         let graph = self.submitter.graph.borrow();
-        Ok(graph.data().record(graph.find(datum.key)?).shape())
+        Ok(graph.data().record(graph.find(datum.key())?).shape())
     }
 
     /// Says that no later task needs a datum, without waiting. Its handles and its parts' are stale from now on. After
@@ -107,7 +107,7 @@ impl<'s> Flow<'s, '_> {
     #[track_caller]
     pub fn release<D: ?Sized, P>(&self, datum: Handle<'s, D, P>) -> Result<(), Error> {
         let graph = self.submitter.graph.borrow();
-        let id = graph.find(datum.key)?;
+        let id = graph.find(datum.key())?;
 
         if graph.data().root(id) != id {
             let message =
@@ -118,7 +118,7 @@ impl<'s> Flow<'s, '_> {
         }
 
         drop(graph);
-        self.submitter.tell_router(DataStep::Release(datum.key))?;
+        self.submitter.tell_router(DataStep::Release(datum.key()))?;
         let mut graph = self.submitter.graph.borrow_mut();
         graph.release_datum(id, Location::caller());
         self.submitter.dispatch(graph);

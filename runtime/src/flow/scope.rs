@@ -39,7 +39,7 @@ impl Runtime {
     ) -> Result<R, Error> {
         let flow = Flow::new(Submitter::new(self, Parent::current(), remote));
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| program(&flow)));
-        simulation::note(Some(Location::caller()));
+        simulation::note_location(Some(Location::caller()));
         let ended = end(&flow.submitter, outcome.as_ref().ok());
         let value = outcome.unwrap_or_else(|payload| panic::resume_unwind(payload));
         ended.map(|()| value)

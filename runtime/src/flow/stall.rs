@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 use super::submitter::Submitter;
 use crate::{
-    base::Tasks,
+    base::TaskCount,
     graph::{Graph, UnfinishedTask},
     schedule::{Outstanding, Placement, TaskGroup},
     task::{Search, State, Unfinished},
@@ -25,7 +25,7 @@ impl Submitter {
         tasks.sort_by_key(Unfinished::sequence);
         let report = StallReport { group, graph, senders, blockers: graph.tasks().blockers() };
 
-        let mut text = format!("with {} unfinished", Tasks(tasks.len() as u64));
+        let mut text = format!("with {} unfinished", TaskCount(tasks.len() as u64));
         if let Some(first) = tasks.first() {
             _ = write!(text, "; the earliest, {}, {}", first.label(), report.activity(first));
         }
@@ -80,7 +80,7 @@ impl StallReport<'_> {
             _ if let Some(blocker) = blocker => self.wait_for(task, &blocker),
             _ if let Some(sender) = self.senders.get(&task.sequence()) => format!("is waiting for {sender}"),
             _ if let Some((obstacle, context)) = scheduler.obstacles()(task) => {
-                format!("is in context {:?}, and {obstacle}", context.name)
+                format!("is in context {:?}, and {obstacle}", context.name())
             }
             _ if !state.is_runnable() && task.is_chore() && self.group.progress().is_some() => {
                 "is waiting for another rank".into()

@@ -95,7 +95,7 @@ impl<'s, A: Access<'s>> TaskBuilder<'_, 's, A> {
     ) -> TaskId {
         let Self { submitter, accesses, label, priority, flops, extras, .. } = self;
         let (group, mut graph) = (&*submitter.group, submitter.graph.borrow_mut());
-        let mut binder = Binder::new(&mut graph, &group.scheduler().settings, label.location);
+        let mut binder = Binder::new(&mut graph, group.scheduler().settings(), label.location);
         let mut grant = accesses.bind(&mut binder);
         let admitted = binder.check().and_then(|needs| {
             let ((graph, uses), tie) = (binder.parts(), extras.as_ref().and_then(|extras| extras.tie));

@@ -16,15 +16,15 @@ use super::{
 };
 use crate::{
     graph::{Graph, Journal},
-    schedule::{HomeGuard, Pace, Parent, ProgressSource, Runtime, Shard, TaskGroup, Watched},
+    schedule::{HomeGuard, Parent, ProgressSource, Runtime, Shard, StallRegistration, SubmissionPace, TaskGroup},
 };
 
 pub(crate) struct Submitter {
     /// It is never borrowed while the user's code runs, since that code could reach an owned flow through a thread-local.
     pub(super) graph: RefCell<Graph>,
-    pub(crate) group: Arc<TaskGroup>,
+    pub(super) group: Arc<TaskGroup>,
     router: Option<Box<dyn Router>>,
-    pace: RefCell<Pace>,
+    pace: RefCell<SubmissionPace>,
     pub(super) shard: Shard,
     pub(super) spare_extras: Cell<Option<Box<Extras>>>,
     pub(super) throttle: Throttle,
@@ -33,7 +33,7 @@ pub(crate) struct Submitter {
     /// Whether the thread was unwinding already when the flow was opened.
     pub(super) opened_in_panic: bool,
     _home: Option<HomeGuard>,
-    _watched: Option<Watched>,
+    _watched: Option<StallRegistration>,
     pub(super) runtime: Runtime,
 }
 
@@ -50,7 +50,7 @@ impl Submitter {
         let (scheduler, tag) = (runtime.scheduler(), remote.as_ref().map(|remote| remote.trace_tag));
         let (router, progress) = remote.map(|remote| (remote.router, remote.progress)).unzip();
         let group = TaskGroup::new(scheduler, parent, Box::<FlowSupervisor>::default(), progress);
-        let journal = scheduler.trace.as_ref().map(|trace| Journal::new(trace, group.id(), tag));
+        let journal = scheduler.trace().map(|trace| Journal::new(trace, group.id(), tag));
         Self {
             graph: RefCell::new(Graph::new(&group, close_access_group, journal)),
             router,
@@ -58,11 +58,11 @@ impl Submitter {
             shard: Shard::of_this_thread(),
             spare_extras: Cell::new(None),
             throttle: Throttle::default(),
-            helping: Cell::new(scheduler.settings.helping),
+            helping: Cell::new(scheduler.settings().helping),
             has_ended: Cell::new(false),
             opened_in_panic: thread::panicking(),
             _home: HomeGuard::new(scheduler, group.home()),
-            _watched: Watched::new(&group),
+            _watched: StallRegistration::new(&group),
             group,
             runtime: runtime.clone(),
         }
@@ -95,6 +95,6 @@ impl Submitter {
 
     /// Queues the tasks that are ready, and never waits.
     pub(crate) fn flush(&self, graph: &mut Graph) {
-        self.group.scheduler().hand_in(&self.group, graph.tasks_mut().ready(), &mut self.pace.borrow_mut());
+        self.group.scheduler().queue_submitted(&self.group, graph.tasks_mut().ready(), &mut self.pace.borrow_mut());
     }
 }

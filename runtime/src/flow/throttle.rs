@@ -46,7 +46,7 @@ pub(super) enum Outlook {
 impl Submitter {
     #[inline]
     pub(super) fn window(&self) -> usize {
-        self.group.scheduler().settings.window
+        self.group.scheduler().settings().window
     }
 
     /// Notes that a task may run on other workers than the cores of the flow's home.
@@ -59,7 +59,7 @@ impl Submitter {
         if let Some(allowance) = self.throttle.allowance.get().checked_sub(1) {
             self.throttle.allowance.set(allowance);
         } else if !self.group.scheduler().is_paused() || self.group.is_cancelled() {
-            simulation::note(None);
+            simulation::note_location(None);
             // Its only errors are deadlocks, which going past the window avoids.
             drop(self.wait(Awaited::Room, Deadline::NEVER));
         }

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     base::{Deadline, Error, ErrorKind, Instant, Sleeper, Wait, WaitStep, after, block_on, earliest, now, simulation},
-    schedule::{Goal, Obstacle, POLL, StallWatch, Waiter, running},
+    schedule::{Goal, Obstacle, POLL_PERIOD, StallWatch, Waiter, running},
 };
 
 /// How long a submitter that can't help sleeps in the hope of half the window, before it settles for any room.
@@ -98,8 +98,8 @@ impl Wait for FlowWait<'_> {
             }
         }
 
-        let next_poll = must_poll.then(|| group.parker().doze(after(POLL))).flatten();
-        simulation::explain(|| self.describe());
+        let next_poll = must_poll.then(|| group.parker().soft_deadline(after(POLL_PERIOD))).flatten();
+        simulation::explain_sleep(|| self.describe());
         let SleepAdvice::WakeBy(routers_time) = self.ask_router() else {
             submitter.exceed_window(self.live());
             return Ok(WaitStep::Done(()));
@@ -127,7 +127,7 @@ impl FlowWait<'_> {
         group.is_within_cancelled()
             || scheduler.is_paused_by_this_thread()
             || scheduler.is_lent_by_this_thread()
-            || scheduler.settings.simulated.is_some()
+            || scheduler.settings().simulated.is_some()
     }
 
     /// Drops the tasks of a flow that is cancelled, or is nested in one that is, if no worker will. Returns whether it did.

@@ -8,7 +8,7 @@ use tasklane_core::AccessMode;
 use super::{Graph, NodeUse, groups::Merge, history::Rights, launch::Launched};
 use crate::{
     base::{Error, ErrorKind, Label, Settings, prefetch_to_read},
-    data::{AnyStash, Key, NodeId, Record},
+    data::{AnySpares, Key, NodeId, Record},
     task::Needs,
 };
 
@@ -138,9 +138,9 @@ impl<'g> Binder<'g> {
     }
 
     /// A datum's shape, and the place for its spare buffers.
-    pub(super) fn scratch(&mut self, key: Key) -> Option<((usize, usize), &mut Option<AnyStash>)> {
+    pub(super) fn scratch(&mut self, key: Key) -> Option<((usize, usize), &mut Option<AnySpares>)> {
         let id = self.find(key)?;
-        Some((self.graph.data.record(id).shape(), &mut self.graph.data.details(id).scratch))
+        Some((self.graph.data.record(id).shape(), self.graph.data.scratch(id)))
     }
 
     /// Returns what the task needs, if no access is at fault and every one of them has its rights.

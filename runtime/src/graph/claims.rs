@@ -74,7 +74,7 @@ impl Graph {
     }
 
     #[inline(never)]
-    pub(crate) fn check_claims(&self, id: NodeId, mode: AccessMode) -> Result<(), Error> {
+    pub(super) fn check_claims(&self, id: NodeId, mode: AccessMode) -> Result<(), Error> {
         let record = self.data.record(id);
         let conflicts =
             |claim: &&Claim| claim.mode.conflicts_with(mode) && self.data.record(claim.node).overlaps(record);
@@ -97,7 +97,7 @@ impl Graph {
     }
 
     /// Leaks the data whose guards were leaked, since other data's destructors may have references through them.
-    pub(crate) fn leak_claimed(&mut self) {
+    pub(super) fn leak_claimed(&mut self) {
         let mut roots: Vec<_> = mem::take(&mut self.claims).iter().map(|claim| self.data.root(claim.node)).collect();
         roots.sort_unstable();
         roots.dedup();

@@ -1,4 +1,4 @@
-//! What submitters put on their tapes, and reading that back.
+//! What submitters put on their buffers, and reading that back.
 
 use std::{
     borrow::Cow,
@@ -13,7 +13,7 @@ use tasklane_core::AccessMode;
 
 use super::FlowData;
 use crate::{
-    base::{Author, Label, Note, Recorder, Tape, TaskKey},
+    base::{Author, Label, Recorder, TaskKey, TraceBuffer, TraceNote},
     data::{NodeId, Rectangle},
     schedule::running,
 };
@@ -65,7 +65,7 @@ fn decode(word: u64) -> (u32, Use) {
 
 /// One end of a transfer between ranks.
 #[derive(Clone, Copy)]
-pub(crate) struct Message {
+pub(crate) struct TracedMessage {
     pub(crate) peer: Rank,
     pub(crate) is_sent: bool,
     pub(crate) number: u64,
@@ -99,14 +99,14 @@ pub(crate) enum JournalEntry {
         span: u32,
         held: Option<(u32, Use)>,
     },
-    Message(Message),
+    Message(TracedMessage),
 }
 
 /// The addresses of a source line and of a static name, and that name's length.
 type LabelKey = (usize, usize, usize);
 
 pub(crate) struct Journal {
-    tape: Tape,
+    buffer: TraceBuffer,
     flow: u64,
     /// The task that opened the flow.
     parent: Option<TaskKey>,
@@ -123,15 +123,16 @@ pub(crate) struct Journal {
 impl Journal {
     pub(crate) fn new(recorder: &Arc<Recorder>, flow: u64, tag: Option<(u64, Rank)>) -> Box<Self> {
         let parent = running::mark(|_| true);
-        recorder.note(Note::Opened { flow, parent, previous: PREVIOUS.get().filter(|_| parent.is_none()), tag });
-        let (tape, (kinds, last_kind, described, time)) = (Tape::new(recorder, Author::Flow(flow)), Default::default());
+        recorder.note(TraceNote::Opened { flow, parent, previous: PREVIOUS.get().filter(|_| parent.is_none()), tag });
+        let (buffer, (kinds, last_kind, described, time)) =
+            (TraceBuffer::new(recorder, Author::Flow(flow)), Default::default());
         let parent = parent.map(|parent| parent.task);
-        Box::new(Self { tape, flow, parent, is_settled: true, kinds, last_kind, described, time })
+        Box::new(Self { buffer, flow, parent, is_settled: true, kinds, last_kind, described, time })
     }
 
     #[inline(never)]
-    pub(crate) fn task(&mut self, label: &Label, sequence: u64, is_chore: bool, uses: &[(NodeId, AccessMode)]) {
-        let Some(kind) = self.kind(label) else { return self.tape.stop() };
+    pub(super) fn task(&mut self, label: &Label, sequence: u64, is_chore: bool, uses: &[(NodeId, AccessMode)]) {
+        let Some(kind) = self.kind(label) else { return self.buffer.stop() };
         if self.time.2 == 0 {
             self.read_clock();
         }
@@ -139,7 +140,7 @@ impl Journal {
         let first = (u64::from(kind) << 32)
             | ((uses.len() as u64) << tag::BITS)
             | if is_chore { tag::CHORE } else { tag::TASK };
-        self.tape.record(2 + uses.len().div_ceil(2), |room| {
+        self.buffer.record(2 + uses.len().div_ceil(2), |room| {
             room[0].store(first, Relaxed);
             room[1].store(sequence, Relaxed);
             let mut uses = uses.iter().map(|&(node, mode)| encode(node, mode));
@@ -155,7 +156,7 @@ impl Journal {
         let key = match label.name {
             None => (location, 0, 0),
             Some(Cow::Borrowed(name)) => (location, name.as_ptr().addr(), name.len()),
-            Some(Cow::Owned(_)) => return self.tape.recorder.kind(label),
+            Some(Cow::Owned(_)) => return self.buffer.recorder().kind(label),
         };
         if self.last_kind.0 != key {
             self.last_kind = (key, self.look_up(key, label)?);
@@ -166,20 +167,20 @@ impl Journal {
     #[inline(never)]
     fn look_up(&mut self, site: LabelKey, label: &Label) -> Option<u32> {
         let known = self.kinds.get(&site).copied();
-        known.or_else(|| self.tape.recorder.kind(label).inspect(|&kind| _ = self.kinds.insert(site, kind)))
+        known.or_else(|| self.buffer.recorder().kind(label).inspect(|&kind| _ = self.kinds.insert(site, kind)))
     }
 
     #[inline(never)]
     fn read_clock(&mut self) {
-        let (now, (before, served, _)) = (self.tape.recorder.ticks(), self.time);
+        let (now, (before, served, _)) = (self.buffer.recorder().ticks(), self.time);
         let run = if now.saturating_sub(before) < BRISK * u64::from(served) { BRISK_RUN } else { 1 };
         self.time = (now, run, run);
-        self.tape.write([now << tag::BITS | tag::TIME]);
+        self.buffer.write([now << tag::BITS | tag::TIME]);
     }
 
     /// Must come before a record that names the nodes.
     #[inline]
-    pub(crate) fn introduce(&mut self, data: &FlowData, uses: &[(NodeId, AccessMode)]) {
+    pub(super) fn introduce(&mut self, data: &FlowData, uses: &[(NodeId, AccessMode)]) {
         for &(node, _) in uses {
             if self.described.get(node.number() as usize) != Some(&(data.key(node).generation + 1)) {
                 self.describe(data, node);
@@ -199,7 +200,7 @@ impl Journal {
         let (Rectangle { rows, columns }, first) =
             (record.rectangle(), u64::from(record.split()) << 32 | (index as u64) << tag::BITS);
         let [top, bottom, left, right] = [rows.start, rows.end, columns.start, columns.end].map(|bound| bound as u64);
-        self.tape.write([
+        self.buffer.write([
             first | tag::DATUM,
             u64::from(root.generation) << 32 | u64::from(root.index),
             top,
@@ -209,13 +210,13 @@ impl Journal {
         ]);
     }
 
-    pub(crate) fn after(&mut self, sequence: u64) {
-        self.tape.write([tag::AFTER, sequence]);
+    pub(super) fn after(&mut self, sequence: u64) {
+        self.buffer.write([tag::AFTER, sequence]);
     }
 
-    pub(crate) fn message(&mut self, Message { peer, is_sent, number, bytes, is_large }: Message) {
+    pub(crate) fn message(&mut self, TracedMessage { peer, is_sent, number, bytes, is_large }: TracedMessage) {
         let first = (peer.0 as u64) << 2 | u64::from(is_sent) << 1 | u64::from(is_large);
-        self.tape.write([first << tag::BITS | tag::MESSAGE, number, bytes]);
+        self.buffer.write([first << tag::BITS | tag::MESSAGE, number, bytes]);
     }
 
     pub(crate) fn waited(&mut self, held: Option<(NodeId, AccessMode)>) {
@@ -225,7 +226,7 @@ impl Journal {
         let first = held.map_or(tag::WAITED, |(node, mode)| encode(node, mode) << tag::BITS | tag::HELD);
         running::mark(|log| !log.is_fresh());
         let span = running::mark(|_| false).filter(|now| Some(now.task) == self.parent).map_or(0, |now| now.span);
-        self.tape.write([first, self.tape.recorder.ticks(), span.into()]);
+        self.buffer.write([first, self.buffer.recorder().ticks(), span.into()]);
         (self.time, self.is_settled) = ((0, 0, 0), held.is_none());
     }
 }
@@ -241,7 +242,7 @@ pub(crate) fn entries(mut words: impl Iterator<Item = u64>) -> impl Iterator<Ite
     iter::from_fn(move || {
         let first = words.next()?;
         let (rest, high, low) = (first >> tag::BITS, (first >> 32) as u32, first as u32 >> tag::BITS);
-        let mut next = || words.next().expect("a tape has only whole records");
+        let mut next = || words.next().expect("a buffer has only whole records");
         Some(match first & ((1 << tag::BITS) - 1) {
             tag::AFTER => JournalEntry::After(next()),
             tag::TIME => JournalEntry::Time(rest),
@@ -256,7 +257,7 @@ pub(crate) fn entries(mut words: impl Iterator<Item = u64>) -> impl Iterator<Ite
             }
             tag::MESSAGE => {
                 let (peer, is_sent, is_large) = (Rank(rest as usize >> 2), rest & 2 != 0, rest & 1 != 0);
-                JournalEntry::Message(Message { peer, is_sent, is_large, number: next(), bytes: next() })
+                JournalEntry::Message(TracedMessage { peer, is_sent, is_large, number: next(), bytes: next() })
             }
             class => {
                 let sequence = next();

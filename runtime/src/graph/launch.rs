@@ -222,8 +222,11 @@ impl Graph {
     pub(crate) fn let_go(&mut self) -> Result<(), Error> {
         assert_eq!(self.tasks.live(), 0);
         // SAFETY: no task is unfinished. A datum whose guard was leaked is on the host already, and isn't touched.
-        let roots =
-            self.data.roots().filter(|root| root.roams()).map(|root| unsafe { Permit::new(root, AccessMode::Update) });
+        let roots = self
+            .data
+            .roots()
+            .filter(|root| root.may_be_on_device())
+            .map(|root| unsafe { Permit::new(root, AccessMode::Update) });
         roots.clone().for_each(Permit::prefetch_if_borrowed);
         roots.map(Permit::let_go).fold(Ok(()), Result::and)
     }

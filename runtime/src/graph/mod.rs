@@ -34,7 +34,7 @@ pub(crate) use self::{
     },
     binder::Binder,
     groups::Merge,
-    journal::{Journal, JournalEntry, Message, Use},
+    journal::{Journal, JournalEntry, TracedMessage, Use},
     launch::{Chore, Launched, prefetch_to_host, touches},
     named::UnfinishedTask,
 };
@@ -148,10 +148,10 @@ impl Graph {
     }
 
     /// Lets a node and all its relatives [roam](Record).
-    pub(crate) fn let_roam(&mut self, id: NodeId) {
+    pub(crate) fn allow_on_devices(&mut self, id: NodeId) {
         if !self.data[id].needs.any_of(Needs::PREFETCH) {
             for member in self.data.family(self.data.root(id)) {
-                self.data.record(member).let_roam();
+                self.data.record(member).allow_on_devices();
                 self.data[member].needs |= Needs::PREFETCH;
             }
         }
@@ -196,7 +196,8 @@ impl Edges for FlowTasks {
 impl From<&Record> for History<FlowTasks> {
     fn from(record: &Record) -> Self {
         let need_if = |condition: bool, need: Needs| if condition { need } else { Needs::NONE };
-        let needs = need_if(!record.is_made(), Needs::INITIALISER) | need_if(record.roams(), Needs::PREFETCH);
+        let needs =
+            need_if(!record.is_made(), Needs::INITIALISER) | need_if(record.may_be_on_device(), Needs::PREFETCH);
         Self::new(if record.is_root() { Rights::Write } else { Rights::None }, needs)
     }
 }

@@ -11,7 +11,7 @@ use std::{
 };
 
 use crate::{
-    base::{Parker, Tasks, after},
+    base::{Parker, TaskCount, after},
     schedule::{Scheduler, Service, StallTracker, report_stall},
 };
 
@@ -29,9 +29,9 @@ impl Watchdog {
     fn run(&self, scheduler: &Scheduler) {
         while !self.is_stopped.load(Relaxed) {
             if let Some((time, title, unfinished)) = scheduler.stalls().and_then(StallTracker::longest_unreported) {
-                let mut rest = format!("with {} unfinished and its submitter elsewhere", Tasks(unfinished));
-                for context in scheduler.registry.listed().iter().filter(|context| context.counts.unfinished() > 0) {
-                    _ = write!(rest, "\n  {}", scheduler.backlog_of(context));
+                let mut rest = format!("with {} unfinished and its submitter elsewhere", TaskCount(unfinished));
+                for context in scheduler.listed_contexts().iter().filter(|context| context.unfinished() > 0) {
+                    _ = write!(rest, "\n  {}", scheduler.describe_unfinished(context));
                 }
                 report_stall(&title, time, &(rest + &scheduler.running_tasks()));
             }

@@ -8,7 +8,7 @@ use tasklane_devices::{DeviceMut, DeviceRef, Pod};
 
 use crate::{
     base::Error,
-    data::{Datum, Permit, Record, Site},
+    data::{Datum, Extent, Permit, Record},
     graph::{Access, Bind, Exclusive, List, Member, Read, Reduce, Scratch, ScratchGrant, Views, touches},
     schedule::Ready,
     task::Needs,
@@ -33,9 +33,9 @@ pub trait BindDevice<'s>: Bind<'s> + for<'a> DeviceView<'a> {
 #[expect(missing_debug_implementations, reason = "users never see one")]
 pub struct Need {
     /// None for scratch, and for what is empty.
-    pub(crate) site: Option<Site>,
-    pub(crate) mode: AccessMode,
-    pub(crate) bytes: usize,
+    pub(super) site: Option<Extent>,
+    pub(super) mode: AccessMode,
+    pub(super) bytes: usize,
 }
 
 /// The grant of one access to plain data.
@@ -107,7 +107,7 @@ impl<T> Operand for ScratchGrant<T> {
     }
 }
 
-pub(super) type Sites = SmallVec<[(Site, AccessMode); 4]>;
+pub(super) type Sites = SmallVec<[(Extent, AccessMode); 4]>;
 
 /// Where an offer's data are, for those that exist. One on which it commutes may be in another task's hands, so the caller
 /// may look at that, but must not copy it.
@@ -203,8 +203,8 @@ macro_rules! collection {
 
 collection!([const N: usize] [A; N] => [A::Out; N], grants, each => grants.each_ref().map(each));
 collection!([] Option<A> => Option<A::Out>, grant, each => grant.as_ref().map(each));
-collection!([] List<A> => Views<A::Out>, grants, each => Views(grants.iter().map(each).collect()));
-collection!([] Vec<A> => Views<A::Out>, grants, each => Views(grants.iter().map(each).collect()));
+collection!([] List<A> => Views<A::Out>, grants, each => Views::collect(grants.iter().map(each)));
+collection!([] Vec<A> => Views<A::Out>, grants, each => Views::collect(grants.iter().map(each)));
 
 /// An [`Access`] to data whose elements are all [plain](crate::devices::Pod), and so can go to a device.
 pub trait DeviceAccess<'s>: Access<'s> + BindDevice<'s> {}

@@ -157,7 +157,7 @@ impl<'f, 's, A: DeviceAccess<'s>> Bodies<'f, 's, A> {
                 submitter.note_task_elsewhere();
             }
             if placement == Some(Placement::Device) {
-                uses.iter().for_each(|&(id, _)| graph.let_roam(id));
+                uses.iter().for_each(|&(id, _)| graph.allow_on_devices(id));
             }
             Ok((placement, terms))
         };

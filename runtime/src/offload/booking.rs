@@ -55,18 +55,18 @@ impl Bookings {
 }
 
 impl BookedWork {
-    pub(crate) fn has_queue(&self) -> bool {
+    pub(super) fn has_queue(&self) -> bool {
         !self.0.lock().queued.is_empty()
     }
 
     /// Started tasks, and those that would go before one of this priority.
-    pub(crate) fn tasks_before(&self, priority: i32) -> usize {
+    pub(super) fn tasks_before(&self, priority: i32) -> usize {
         let state = self.0.lock();
         state.queued.range(priority..).map(|(_, work)| work).fold(state.started, Work::plus).tasks
     }
 
     /// Whether tasks are queued, and have seen nothing start or finish for this many seconds longer than was predicted.
-    pub(crate) fn is_stalled(&self, seconds: f64, seats: usize) -> bool {
+    pub(super) fn is_stalled(&self, seconds: f64, seats: usize) -> bool {
         let state = self.0.lock();
         !state.queued.is_empty() && state.due(seats, now()) < -seconds
     }
@@ -75,7 +75,7 @@ impl BookedWork {
     ///
     /// Work that is overdue is expected to take as long again. That covers what isn't booked, such as plain tasks that are
     /// keeping the cores busy.
-    pub(crate) fn wait(&self, priority: i32, seats: usize, now: Instant) -> f64 {
+    pub(super) fn wait(&self, priority: i32, seats: usize, now: Instant) -> f64 {
         let state = self.0.lock();
         let (Bookings { queued, started, .. }, due) = (&*state, state.due(seats, now));
         let ahead = queued.range(priority..).map(|(_, work)| work).fold(Work::default(), Work::plus);
@@ -86,7 +86,7 @@ impl BookedWork {
         }
     }
 
-    pub(crate) fn book(self: &Arc<Self>, priority: i32, seconds: f64, trial: Option<Trial>) -> Booking {
+    pub(super) fn book(self: &Arc<Self>, priority: i32, seconds: f64, trial: Option<Trial>) -> Booking {
         let state = &mut *self.0.lock();
         if state.queued.is_empty() && state.started.tasks == 0 {
             state.progress = Some(now());
@@ -106,15 +106,15 @@ pub(crate) struct Booking {
 }
 
 impl Booking {
-    pub(crate) fn seconds(&self) -> f64 {
+    pub(super) fn seconds(&self) -> f64 {
         self.seconds
     }
 
-    pub(crate) fn is_trial(&self) -> bool {
+    pub(super) fn is_trial(&self) -> bool {
         self.trial.is_some()
     }
 
-    pub(crate) fn start(&mut self) {
+    pub(super) fn start(&mut self) {
         if let Some(priority) = self.queued.take() {
             let state = &mut *self.load.0.lock();
             state.unqueue(priority, self.seconds);

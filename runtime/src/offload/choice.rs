@@ -37,7 +37,7 @@ pub(crate) enum DeviceChoice {
 pub(crate) struct Chosen {
     pub(crate) devices: Vec<Arc<dyn WorkerDevice>>,
     /// The drivers that were asked for in vain, with their reasons.
-    pub(crate) absences: Vec<(&'static str, String)>,
+    pub(super) absences: Vec<(&'static str, String)>,
 }
 
 impl DeviceChoice {

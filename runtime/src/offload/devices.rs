@@ -29,19 +29,19 @@ pub(crate) const MAX_DEVICES: usize = u64::BITS as usize;
 
 /// The side of a device's engine that other threads see.
 pub(crate) struct DeviceWorker {
-    pub(crate) node: Arc<DeviceMemory>,
-    pub(crate) device: Arc<dyn WorkerDevice>,
-    pub(crate) class: Class,
-    pub(crate) copy_models: Arc<CopyModels>,
-    pub(crate) load: Arc<BookedWork>,
-    pub(crate) parker: Arc<Parker<()>>,
+    pub(super) node: Arc<DeviceMemory>,
+    device: Arc<dyn WorkerDevice>,
+    pub(super) class: Class,
+    pub(super) copy_models: Arc<CopyModels>,
+    pub(super) load: Arc<BookedWork>,
+    pub(super) parker: Arc<Parker<()>>,
     /// The engine sleeps with no time limit, and so isn't watching the cores' queues.
-    pub(crate) is_dormant: AtomicBool,
+    pub(super) is_dormant: AtomicBool,
 }
 
 impl DeviceWorker {
     /// Must follow booking a task on the cores that this device could run. This and the engine each write and then read.
-    pub(crate) fn alert(&self) {
+    pub(super) fn alert(&self) {
         if self.is_dormant.load(SeqCst) && self.is_dormant.swap(false, SeqCst) {
             self.parker.unpark();
         }
@@ -49,10 +49,10 @@ impl DeviceWorker {
 }
 
 pub(crate) struct DeviceSet {
-    pub(crate) stations: Box<[DeviceWorker]>,
-    pub(crate) models: Models,
-    pub(crate) absences: Vec<(&'static str, String)>,
-    pub(crate) is_closed: AtomicBool,
+    pub(super) stations: Box<[DeviceWorker]>,
+    pub(super) models: Models,
+    pub(super) absences: Vec<(&'static str, String)>,
+    pub(super) is_closed: AtomicBool,
 }
 
 impl DeviceSet {
@@ -77,7 +77,7 @@ impl DeviceSet {
         Ok(Self { stations: stations.collect(), models, absences, is_closed: AtomicBool::new(false) })
     }
 
-    pub(crate) fn of(scheduler: &Scheduler) -> &Self {
+    pub(super) fn of(scheduler: &Scheduler) -> &Self {
         (scheduler.placer() as &dyn Any).downcast_ref().expect("the builder makes it the placer")
     }
 
@@ -90,19 +90,19 @@ impl DeviceSet {
     }
 
     /// The stations in a set, with their indices.
-    pub(crate) fn among(&self, devices: u64) -> impl Iterator<Item = (usize, &DeviceWorker)> {
+    pub(super) fn among(&self, devices: u64) -> impl Iterator<Item = (usize, &DeviceWorker)> {
         self.stations.iter().enumerate().filter(move |(index, _)| devices >> index & 1 == 1)
     }
 
     /// How much of each device's cap is in use.
-    pub(crate) fn fullness(&self) -> String {
+    pub(super) fn fullness(&self) -> String {
         let fullness = |DeviceWorker { node, .. }: &DeviceWorker| {
             format!("{node} uses {} of its {} bytes", node.usage().live, node.cap)
         };
         Vec::from_iter(self.stations.iter().map(fullness)).join(", and ")
     }
 
-    pub(crate) fn unpark(&self) {
+    pub(super) fn unpark(&self) {
         self.stations.iter().for_each(|station| station.parker.unpark());
     }
 }

@@ -28,9 +28,9 @@ use super::{
     stage::{DeviceBlocks, Progress, Stage},
 };
 use crate::{
-    base::{Error, ErrorKind, Instant, Note, Parker, Recorder, after, contain, now},
+    base::{Error, ErrorKind, Instant, Parker, TraceNote, after, contain, now},
     data::AnyDevice,
-    schedule::{POLL, Placement, Ready, Scheduler, TaskGroup, running},
+    schedule::{POLL_PERIOD, Placement, Ready, Scheduler, TaskGroup, running},
     task::{Adoption, State},
 };
 
@@ -92,7 +92,7 @@ pub(crate) struct Engine<'a, D: Driver> {
 }
 
 impl<'a, D: Driver> Engine<'a, D> {
-    pub(crate) fn new(scheduler: &'a Scheduler, index: usize, device: &'a Device<D>) -> Self {
+    fn new(scheduler: &'a Scheduler, index: usize, device: &'a Device<D>) -> Self {
         let (station, queues) = (&DeviceSet::of(scheduler).stations[index], DeviceQueue::new(scheduler, index));
         let (queue, staged, flights, aloft, is_short_of_room, adoption, visited) = Default::default();
         Self {
@@ -113,7 +113,7 @@ impl<'a, D: Driver> Engine<'a, D> {
         }
     }
 
-    pub(crate) fn run(mut self) {
+    fn run(mut self) {
         running::become_device(self.station.node.worker);
         let devices = DeviceSet::of(self.scheduler);
         while !devices.is_closed.load(SeqCst) {
@@ -204,7 +204,7 @@ impl<'a, D: Driver> Engine<'a, D> {
         let blame = |error| node.blame(format_args!("failed on"), error);
         task.set_placement(Placement::Launched);
         task.report_popped(node.worker);
-        let launched = self.scheduler.trace.as_deref().map(Recorder::ticks);
+        let launched = self.scheduler.trace().map(|trace| trace.ticks());
         let booking = task.offer().terms().booking.as_ref();
         let (seconds, is_trial) = booking.map_or((0.0, false), |booking| (booking.seconds(), booking.is_trial()));
         let began = (seconds > QUICK || is_trial || self.dice.u32(..FEW) == 0).then(now);
@@ -261,11 +261,11 @@ impl<'a, D: Driver> Engine<'a, D> {
                 event.elapsed().unwrap_or_else(|| now() - began.max(self.last_landing)).max(launching)
             });
             self.aloft = if self.flights.is_empty() { 0.0 } else { self.aloft - seconds };
-            if let Some(trace) = &self.scheduler.trace {
+            if let Some(trace) = self.scheduler.trace() {
                 let (task, launched) =
                     ((task.owner().id(), task.sequence()), launched.unwrap_or_else(|| trace.ticks()));
                 let (seconds, failed) = (took.map_or(seconds, |took| took.as_secs_f64()), outcome.is_err());
-                trace.note(Note::Flew { worker: node.worker, task, launched, seconds, failed });
+                trace.note(TraceNote::RanOnDevice { worker: node.worker, task, launched, seconds, failed });
             }
             self.queues.finish(task, outcome, took);
         }
@@ -276,7 +276,7 @@ impl<'a, D: Driver> Engine<'a, D> {
     }
 
     fn sleep(&mut self) {
-        let mut deadline = self.is_short_of_room.then(|| after(POLL)).flatten();
+        let mut deadline = self.is_short_of_room.then(|| after(POLL_PERIOD)).flatten();
         if self.flights.front().is_some_and(|flight| flight.event.is_none()) {
             return;
         } else if !self.flights.is_empty() {
@@ -297,7 +297,7 @@ impl<'a, D: Driver> Engine<'a, D> {
             }
             if index > 0 {
                 // The predictions may be wrong, and the first flight's successors mustn't wait for a long one.
-                deadline = deadline.or(after((2 * POLL).max((now() - self.last_landing) / 2)));
+                deadline = deadline.or(after((2 * POLL_PERIOD).max((now() - self.last_landing) / 2)));
             }
         } else if self.staged.is_empty() {
             deadline = self.queues.rest();

@@ -161,34 +161,34 @@ impl Ready {
 
 /// Where a task can run, and what has become of it.
 pub(crate) struct Terms {
-    pub(crate) kind: Arc<Kind>,
+    pub(super) kind: Arc<Kind>,
     /// Its flops, or else its bytes.
-    pub(crate) size: f64,
-    pub(crate) has_cpu: bool,
+    pub(super) size: f64,
+    pub(super) has_cpu: bool,
     /// A bit for each device that can run it.
-    pub(crate) devices: u64,
-    pub(crate) booking: Option<Booking>,
+    pub(super) devices: u64,
+    pub(super) booking: Option<Booking>,
     /// Set once it has run on a device or can't run at all, for its job to report in place of running.
-    pub(crate) outcome: Option<Result<(), Error>>,
+    pub(super) outcome: Option<Result<(), Error>>,
 }
 
 /// What a submitter has offered.
 pub(crate) struct Proposal<'a> {
-    pub(crate) label: &'a Label,
-    pub(crate) flops: u64,
-    pub(crate) has_cpu: bool,
-    pub(crate) drivers: SmallVec<[(TypeId, &'static str); 2]>,
+    pub(super) label: &'a Label,
+    pub(super) flops: u64,
+    pub(super) has_cpu: bool,
+    pub(super) drivers: SmallVec<[(TypeId, &'static str); 2]>,
     /// The bytes of each buffer that it would need on a device.
-    pub(crate) buffers: SmallVec<[usize; 4]>,
+    pub(super) buffers: SmallVec<[usize; 4]>,
     /// The index of a device, or else of a core.
-    pub(crate) tie: Option<Result<usize, WorkerId>>,
+    pub(super) tie: Option<Result<usize, WorkerId>>,
     /// A device's thread is waiting for it.
-    pub(crate) is_under_device: bool,
+    pub(super) is_under_device: bool,
 }
 
 impl DeviceSet {
     /// Refuses a task that no worker of the runtime can run. It has no terms if the runtime has no devices.
-    pub(crate) fn negotiate(&self, task: &Proposal<'_>) -> Result<Option<Terms>, Error> {
+    pub(super) fn negotiate(&self, task: &Proposal<'_>) -> Result<Option<Terms>, Error> {
         let bytes = task.buffers.iter().fold(0_usize, |sum, &bytes| sum.saturating_add(bytes));
         let need = task.buffers.iter().fold(0_usize, |sum, &bytes| sum.saturating_add(footprint(bytes)));
         let largest = task.buffers.iter().max().map_or(0, |&bytes| footprint(bytes));

@@ -18,8 +18,8 @@ use super::{
 };
 use crate::{
     base::{Builtin, Direction, Error, ErrorKind, Instant, Mutex, now},
-    data::{BlockLease, DeviceMemory, Site},
-    schedule::{ContextState, POLL, Placement, Placer, Ready, Scheduler, draw},
+    data::{BlockLease, DeviceMemory, Extent},
+    schedule::{ContextState, POLL_PERIOD, Placement, Placer, Ready, Scheduler, draw},
     task::{Fate, Needs},
 };
 
@@ -76,7 +76,7 @@ impl Placer for DeviceSet {
 /// What it would mean to run a task in one place.
 pub(crate) struct Bid<'a> {
     /// None for the cores.
-    pub(crate) device: Option<usize>,
+    pub(super) device: Option<usize>,
     load: &'a Arc<BookedWork>,
     class: Class,
     seats: usize,
@@ -87,7 +87,7 @@ pub(crate) struct Bid<'a> {
 }
 
 impl Bid<'_> {
-    pub(crate) fn book(&self, task: &mut Ready) {
+    pub(super) fn book(&self, task: &mut Ready) {
         let (priority, terms) = (task.priority(), task.offer().terms());
         let trial = self.is_trial.then(|| Trial::begin(&terms.kind, self.class));
         // Copies overlap the tasks before it, so the slower of the two sets the pace.
@@ -99,7 +99,7 @@ impl Bid<'_> {
 pub(crate) fn prefetch(sites: Sites, node: Option<&Arc<DeviceMemory>>) {
     for (site, mode) in sites.into_iter().filter(|&(_, mode)| mode != AccessMode::Commute) {
         let Some(node) = node else {
-            site.call_home(mode);
+            site.start_copy_to_host(mode);
             continue;
         };
         // The last quarter is left for the tasks whose turn has come.
@@ -120,14 +120,13 @@ impl<'s> DevicePlacer<'s> {
 
     /// The devices of a context that could run a task.
     fn able_devices(&self, context: &ContextState, terms: &Terms) -> u64 {
-        let members =
-            self.devices.among(terms.devices).filter(|(_, station)| context.devices.contains(station.node.worker));
+        let members = self.devices.among(terms.devices).filter(|(_, station)| context.has_device(station.node.worker));
         members.filter(|(_, station)| !station.node.is_lost()).fold(0, |set, (index, _)| set | 1 << index)
     }
 
     /// Where the context's policy puts a task. One that follows the flights of a device can start `behind` them there, and
     /// elsewhere only once they are known to be over.
-    pub(crate) fn choose<'a>(
+    pub(super) fn choose<'a>(
         &'a self,
         context: &'a ContextState,
         task: &Ready,
@@ -135,9 +134,8 @@ impl<'s> DevicePlacer<'s> {
         behind: Option<usize>,
     ) -> Option<Bid<'a>> {
         let (plan, terms) = (ContextPlan::of(context), task.terms());
-        let cores =
-            if terms.has_cpu { context.members.iter_within(self.scheduler.settings.workers).count() } else { 0 };
-        let bid = |device: Option<usize>, sites: &[(Site, AccessMode)]| {
+        let cores = if terms.has_cpu { context.core_count() } else { 0 };
+        let bid = |device: Option<usize>, sites: &[(Extent, AccessMode)]| {
             let station = device.map(|index| &self.devices.stations[index]);
             let node = station.map(|station| &*station.node);
             let (load, class, seats) = station.map_or((&plan.cores, Class::CPU, cores), |it| (&it.load, it.class, 1));
@@ -160,7 +158,7 @@ impl<'s> DevicePlacer<'s> {
         // Cores that are lent, or busy with plain tasks, can hold no trial. Unless the models can weigh that delay, any
         // idle device is better.
         if cores > 0 && plan.cores.is_stalled(GUESS, cores) {
-            let is_blind = context.policy != Builtin::EarliestFinish || bids[0].running.is_none();
+            let is_blind = context.policy() != Builtin::EarliestFinish || bids[0].running.is_none();
             bids[0].is_trial = false;
             if is_blind && bids[1..].iter().any(|bid| bid.load.tasks_before(i32::MIN) == 0) {
                 bids.remove(0);
@@ -173,7 +171,7 @@ impl<'s> DevicePlacer<'s> {
             costs.min_by(|a, b| a.1.total_cmp(&b.1)).map(|(index, _)| index)
         };
         let shortest_queue = || least(&|bid| Some((bid.load.tasks_before(priority) / bid.seats) as f64));
-        let index = match context.policy {
+        let index = match context.policy() {
             Builtin::EarliestFinish => {
                 let (now, leader) = (now(), behind.map(|index| &self.devices.stations[index]));
                 let earliest = leader
@@ -190,13 +188,13 @@ impl<'s> DevicePlacer<'s> {
             _ => shortest_queue(),
         };
         let bid = bids.swap_remove(index?);
-        Some(Bid { is_trial: bid.is_trial && context.policy == Builtin::EarliestFinish, ..bid })
+        Some(Bid { is_trial: bid.is_trial && context.policy() == Builtin::EarliestFinish, ..bid })
     }
 
     /// Queues an offer for a device, or gives it back for the cores.
-    pub(crate) fn place(&self, mut task: Ready) -> Option<Ready> {
-        let (context, epoch) = (task.share_context(), self.scheduler.registry.epoch());
-        let (stranded, placed) = context.queues.placed().split_last().expect("only a runtime with devices has offers");
+    fn place(&self, mut task: Ready) -> Option<Ready> {
+        let (context, epoch) = (task.share_context(), self.scheduler.contexts_epoch());
+
         task.offer().terms().booking = None;
         if task.has_fate(Fate::Unrunnable) {
             return Some(task);
@@ -218,10 +216,10 @@ impl<'s> DevicePlacer<'s> {
                 return Some(task.with_fate(Fate::ContextDeleted).abandon());
             }
             task.set_placement(Placement::Stranded);
-            stranded.push(task);
+            context.stranded().push(task);
             self.scheduler.wake_waiters();
             // A change since the choice may have found the list without it.
-            if self.scheduler.registry.epoch() != epoch {
+            if self.scheduler.contexts_epoch() != epoch {
                 self.replan(&context);
             }
             return None;
@@ -239,34 +237,34 @@ impl<'s> DevicePlacer<'s> {
         let station = &self.devices.stations[index];
         task.set_placement(Placement::Device);
         prefetch(sites, Some(&station.node));
-        placed[index].push(task);
+        context.placed_on(index).push(task);
         station.parker.unpark();
         None
     }
 
     /// Takes back a context's queued offers, and places them again.
-    pub(crate) fn replan(&self, context: &ContextState) {
+    fn replan(&self, context: &ContextState) {
         let plan = ContextPlan::of(context);
         let began = now();
         // Keeps the cores' load from emptying, and so from forgetting how long they have been stalled.
         let _placeholder = plan.cores.has_queue().then(|| plan.cores.book(i32::MIN, 0.0, None));
-        let queues = context.queues.placed().iter().chain([&context.queues.backlog]);
+        let queues = context.placer_backlogs();
         let mut tasks: Vec<_> = queues.flat_map(|backlog| backlog.extract(|task| task.needs(Needs::PLACER))).collect();
         tasks.iter_mut().for_each(|task| task.offer().terms().booking = None);
         tasks.sort_by_key(|task| (Reverse(task.priority()), task.sequence()));
         tasks.into_iter().for_each(|task| self.scheduler.queue_again(task));
-        *plan.next_replan.lock() = began + (REPLAN_THRIFT * (now() - began)).max(POLL);
+        *plan.next_replan.lock() = began + (REPLAN_THRIFT * (now() - began)).max(POLL_PERIOD);
     }
 
     /// Replans, unless that was done a moment ago.
-    pub(crate) fn reconsider(&self, context: &ContextState) {
+    pub(super) fn reconsider(&self, context: &ContextState) {
         if *ContextPlan::of(context).next_replan.lock() <= now() {
             self.replan(context);
         }
     }
 
     /// Ends an offer's booking, and learns from its time.
-    pub(crate) fn learn(&self, context: &ContextState, terms: &mut Terms, class: Class, took: Duration) {
+    pub(super) fn learn(&self, context: &ContextState, terms: &mut Terms, class: Class, took: Duration) {
         let (seconds, Some(booking)) = (took.as_secs_f64(), terms.booking.take()) else { return };
         let before = terms.kind.forecast(class, terms.size).seconds;
         terms.kind.record(class, terms.size, seconds);
@@ -282,12 +280,12 @@ impl<'s> DevicePlacer<'s> {
 
     /// Whether a context has a ready task that this worker could run.
     pub(crate) fn has_work_for(&self, context: &ContextState, worker: WorkerId) -> bool {
-        let (offers, device) = (context.queues.placed().iter(), self.scheduler.device_index(worker));
+        let device = self.scheduler.device_index(worker);
         let suits = |task: &Ready| match device {
             Some(index) => task.needs(Needs::PLACER) && task.terms().devices >> index & 1 == 1,
             None => !task.needs(Needs::PLACER) || task.terms().has_cpu,
         };
-        device.is_none() && (context.queues.any_work() || context.host.as_ref().is_some_and(|host| host.len() > 0))
-            || offers.chain([&context.queues.backlog]).any(|backlog| backlog.has_tasks() && backlog.any(suits))
+        device.is_none() && context.has_work_for_cores()
+            || context.placer_backlogs().any(|backlog| backlog.has_tasks() && backlog.any(suits))
     }
 }

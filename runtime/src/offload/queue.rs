@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     base::{Error, Instant, after, now},
-    schedule::{ContextState, Filter, Listed, POLL, Placement, Ready, Scheduler, TaskGroup},
+    schedule::{ContextList, ContextState, Filter, POLL_PERIOD, Placement, Ready, Scheduler, TaskGroup},
     task::Retired,
 };
 
@@ -28,7 +28,7 @@ pub(crate) struct DeviceQueue<'a> {
     index: usize,
     worker: WorkerId,
     /// The contexts, as of the registry's `epoch`.
-    listed: Listed,
+    listed: ContextList,
     epoch: Option<u64>,
     /// The one to look into first. They take turns.
     cursor: usize,
@@ -40,7 +40,7 @@ pub(crate) struct DeviceQueue<'a> {
 }
 
 impl<'a> DeviceQueue<'a> {
-    pub(crate) fn new(scheduler: &'a Scheduler, index: usize) -> Self {
+    pub(super) fn new(scheduler: &'a Scheduler, index: usize) -> Self {
         let station = &DeviceSet::of(scheduler).stations[index];
         let (listed, epoch, cursor, retired, news, next_look) = Default::default();
         Self {
@@ -54,24 +54,24 @@ impl<'a> DeviceQueue<'a> {
             cursor,
             retired,
             news,
-            pause: POLL,
+            pause: POLL_PERIOD,
             next_look,
         }
     }
 
     /// Claims a task that was placed on this device. As for a core, the look at the members comes after taking it.
-    pub(crate) fn pop(&mut self) -> Option<Ready> {
-        let (scheduler, epoch) = (self.scheduler, self.scheduler.registry.epoch());
+    pub(super) fn pop(&mut self) -> Option<Ready> {
+        let (scheduler, epoch) = (self.scheduler, self.scheduler.contexts_epoch());
         if self.epoch.replace(epoch) != Some(epoch) {
-            self.listed = scheduler.registry.listed();
+            self.listed = scheduler.listed_contexts();
         }
         while !scheduler.is_paused() {
             let mut task = (0..self.listed.len()).find_map(|_| {
                 self.cursor = (self.cursor + 1) % self.listed.len();
-                let placed = &self.listed[self.cursor].queues.placed()[self.index];
+                let placed = self.listed[self.cursor].placed_on(self.index);
                 placed.has_tasks().then(|| placed.take(&mut Filter::all_of(None), i32::MIN).pop())?
             })?;
-            if scheduler.is_paused() || !task.context().devices.contains(self.worker) {
+            if scheduler.is_paused() || !task.context().has_device(self.worker) {
                 scheduler.queue_again(task);
                 continue;
             }
@@ -87,7 +87,7 @@ impl<'a> DeviceQueue<'a> {
     }
 
     /// Books a task that is behind this device's flights, if it belongs here and can be staged before they are over.
-    pub(crate) fn wants(&mut self, task: &mut Ready) -> bool {
+    pub(super) fn wants(&mut self, task: &mut Ready) -> bool {
         let (scheduler, context, places) = (self.scheduler, task.share_context(), sites(task));
         let is_clear = || places.iter().all(|(site, _)| site.is_clear_on(&self.station.node));
         if scheduler.is_paused() || context.is_closed() || !task.owner().is_healthy() || !is_clear() {
@@ -107,12 +107,12 @@ impl<'a> DeviceQueue<'a> {
 
     fn begin(&mut self, task: &mut Ready) {
         task.offer().terms().booking.iter_mut().for_each(|booking| booking.start());
-        self.scheduler.idleness.set_idle(self.worker, false);
-        (self.pause, self.next_look) = (POLL, None);
+        self.scheduler.set_idle(self.worker, false);
+        (self.pause, self.next_look) = (POLL_PERIOD, None);
     }
 
     /// Gives a task that is truly ready back to the other workers. If none can run it, it fails with this error.
-    pub(crate) fn decline(&mut self, mut task: Ready, error: Error) {
+    pub(super) fn decline(&mut self, mut task: Ready, error: Error) {
         let terms = task.offer().terms();
         terms.devices &= !(1 << self.index);
         if terms.devices == 0 && !terms.has_cpu {
@@ -122,7 +122,7 @@ impl<'a> DeviceQueue<'a> {
         self.scheduler.queue_again(task);
     }
 
-    pub(crate) fn finish(&mut self, mut task: Ready, outcome: Result<(), Error>, took: Option<Duration>) {
+    pub(super) fn finish(&mut self, mut task: Ready, outcome: Result<(), Error>, took: Option<Duration>) {
         let (scheduler, context, terms) = (self.scheduler, task.share_context(), task.offer().terms());
         took.filter(|_| outcome.is_ok())
             .into_iter()
@@ -131,24 +131,22 @@ impl<'a> DeviceQueue<'a> {
         self.retired.prepare_for(&task);
         task.conclude_on(self.worker)
             .finish(Some(self.worker), &mut self.retired, |successor| scheduler.queue(successor));
-        if self.news.iter().all(|known| known.id != context.id) {
+        if self.news.iter().all(|known| known.id() != context.id()) {
             self.news.push(context);
         }
     }
 
     /// Tells the flows and the contexts of the tasks that have finished.
-    pub(crate) fn flush(&mut self) {
+    pub(super) fn flush(&mut self) {
         self.retired.clear();
         self.news.drain(..).for_each(|context| self.scheduler.notify_waiters(&context));
     }
 
     /// Notes that the device has nothing to do, and returns when it should look again unasked.
-    pub(crate) fn rest(&mut self) -> Option<Instant> {
-        let own = || self.listed.iter().filter(|context| context.devices.contains(self.worker));
-        if self.scheduler.idleness.set_idle(self.worker, true) {
-            own().filter(|context| context.is_observed()).for_each(|context| {
-                context.observers.audience().tell(|observer| observer.idle(self.worker));
-            });
+    pub(super) fn rest(&mut self) -> Option<Instant> {
+        let own = || self.listed.iter().filter(|context| context.has_device(self.worker));
+        if self.scheduler.set_idle(self.worker, true) {
+            own().for_each(|context| context.report_idle(self.worker));
         }
         self.station.is_dormant.store(true, SeqCst);
         let busy = || own().filter(|context| ContextPlan::of(context).cores.has_queue());

@@ -40,7 +40,7 @@ pub(crate) struct Stage {
 
 impl Stage {
     /// This may run the user's initialisers.
-    pub(crate) fn open(&mut self, offer: &mut Offer, staging: Staging<'_>) -> Result<(), Error> {
+    pub(super) fn open(&mut self, offer: &mut Offer, staging: Staging<'_>) -> Result<(), Error> {
         contain(|| {
             let mut outcome = Ok(());
             offer.operands(&mut |operand| match operand.need(staging) {
@@ -52,18 +52,18 @@ impl Stage {
     }
 
     /// Readies it for another task, and returns the last one's memory.
-    pub(crate) fn clear(&mut self) -> DeviceBlocks {
+    pub(super) fn clear(&mut self) -> DeviceBlocks {
         self.needs.clear();
         self.waits = PendingCopies::default();
         std::mem::take(&mut self.blocks)
     }
 
-    pub(crate) fn has_blocks(&self) -> bool {
+    pub(super) fn has_blocks(&self) -> bool {
         self.blocks.len() == self.needs.len()
     }
 
     /// The bytes that it holds, and those that it needs in all.
-    pub(crate) fn bytes(&self) -> (usize, usize) {
+    pub(super) fn bytes(&self) -> (usize, usize) {
         let mut blocks: Vec<_> = self.blocks.iter().flatten().map(|block| block.view()).collect();
         blocks.sort_by_key(|view| view.address().0);
         blocks.dedup_by_key(|view| view.address());
@@ -71,7 +71,7 @@ impl Stage {
         (held, held + self.needs[self.blocks.len()..].iter().map(|need| need.bytes).sum::<usize>())
     }
 
-    pub(crate) fn advance(&mut self, node: &Arc<DeviceMemory>, parker: &Arc<Parker<()>>) -> Result<Progress, Error> {
+    pub(super) fn advance(&mut self, node: &Arc<DeviceMemory>, parker: &Arc<Parker<()>>) -> Result<Progress, Error> {
         while self.waits.are_over(parker)? {
             if let Some(Need { site, bytes, mode }) = self.needs.get_mut(self.blocks.len()) {
                 let mut lease = |fresh| {
@@ -105,7 +105,7 @@ impl Stage {
         Ok(Progress::Waiting)
     }
 
-    pub(crate) fn buffers<'a>(&'a self, node: &'a DeviceMemory) -> SmallVec<[DeviceMut<'a, u8>; 4]> {
+    pub(super) fn buffers<'a>(&'a self, node: &'a DeviceMemory) -> SmallVec<[DeviceMut<'a, u8>; 4]> {
         let mut views = SmallVec::new();
         self.blocks
             .iter()
@@ -114,7 +114,7 @@ impl Stage {
     }
 
     /// Must follow the body.
-    pub(crate) fn commit(&self, succeeded: bool) {
+    pub(super) fn commit(&self, succeeded: bool) {
         for (need, block) in self.needs.iter().zip(&self.blocks).filter(|(need, _)| need.mode != AccessMode::Read) {
             need.site.iter().zip(block).for_each(|(site, block)| site.commit(block, succeeded));
         }

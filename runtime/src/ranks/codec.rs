@@ -61,16 +61,16 @@ impl<T: Pod + Send + Sync> Pack for Vec<T> {
 #[derive(Clone, Copy)]
 pub(crate) struct Codec {
     /// A declared datum of this shape.
-    pub(crate) blank: unsafe fn((usize, usize), &'static Location<'static>) -> RecordBox,
+    pub(super) blank: unsafe fn((usize, usize), &'static Location<'static>) -> RecordBox,
     /// None for plain data.
-    pub(crate) packing: Option<Packing>,
+    pub(super) packing: Option<Packing>,
 }
 
 /// These are for a record that is open, in its turn.
 #[derive(Clone, Copy)]
 pub(crate) struct Packing {
-    pub(crate) pack: unsafe fn(Permit<'_>, &mut Vec<u8>),
-    pub(crate) unpack: unsafe fn(Permit<'_>, &[u8]) -> Result<(), Error>,
+    pub(super) pack: unsafe fn(Permit<'_>, &mut Vec<u8>),
+    pub(super) unpack: unsafe fn(Permit<'_>, &[u8]) -> Result<(), Error>,
 }
 
 /// # Safety
@@ -86,7 +86,7 @@ pub(crate) unsafe fn declare<T: Send + Sync>(
 }
 
 impl Codec {
-    pub(crate) fn plain<T: Pod + Send + Sync>() -> Self {
+    pub(super) fn plain<T: Pod + Send + Sync>() -> Self {
         // SAFETY: plain data borrow nothing.
         let blank = |(rows, columns), location| unsafe {
             declare((rows, columns), location, move || MatrixBuf::from_fn(rows, columns, |_, _| T::zeroed()))
@@ -94,7 +94,7 @@ impl Codec {
         Self { blank, packing: None }
     }
 
-    pub(crate) fn packed<T: Pack>() -> Self {
+    pub(super) fn packed<T: Pack>() -> Self {
         // SAFETY: the caller of each function promises what the two structures say.
         unsafe {
             let blank = |_, location| declare((1, 1), location, || Ok(MatrixBuf::one_column(vec![T::default()])));
@@ -120,18 +120,18 @@ impl Bytes {
     /// # Safety
     ///
     /// The record is materialised and plain, and this is used only in an access's turn, to do what that allows.
-    pub(crate) unsafe fn of(record: Permit<'_>) -> Self {
+    pub(super) unsafe fn of(record: Permit<'_>) -> Self {
         // SAFETY: every datum is also a matrix, and only its region is looked at.
         let (region, size) = (unsafe { &*record.view::<Matrix<u8>>() }.region(), record.record().element_size());
         let (height, stride) = (region.rows * size, region.stride * size);
         Self { start: region.start.as_ptr(), height, columns: if height == 0 { 0 } else { region.columns }, stride }
     }
 
-    pub(crate) fn len(self) -> usize {
+    pub(super) fn len(self) -> usize {
         self.height * self.columns
     }
 
-    pub(crate) fn contiguous(self) -> Option<*mut [u8]> {
+    pub(super) fn contiguous(self) -> Option<*mut [u8]> {
         (self.columns <= 1 || self.stride == self.height).then(|| ptr::slice_from_raw_parts_mut(self.start, self.len()))
     }
 
@@ -140,13 +140,13 @@ impl Bytes {
             .map(move |at| ptr::slice_from_raw_parts_mut(self.start.wrapping_add(at * self.stride), self.height))
     }
 
-    pub(crate) fn gather(self, bytes: &mut Vec<u8>) {
+    pub(super) fn gather(self, bytes: &mut Vec<u8>) {
         // SAFETY: the promise of `of`.
         self.each_column().for_each(|column| bytes.extend_from_slice(unsafe { &*column }));
     }
 
     /// There are as many `bytes` as it has.
-    pub(crate) fn scatter(self, bytes: &[u8]) {
+    pub(super) fn scatter(self, bytes: &[u8]) {
         for (column, bytes) in self.each_column().zip(bytes.chunks(self.height.max(1))) {
             // SAFETY: the promise of `of`.
             unsafe { &mut *column }.copy_from_slice(bytes);

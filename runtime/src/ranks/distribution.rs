@@ -19,7 +19,7 @@ use super::{
     verdict::{Dealings, Report},
 };
 use crate::{
-    base::Line,
+    base::SourceLine,
     data::{Key, NodeId},
     graph::{FlowData, Reducer},
     task::Ticket,
@@ -32,76 +32,76 @@ pub(crate) fn mix(digest: u64, value: impl Hash) -> u64 {
 }
 
 pub(crate) struct Distribution {
-    pub(crate) comm: Comm,
-    pub(crate) me: Rank,
+    pub(super) comm: Comm,
+    pub(super) me: Rank,
     /// By node.
     places: Vec<Option<Place>>,
-    pub(crate) peers: Vec<Peer>,
+    pub(super) peers: Vec<Peer>,
     /// The most bytes of copies that a rank keeps from one other.
-    pub(crate) cap: usize,
+    pub(super) cap: usize,
     /// How many tasks the program has submitted.
-    pub(crate) tasks: u64,
+    pub(super) tasks: u64,
     /// How many data it has registered, and a digest of them.
     data: [u64; 2],
     /// The roots that have partial results, by their numbers.
-    pub(crate) reducing: BTreeSet<(u64, NodeId)>,
+    pub(super) reducing: BTreeSet<(u64, NodeId)>,
     /// What is left to do for the task being submitted, once it has been.
-    pub(crate) sequels: Vec<Sequel>,
-    pub(crate) task_digest: u64,
+    pub(super) sequels: Vec<Sequel>,
+    pub(super) task_digest: u64,
     /// How many steps have been planned.
-    pub(crate) steps: u64,
+    pub(super) steps: u64,
     /// Some task has waited for an event.
-    pub(crate) has_events: bool,
+    pub(super) has_events: bool,
     /// Copies that are no longer wanted, but that a guard still holds.
-    pub(crate) pinned: Vec<NodeId>,
+    pub(super) pinned: Vec<NodeId>,
 }
 
 /// A distributed datum or a part of one.
 pub(crate) struct Place {
     key: Key,
-    pub(crate) root: NodeId,
+    pub(super) root: NodeId,
     /// The same for it on every rank.
-    pub(crate) id: u64,
-    pub(crate) owner: Rank,
+    pub(super) id: u64,
+    pub(super) owner: Rank,
     /// Some relative has had a copy or a partial result that concerns this rank, so even others' tasks must be looked at.
-    pub(crate) is_watched: bool,
-    pub(crate) copies: SmallVec<[RemoteCopy; 1]>,
+    pub(super) is_watched: bool,
+    pub(super) copies: SmallVec<[RemoteCopy; 1]>,
     /// Only a root has this.
-    pub(crate) family: Option<Box<Family>>,
+    family: Option<Box<Family>>,
 }
 
 pub(crate) struct Family {
     /// Its place in the order of registration.
-    pub(crate) number: u64,
-    pub(crate) codec: Codec,
-    pub(crate) location: &'static Location<'static>,
+    pub(super) number: u64,
+    pub(super) codec: Codec,
+    pub(super) location: &'static Location<'static>,
     /// The rank that lent it, and must have it back.
-    pub(crate) lender: Option<Rank>,
-    pub(crate) has_parts: bool,
-    pub(crate) partials: Vec<Partial>,
+    pub(super) lender: Option<Rank>,
+    pub(super) has_parts: bool,
+    pub(super) partials: Vec<Partial>,
 }
 
 pub(crate) struct RemoteCopy {
     /// The holder if this rank is the owner, and otherwise the owner.
-    pub(crate) peer: Rank,
+    pub(super) peer: Rank,
     /// One that is out of date keeps its memory for the next version.
-    pub(crate) is_current: bool,
+    pub(super) is_current: bool,
     /// It has been used again since it last came to the front of its ledger.
-    pub(crate) is_favoured: bool,
+    pub(super) is_favoured: bool,
     /// The last step to use it, which it can't be evicted for.
-    pub(crate) used_by: u64,
-    pub(crate) serial: u64,
+    pub(super) used_by: u64,
+    pub(super) serial: u64,
     /// On the holder.
-    pub(crate) node: Option<NodeId>,
+    pub(super) node: Option<NodeId>,
 }
 
 /// What one rank has added to a datum of another's, and has yet to hand in.
 pub(crate) struct Partial {
-    pub(crate) target: NodeId,
-    pub(crate) rank: Rank,
-    pub(crate) reducer: Arc<dyn Reducer>,
+    pub(super) target: NodeId,
+    pub(super) rank: Rank,
+    pub(super) reducer: Arc<dyn Reducer>,
     /// On that rank.
-    pub(crate) node: Option<NodeId>,
+    pub(super) node: Option<NodeId>,
 }
 
 pub(crate) enum Sequel {
@@ -112,20 +112,20 @@ pub(crate) enum Sequel {
 
 pub(crate) struct Peer {
     /// The numbers of the next transfers to it, and from it.
-    pub(crate) numbers: [u64; 2],
+    pub(super) numbers: [u64; 2],
     /// Sends below this number are known to be granted.
-    pub(crate) granted: u64,
+    pub(super) granted: u64,
     count: u64,
-    pub(crate) digest: u64,
+    pub(super) digest: u64,
     last: Option<&'static Location<'static>>,
     /// The copies that it has of this rank's data, and those that this rank has of its.
-    pub(crate) ledgers: [Ledger; 2],
+    pub(super) ledgers: [Ledger; 2],
     /// The release of the last copy that was evicted here. The next one waits for the room.
-    pub(crate) eviction: Ticket,
+    pub(super) eviction: Ticket,
 }
 
 impl Peer {
-    pub(crate) fn note(&mut self, what: u64, location: &'static Location<'static>) {
+    pub(super) fn note(&mut self, what: u64, location: &'static Location<'static>) {
         (self.count, self.digest, self.last) = (self.count + 1, mix(self.digest, what), Some(location));
     }
 }
@@ -133,14 +133,14 @@ impl Peer {
 #[derive(Default)]
 pub(crate) struct Ledger {
     /// Oldest first, with their serial numbers. Some may be gone.
-    pub(crate) queue: VecDeque<(NodeId, u64)>,
-    pub(crate) count: usize,
-    pub(crate) bytes: u128,
-    pub(crate) serials: u64,
+    pub(super) queue: VecDeque<(NodeId, u64)>,
+    pub(super) count: usize,
+    pub(super) bytes: u128,
+    pub(super) serials: u64,
 }
 
 impl Distribution {
-    pub(crate) fn new(comm: Comm, cap: usize) -> Self {
+    pub(super) fn new(comm: Comm, cap: usize) -> Self {
         let peer = |_| Peer {
             numbers: [0; 2],
             granted: CREDIT,
@@ -170,20 +170,20 @@ impl Distribution {
 
     /// None for a datum of this rank's own, and for a stale key.
     #[inline(always)]
-    pub(crate) fn find(&self, key: Key) -> Option<(NodeId, &Place)> {
+    pub(super) fn find(&self, key: Key) -> Option<(NodeId, &Place)> {
         let place = self.places.get(key.index as usize)?.as_ref()?;
         (place.key == key).then_some((NodeId::of(key), place))
     }
 
-    pub(crate) fn get(&mut self, node: NodeId) -> Option<&mut Place> {
+    pub(super) fn get(&mut self, node: NodeId) -> Option<&mut Place> {
         self.places.get_mut(node.number() as usize)?.as_mut()
     }
 
-    pub(crate) fn place(&mut self, node: NodeId) -> &mut Place {
+    pub(super) fn place(&mut self, node: NodeId) -> &mut Place {
         self.get(node).expect("only distributed nodes are planned for")
     }
 
-    pub(crate) fn family(&mut self, node: NodeId) -> &mut Family {
+    pub(super) fn family(&mut self, node: NodeId) -> &mut Family {
         let root = self.place(node).root;
         self.place(root).family.as_mut().expect("a root has one")
     }
@@ -196,11 +196,11 @@ impl Distribution {
         self.places[index] = Some(place);
     }
 
-    pub(crate) fn remove(&mut self, node: NodeId) {
+    pub(super) fn remove(&mut self, node: NodeId) {
         self.places[node.number() as usize] = None;
     }
 
-    pub(crate) fn register(
+    pub(super) fn register(
         &mut self,
         tree: &FlowData,
         key: Key,
@@ -232,7 +232,7 @@ impl Distribution {
     }
 
     /// Parts have their whole's owner.
-    pub(crate) fn split(&mut self, tree: &FlowData, whole: NodeId, parts: &[NodeId]) {
+    pub(super) fn split(&mut self, tree: &FlowData, whole: NodeId, parts: &[NodeId]) {
         let Some(&mut Place { root, id, owner, is_watched, .. }) = self.get(whole) else { return };
         self.family(root).has_parts = true;
         for &part in parts {
@@ -244,14 +244,14 @@ impl Distribution {
         }
     }
 
-    pub(crate) fn watch(&mut self, tree: &FlowData, node: NodeId) {
+    pub(super) fn watch(&mut self, tree: &FlowData, node: NodeId) {
         if !self.place(node).is_watched {
             tree.family(self.place(node).root).into_iter().for_each(|member| self.place(member).is_watched = true);
         }
     }
 
     /// The roots that are away from their lenders, in the order of registration.
-    pub(crate) fn strays(&self) -> Vec<(u64, NodeId, Rank)> {
+    pub(super) fn strays(&self) -> Vec<(u64, NodeId, Rank)> {
         let stray = |place: &Place| {
             let family = place.family.as_ref()?;
             Some((family.number, place.root, family.lender.filter(|&lender| lender != place.owner)?))
@@ -262,19 +262,19 @@ impl Distribution {
     }
 
     /// After a failure, copies may hold anything.
-    pub(crate) fn outdate_all(&mut self) {
+    pub(super) fn outdate_all(&mut self) {
         self.places.iter_mut().flatten().flat_map(|place| &mut place.copies).for_each(|copy| copy.is_current = false);
     }
 
     /// Drops what refers to the user's types.
-    pub(crate) fn clear(&mut self) {
+    pub(super) fn clear(&mut self) {
         self.places.clear();
         self.sequels.clear();
     }
 
-    pub(crate) fn report(&self) -> Report {
+    pub(super) fn report(&self) -> Report {
         let dealings = self.peers.iter().enumerate().filter_map(|(peer, &Peer { count, digest, last, .. })| {
-            Some(Dealings { peer, count, digest, last: Line(last?).to_string() })
+            Some(Dealings { peer, count, digest, last: SourceLine(last?).to_string() })
         });
         Report { data: self.data, dealings: dealings.collect(), ..Report::default() }
     }

@@ -30,7 +30,7 @@ use super::{
     wire::{Entry, TransferId, Wire, kind, let_go},
 };
 use crate::{
-    base::{Error, ErrorKind, Instant, Label, Line, Mutex, MutexGuard, now, simulation},
+    base::{Error, ErrorKind, Instant, Label, Mutex, MutexGuard, SourceLine, now, simulation},
     schedule::{Hold, Outstanding, ProgressSource, TaskGroup},
 };
 
@@ -56,7 +56,7 @@ pub struct Traffic {
 }
 
 pub(crate) struct Link {
-    pub(crate) rank: Rank,
+    pub(super) rank: Rank,
 
     state: Mutex<LinkState>,
     /// Under an MPI that allows no calls in the background.
@@ -70,7 +70,7 @@ pub(crate) struct Link {
 }
 
 pub(crate) struct LinkState {
-    pub(crate) comm: Comm,
+    pub(super) comm: Comm,
     peers: Vec<Channel>,
     /// The peers whose outboxes aren't empty.
     dirty: Vec<Rank>,
@@ -81,12 +81,12 @@ pub(crate) struct LinkState {
     /// Sends that their receivers have had, and so are about to be over.
     taken: Vec<Request<Wire>>,
     /// Entries sent and received, but for those that ask who is stuck.
-    pub(crate) counts: [u64; 2],
+    pub(super) counts: [u64; 2],
     traffic: Traffic,
-    pub(crate) abort: Option<Error>,
+    pub(super) abort: Option<Error>,
     /// The communicator has failed, or been closed.
-    pub(crate) is_dead: bool,
-    pub(crate) council: Council,
+    pub(super) is_dead: bool,
+    pub(super) council: Council,
 }
 
 #[derive(Default)]
@@ -109,18 +109,18 @@ struct Channel {
 
 /// A receive that has been submitted, and whose entry has yet to come.
 pub(crate) struct Expected {
-    pub(crate) stamp: TransferId,
-    pub(crate) label: Label,
+    pub(super) stamp: TransferId,
+    pub(super) label: Label,
     /// Where the datum was registered. An order between tasks has none.
-    pub(crate) origin: Option<&'static Location<'static>>,
-    pub(crate) hold: Hold,
+    pub(super) origin: Option<&'static Location<'static>>,
+    pub(super) hold: Hold,
 }
 
 impl Expected {
     fn describe(&self) -> String {
         let Self { stamp, label, origin, .. } = self;
         match origin {
-            Some(origin) => format!("datum {} (from {}) for {label}", stamp.datum, Line(origin)),
+            Some(origin) => format!("datum {} (from {}) for {label}", stamp.datum, SourceLine(origin)),
             None => format!("the end of a task that {label} comes after"),
         }
     }
@@ -132,7 +132,7 @@ enum Start {
 }
 
 impl Link {
-    pub(crate) fn new(comm: Comm, only_thread: Option<ThreadId>) -> Self {
+    pub(super) fn new(comm: Comm, only_thread: Option<ThreadId>) -> Self {
         let rank = comm.rank();
         let state = LinkState {
             peers: comm.ranks().map(|_| Channel::default()).collect(),
@@ -153,30 +153,30 @@ impl Link {
         Self { rank, state: Mutex::new(state), only_thread, is_aborted, is_dirty, born: now(), due }
     }
 
-    pub(crate) fn lock<'a>(&'a self, flow: &'a TaskGroup) -> LinkGuard<'a> {
+    pub(super) fn lock<'a>(&'a self, flow: &'a TaskGroup) -> LinkGuard<'a> {
         LinkGuard { link: self, flow, state: self.state.lock() }
     }
 
     #[inline]
-    pub(crate) fn is_aborted(&self) -> bool {
+    pub(super) fn is_aborted(&self) -> bool {
         self.is_aborted.load(Relaxed)
     }
 
     /// Whether other threads than the submitter pump.
-    pub(crate) fn has_helpers(&self) -> bool {
+    pub(super) fn has_helpers(&self) -> bool {
         self.only_thread.is_none()
     }
 
-    pub(crate) fn check(&self) -> Result<(), Error> {
+    pub(super) fn check(&self) -> Result<(), Error> {
         self.is_aborted().then(|| self.state.lock().abort.clone()).flatten().map_or(Ok(()), Err)
     }
 
-    pub(crate) fn traffic(&self) -> Traffic {
+    pub(super) fn traffic(&self) -> Traffic {
         self.state.lock().traffic
     }
 
     /// The senders of the receives that are waiting for theirs, by sequence number.
-    pub(crate) fn sources(&self, flow: &TaskGroup) -> FxHashMap<u64, Rank> {
+    fn sources(&self, flow: &TaskGroup) -> FxHashMap<u64, Rank> {
         let guard = self.lock(flow);
         let peers = guard.state.comm.ranks().zip(&guard.state.peers);
         peers
@@ -184,12 +184,12 @@ impl Link {
             .collect()
     }
 
-    pub(crate) fn abort(&self, flow: &TaskGroup, reason: Error) {
+    pub(super) fn abort(&self, flow: &TaskGroup, reason: Error) {
         self.lock(flow).abort(reason);
     }
 
     /// Lets a send go once it is granted. Returns the number below which all are.
-    pub(crate) fn admit(&self, to: Rank, number: u64, hold: Hold) -> u64 {
+    pub(super) fn admit(&self, to: Rank, number: u64, hold: Hold) -> u64 {
         let state = &mut *self.state.lock();
         let peer = &mut state.peers[to.0];
         if number < peer.allowed + CREDIT || state.abort.is_some() {
@@ -201,7 +201,7 @@ impl Link {
     }
 
     /// Lets a receive go once its entry is here.
-    pub(crate) fn expect(&self, flow: &TaskGroup, from: Rank, expected: Expected) {
+    pub(super) fn expect(&self, flow: &TaskGroup, from: Rank, expected: Expected) {
         let mut guard = self.lock(flow);
         let is_aborted = guard.state.abort.is_some();
         let peer = &mut guard.state.peers[from.0];
@@ -215,7 +215,7 @@ impl Link {
     }
 
     /// The entry of a receive that has been let go. There is none after an abort.
-    pub(crate) fn collect(&self, flow: &TaskGroup, from: Rank, number: u64) -> Option<(Entry, Vec<u8>)> {
+    pub(super) fn collect(&self, flow: &TaskGroup, from: Rank, number: u64) -> Option<(Entry, Vec<u8>)> {
         let mut guard = self.lock(flow);
         let (entry, bytes) = guard.state.peers[from.0].arrived.remove(&number)?;
         if entry.kind != kind::OFFER {
@@ -225,7 +225,7 @@ impl Link {
     }
 
     /// Sends what `write` appends, which is none of the user's code.
-    pub(crate) fn send(
+    pub(super) fn send(
         &self,
         flow: &TaskGroup,
         to: Rank,
@@ -242,21 +242,21 @@ impl Link {
         write(guard.append(to, Entry { kind, tag: 0, len: len as u64, stamp }));
     }
 
-    pub(crate) fn offer(&self, flow: &TaskGroup, to: Rank, stamp: TransferId, wire: Wire) {
+    pub(super) fn offer(&self, flow: &TaskGroup, to: Rank, stamp: TransferId, wire: Wire) {
         self.lock(flow).start(Start::Offer(to, stamp, wire));
     }
 
-    pub(crate) fn take(&self, flow: &TaskGroup, from: Rank, tag: u32, wire: Wire) {
+    pub(super) fn take(&self, flow: &TaskGroup, from: Rank, tag: u32, wire: Wire) {
         self.lock(flow).start(Start::Take(from, tag, wire));
     }
 
-    pub(crate) fn discard(&self, flow: &TaskGroup, from: Rank, offer: Entry) {
+    pub(super) fn discard(&self, flow: &TaskGroup, from: Rank, offer: Entry) {
         self.lock(flow).discard(from, offer);
     }
 
     /// Pumps between two tasks, if it is time to. While `more_is_coming`, a batch is left to grow.
     #[inline(never)]
-    pub(crate) fn tend(&self, flow: &TaskGroup, more_is_coming: bool) {
+    pub(super) fn tend(&self, flow: &TaskGroup, more_is_coming: bool) {
         let clock = (now() - self.born).as_nanos() as u64;
         if clock >= self.due.load(Relaxed) {
             self.due.store(clock + PERIOD_NANOS, Relaxed);
@@ -267,7 +267,7 @@ impl Link {
     }
 
     /// Sends what is waiting and takes what has come, unless another thread is doing so.
-    pub(crate) fn pump(&self, flow: &TaskGroup) {
+    pub(super) fn pump(&self, flow: &TaskGroup) {
         self.pump_with(flow, LinkGuard::pump);
     }
 
@@ -277,12 +277,12 @@ impl Link {
             && let Some(state) = self.state.try_lock().filter(|state| !state.is_dead)
         {
             let mut guard = LinkGuard { link: self, flow, state };
-            simulation::quietly(|| work(&mut guard)).unwrap_or_else(|error| guard.die(error));
+            simulation::without_blocking(|| work(&mut guard)).unwrap_or_else(|error| guard.die(error));
         }
     }
 
     /// Collective, once the last verdict is in: takes what is still on its way, so that nothing is left in the communicator.
-    pub(crate) fn close(&self, flow: &TaskGroup, limit: Option<Duration>) -> Result<(), Error> {
+    pub(super) fn close(&self, flow: &TaskGroup, limit: Option<Duration>) -> Result<(), Error> {
         self.pump_with(flow, LinkGuard::flush);
         let mut state = self.state.lock();
         if mem::replace(&mut state.is_dead, true) {
@@ -310,13 +310,13 @@ impl Link {
 /// The state, locked.
 pub(crate) struct LinkGuard<'a> {
     link: &'a Link,
-    pub(crate) flow: &'a TaskGroup,
-    pub(crate) state: MutexGuard<'a, LinkState>,
+    pub(super) flow: &'a TaskGroup,
+    pub(super) state: MutexGuard<'a, LinkState>,
 }
 
 impl LinkGuard<'_> {
     /// Writes an entry. The caller appends what follows it.
-    pub(crate) fn append(&mut self, to: Rank, entry: Entry) -> &mut Vec<u8> {
+    pub(super) fn append(&mut self, to: Rank, entry: Entry) -> &mut Vec<u8> {
         self.link.is_dirty.store(true, Relaxed);
         let state = &mut *self.state;
         state.counts[0] += 1;
@@ -379,7 +379,7 @@ impl LinkGuard<'_> {
     }
 
     /// Rule 5.
-    pub(crate) fn abort(&mut self, reason: Error) {
+    pub(super) fn abort(&mut self, reason: Error) {
         if self.state.abort.is_some() {
             return;
         }
@@ -416,7 +416,8 @@ impl LinkGuard<'_> {
                 Start::Offer(to, stamp, wire) => {
                     let (peer, len) = (&mut state.peers[to.0], wire.len());
                     let tag = peer.free_tags.pop().unwrap_or(peer.offers.len() as u32 + 1);
-                    peer.offers.insert(tag, simulation::weighing(len, || state.comm.start_send(to, tag, wire))?);
+                    peer.offers
+                        .insert(tag, simulation::with_message_size(len, || state.comm.start_send(to, tag, wire))?);
                     let traffic = &mut state.traffic;
                     (traffic.transfers, traffic.bytes, traffic.messages) =
                         (traffic.transfers + 1, traffic.bytes + len, traffic.messages + 1);
@@ -509,13 +510,13 @@ impl LinkGuard<'_> {
     }
 
     /// Whether nothing here will change unless a message comes.
-    pub(crate) fn is_at_rest(&self) -> bool {
+    pub(super) fn is_at_rest(&self) -> bool {
         let LinkState { dirty, starts, batch, taking, taken, .. } = &*self.state;
         dirty.is_empty() && starts.is_empty() && batch.is_none() && taking.is_empty() && taken.is_empty()
     }
 
     /// The earliest thing that this rank is waiting for from another, as the end of a sentence.
-    pub(crate) fn awaited(&self) -> Option<String> {
+    pub(super) fn awaited(&self) -> Option<String> {
         let peers = || self.state.comm.ranks().zip(&self.state.peers);
         let receives = peers().flat_map(|(from, peer)| peer.expected.values().map(move |expected| (from, expected)));
         let receive = receives.min_by_key(|(_, expected)| expected.hold.sequence());

@@ -19,20 +19,20 @@ use crate::{
 };
 
 pub(crate) struct Planner<'a> {
-    pub(crate) graph: &'a mut Graph,
-    pub(crate) distribution: &'a mut Distribution,
-    pub(crate) flow: &'a TaskGroup,
-    pub(crate) link: &'a Link,
+    pub(super) graph: &'a mut Graph,
+    pub(super) distribution: &'a mut Distribution,
+    pub(super) flow: &'a TaskGroup,
+    pub(super) link: &'a Link,
     /// Of the step.
-    pub(crate) label: &'a Label,
-    pub(crate) priority: i32,
-    pub(crate) digest: u64,
-    pub(crate) is_task: bool,
+    pub(super) label: &'a Label,
+    pub(super) priority: i32,
+    pub(super) digest: u64,
+    pub(super) is_task: bool,
 }
 
 impl Planner<'_> {
     /// The other one, if this rank is one of two.
-    pub(crate) fn other(&self, a: Rank, b: Rank) -> Option<Rank> {
+    pub(super) fn other(&self, a: Rank, b: Rank) -> Option<Rank> {
         [(a, b), (b, a)]
             .into_iter()
             .find(|&(one, other)| one == self.distribution.me && other != one)
@@ -40,7 +40,7 @@ impl Planner<'_> {
     }
 
     /// Sees that `holder` has the node's present value. Returns where, on that rank.
-    pub(crate) fn fetch(&mut self, node: NodeId, holder: Rank) -> Result<Option<NodeId>, Error> {
+    pub(super) fn fetch(&mut self, node: NodeId, holder: Rank) -> Result<Option<NodeId>, Error> {
         let (owner, task) = (self.distribution.place(node).owner, self.distribution.steps);
         let Some(peer) = self.other(owner, holder) else { return Ok((holder == self.distribution.me).then_some(node)) };
         let index = match self.distribution.place(node).copies.iter().position(|copy| copy.peer == peer) {
@@ -126,7 +126,7 @@ impl Planner<'_> {
     }
 
     /// Hands in a root's partial results, and drops the copies of it and of its parts.
-    pub(crate) fn recall(&mut self, root: NodeId) -> Result<(), Error> {
+    pub(super) fn recall(&mut self, root: NodeId) -> Result<(), Error> {
         self.settle(root, |_, _| true)?;
         for member in self.graph.data().family(root) {
             (0..self.distribution.place(member).copies.len()).rev().for_each(|index| _ = self.drop_copy(member, index));
@@ -134,7 +134,7 @@ impl Planner<'_> {
         Ok(())
     }
 
-    pub(crate) fn hand_over(&mut self, root: NodeId, to: Rank) -> Result<(), Error> {
+    pub(super) fn hand_over(&mut self, root: NodeId, to: Rank) -> Result<(), Error> {
         let from = self.distribution.place(root).owner;
         if from != to {
             self.recall(root)?;
@@ -155,7 +155,7 @@ impl Planner<'_> {
     }
 
     /// Notes that the node is being written, so that no copy of any element of it is current.
-    pub(crate) fn outdate(&mut self, node: NodeId) {
+    pub(super) fn outdate(&mut self, node: NodeId) {
         if self.distribution.place(node).is_watched {
             let others =
                 if self.distribution.family(node).has_parts { self.graph.data().overlapping(node) } else { Vec::new() };
@@ -169,7 +169,7 @@ impl Planner<'_> {
     ///
     /// A rank keeps one partial result for a run of unordered members. An ordered member has one to itself, even on the
     /// owner, so that what is merged, and in what order, doesn't depend on who ran what.
-    pub(crate) fn accumulator(&mut self, node: NodeId, rank: Rank, reducer: &dyn Reducer) -> Option<NodeId> {
+    pub(super) fn accumulator(&mut self, node: NodeId, rank: Rank, reducer: &dyn Reducer) -> Option<NodeId> {
         let (me, owner) = (self.distribution.me, self.distribution.place(node).owner);
         if let Some(peer) = self.other(rank, owner) {
             self.distribution.peers[peer.0].note(self.digest, self.label.location);
@@ -202,7 +202,7 @@ impl Planner<'_> {
     }
 
     /// Hands in the partial results that an access to the node must see. It is a `reduce` if it has a reducer.
-    pub(crate) fn settle_before(&mut self, node: NodeId, reducer: Option<&dyn Reducer>) -> Result<(), Error> {
+    pub(super) fn settle_before(&mut self, node: NodeId, reducer: Option<&dyn Reducer>) -> Result<(), Error> {
         if self.distribution.reducing.is_empty() {
             return Ok(());
         }
@@ -214,7 +214,7 @@ impl Planner<'_> {
         })
     }
 
-    pub(crate) fn settle(&mut self, root: NodeId, is_due: impl Fn(&Graph, &Partial) -> bool) -> Result<(), Error> {
+    pub(super) fn settle(&mut self, root: NodeId, is_due: impl Fn(&Graph, &Partial) -> bool) -> Result<(), Error> {
         let family = self.distribution.family(root);
         let due: Vec<_> = family.partials.extract_if(.., |partial| is_due(self.graph, partial)).collect();
         if family.partials.is_empty() {
@@ -236,7 +236,7 @@ impl Planner<'_> {
     }
 
     /// Does what was left for after the step's own task.
-    pub(crate) fn conclude(&mut self) -> Result<(), Error> {
+    pub(super) fn conclude(&mut self) -> Result<(), Error> {
         let mut sequels = mem::take(&mut self.distribution.sequels);
         for sequel in sequels.drain(..) {
             match sequel {

@@ -85,7 +85,7 @@ impl<'s> Flow<'s, '_> {
                 handles.push(self.declare_matrix_on(owners(i, j), (rows.len(), columns.len()), element)?);
             }
         }
-        Ok(Tiles { handles, rows: rows.len(), columns: columns.len() })
+        Ok(Tiles::new(handles, rows.len(), columns.len()))
     }
 
     /// [`data`](Self::data) for plain elements. The owner gives the datum, and has the result in it when the flow has ended.
@@ -139,7 +139,7 @@ impl<'s> Flow<'s, '_> {
         let location = Location::caller();
         self.check_rank(owner)?;
         let key = if owner == self.rank() {
-            self.add(record()?).key
+            self.add(record()?).key()
         } else {
             // SAFETY: the codec is that of `D`'s elements, which outlive the flow's data. It is made only if this rank comes to own it.
             self.submitter().graph().borrow_mut().data_mut().add(unsafe { (codec.blank)(shape, location) })
@@ -165,11 +165,11 @@ impl<'s> Flow<'s, '_> {
 
     /// A datum's owner. A datum that each rank has for itself is this rank's.
     pub fn owner<D: ?Sized, P>(&self, datum: Handle<'s, D, P>) -> Result<Rank, Error> {
-        self.submitter().graph().borrow().find(datum.key)?;
+        self.submitter().graph().borrow().find(datum.key())?;
         let owner = self
             .submitter()
             .try_distribution()
-            .and_then(|distribution| Some(distribution.borrow().find(datum.key)?.1.owner));
+            .and_then(|distribution| Some(distribution.borrow().find(datum.key())?.1.owner));
         Ok(owner.unwrap_or(self.rank()))
     }
 
@@ -178,7 +178,7 @@ impl<'s> Flow<'s, '_> {
     pub fn fetch<D: ?Sized, P>(&self, datum: Handle<'s, D, P>, to: impl Into<Option<Rank>>) -> Result<(), Error> {
         let to = to.into();
         to.into_iter().try_for_each(|to| self.check_rank(to))?;
-        self.submitter().localise(datum.key, to, false, Location::caller()).map(drop)
+        self.submitter().localise(datum.key(), to, false, Location::caller()).map(drop)
     }
 
     /// [`read`](Self::read) on one rank. The others get none, and don't wait.
@@ -189,8 +189,8 @@ impl<'s> Flow<'s, '_> {
         datum: Handle<'s, D, P>,
     ) -> Result<Option<Held<'_, D>>, Error> {
         self.check_rank(rank)?;
-        Error::refuse_if_dry(self.submitter().group.is_dry())?;
-        let key = self.submitter().localise(datum.key, Some(rank), false, Location::caller())?;
+        Error::refuse_if_dry(self.submitter().group().is_dry())?;
+        let key = self.submitter().localise(datum.key(), Some(rank), false, Location::caller())?;
         if rank == self.rank() {
             self.hold_here(Handle::<D, P>::new(key), AccessMode::Read, Deadline::NEVER).map(Some)
         } else {
@@ -204,11 +204,11 @@ impl<'s> Flow<'s, '_> {
     pub fn set_owner<D: ?Sized>(&self, datum: Handle<'s, D>, owner: Rank) -> Result<(), Error> {
         self.check_rank(owner)?;
         let graph = self.submitter().graph().borrow();
-        let node = graph.find(datum.key)?;
+        let node = graph.find(datum.key())?;
         let is_shared = self
             .submitter()
             .try_distribution()
-            .is_none_or(|distribution| distribution.borrow().find(datum.key).is_some());
+            .is_none_or(|distribution| distribution.borrow().find(datum.key()).is_some());
         if graph.data().root(node) != node || !is_shared {
             let fault =
                 format!("{} can't change hands; only a whole datum that has an owner can", graph.data().describe(node));
@@ -216,7 +216,7 @@ impl<'s> Flow<'s, '_> {
         }
         drop(graph);
         self.submitter()
-            .step(datum.key, "set_owner", Location::caller(), |planner, root| planner.hand_over(root, owner))?;
+            .step(datum.key(), "set_owner", Location::caller(), |planner, root| planner.hand_over(root, owner))?;
         self.submitter().dispatch(self.submitter().graph().borrow_mut());
         Ok(())
     }
@@ -241,7 +241,7 @@ impl Submitter {
     }
 
     /// Brings a datum to one rank or to all, for their submitters. Returns what this one should hold, if it is among them.
-    pub(crate) fn localise(
+    pub(super) fn localise(
         &self,
         key: Key,
         to: Option<Rank>,
@@ -262,7 +262,7 @@ impl Submitter {
     }
 
     /// Notes that the submitters are changing a datum.
-    pub(crate) fn outdate(&self, key: Key) {
+    pub(super) fn outdate(&self, key: Key) {
         _ = self.step(key, "update", Location::caller(), |planner, node| {
             planner.outdate(node);
             Ok(())
@@ -270,7 +270,7 @@ impl Submitter {
     }
 
     /// Whether a guard holds this rank's copy of the root, or of a part of it.
-    pub(crate) fn holds_copy(&self, root: NodeId) -> bool {
+    pub(super) fn holds_copy(&self, root: NodeId) -> bool {
         let (graph, Some(distribution)) = (self.graph().borrow(), self.try_distribution()) else { return false };
         let is_held = |member| {
             let distribution = &mut *distribution.borrow_mut();
@@ -282,7 +282,7 @@ impl Submitter {
     }
 
     /// Comes before a root's release.
-    pub(crate) fn forget(&self, key: Key, location: &'static Location<'static>) -> Result<(), Error> {
+    pub(super) fn forget(&self, key: Key, location: &'static Location<'static>) -> Result<(), Error> {
         let forget = |planner: &mut Planner<'_>, root| {
             planner
                 .distribution

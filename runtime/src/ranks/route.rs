@@ -195,7 +195,7 @@ impl Planner<'_> {
         Ok(())
     }
 
-    pub(crate) fn check_rank(&self, rank: Rank) -> Result<Rank, Error> {
+    fn check_rank(&self, rank: Rank) -> Result<Rank, Error> {
         let size = self.distribution.peers.len();
         let refuse = || Error::new(ErrorKind::InvalidArgument, format!("names {rank}, but the flow has {size} ranks"));
         (rank.0 < size).then_some(rank).ok_or_else(refuse)

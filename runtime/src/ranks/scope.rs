@@ -66,15 +66,15 @@ impl Runtime {
         comm: &Comm,
         program: impl for<'s> FnOnce(&'s Flow<'s, 'env>) -> Result<R, Error>,
     ) -> Result<R, Error> {
-        if comm.is_simulated() != self.scheduler().settings.simulated.is_some() {
+        if comm.is_simulated() != self.scheduler().settings().simulated.is_some() {
             let cure = "build the runtime within the rank's function, and tasklane with the feature `sim`";
             let fault = format!("one of the runtime and the communicator is simulated, and the other isn't; {cure}");
             return Err(Error::new(ErrorKind::InvalidArgument, fault));
         }
         let released = SeatRelease::begin();
-        let (own, trace) = (comm.duplicate()?, self.scheduler().trace.as_deref());
+        let (own, trace) = (comm.duplicate()?, self.scheduler().trace());
         let mut terms =
-            [self.scheduler().settings.copy_memory as u64, trace.is_some().into(), fastrand::Rng::new().u64(..)];
+            [self.scheduler().settings().copy_memory as u64, trace.is_some().into(), fastrand::Rng::new().u64(..)];
         own.all_reduce(&mut terms, u64::min)?;
         let [cap, all_trace, tag] = terms;
         trace.inspect(|trace| trace.name(comm.rank()));
@@ -101,7 +101,7 @@ impl Runtime {
             Some(remote),
             |flow| {
                 let group = flow.submitter().group().downgrade();
-                simulation::quietly(|| {
+                simulation::without_blocking(|| {
                     comm.on_poll(move || group.upgrade().inspect(|group| group.link().pump(group)).is_some())
                 });
                 program(flow)
@@ -212,7 +212,7 @@ impl Submitter {
     }
 
     #[inline]
-    pub(super) fn distribution(&self) -> &RefCell<Distribution> {
+    fn distribution(&self) -> &RefCell<Distribution> {
         &self.ranks().distribution
     }
 
@@ -250,7 +250,7 @@ impl Submitter {
     }
 
     /// [`drain`](Self::drain), with the other ranks. After a time-out, the next call takes it up again.
-    pub(crate) fn drain_together(&self, limit: Option<Duration>) -> Result<(), Error> {
+    fn drain_together(&self, limit: Option<Duration>) -> Result<(), Error> {
         let progress = || {
             let distribution = self.distribution().borrow();
             (distribution.tasks, distribution.report().dealings.iter().map(|dealings| dealings.count).sum::<u64>())
@@ -349,12 +349,7 @@ impl Submitter {
     }
 
     /// What a submitter that has been waiting since `start` does before it sleeps. Returns when it must wake, if it must.
-    pub(crate) fn keep_watch(
-        &self,
-        start: Instant,
-        is_untimed: bool,
-        is_blocked: impl FnOnce() -> bool,
-    ) -> Option<Instant> {
+    fn keep_watch(&self, start: Instant, is_untimed: bool, is_blocked: impl FnOnce() -> bool) -> Option<Instant> {
         let (flow, link) = (&**self.group(), self.group().link());
         link.pump(flow);
         if is_untimed {
@@ -363,7 +358,7 @@ impl Submitter {
             });
         }
         let longest = if link.has_helpers() { 20 * PROGRESS_SPIN } else { PROGRESS_SPIN / 4 };
-        flow.parker().doze(after(((now() - start) / 8).clamp(PROGRESS_SPIN / 20, longest)))
+        flow.parker().soft_deadline(after(((now() - start) / 8).clamp(PROGRESS_SPIN / 20, longest)))
     }
 }
 
@@ -388,7 +383,7 @@ impl Wait for VerdictWait<'_> {
             return Ok(WaitStep::Pending(Some(self.since)));
         }
         let next_report = self.stall_watch.as_ref().and_then(|watch| watch.look(|| link.absentees(group)));
-        simulation::explain(|| link.absentees(group));
+        simulation::explain_sleep(|| link.absentees(group));
         Ok(WaitStep::Pending(earliest([
             next_report,
             self.submitter.keep_watch(self.since, !self.deadline.is_set(), || true),

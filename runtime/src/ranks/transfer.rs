@@ -20,7 +20,7 @@ use crate::{
     base::{Error, ErrorKind, Label, Mutex, contain},
     data::{NodeId, Permit},
     flow::TaskId,
-    graph::{Chore, Message, Reducer},
+    graph::{Chore, Reducer, TracedMessage},
     schedule::{TaskGroup, URGENT},
     task::Ticket,
 };
@@ -47,11 +47,11 @@ struct Cargo {
 
 impl Planner<'_> {
     /// This rank's side of moving a value of the node. `here` is where that lies, or will lie, on this rank.
-    pub(crate) fn transfer(&mut self, node: NodeId, (from, to): (Rank, Rank), here: NodeId) -> Result<(), Error> {
+    pub(super) fn transfer(&mut self, node: NodeId, (from, to): (Rank, Rank), here: NodeId) -> Result<(), Error> {
         self.convey(node, (from, to), here, Contents::Value)
     }
 
-    pub(crate) fn convey(
+    pub(super) fn convey(
         &mut self,
         node: NodeId,
         (from, to): (Rank, Rank),
@@ -100,7 +100,7 @@ impl Planner<'_> {
             )?;
             passage.lock().second = second;
         }
-        self.log(Message { peer, is_sent: is_sender, number: stamp.number, bytes, is_large });
+        self.log(TracedMessage { peer, is_sent: is_sender, number: stamp.number, bytes, is_large });
         match hold {
             None => {}
             Some(hold) if is_sender => {
@@ -114,7 +114,7 @@ impl Planner<'_> {
     }
 
     /// This rank's side of telling `to` that a task has ended. On that rank it returns a task that ends likewise.
-    pub(crate) fn signal(&mut self, task: TaskId, (from, to): (Rank, Rank)) -> Result<Option<TaskId>, Error> {
+    pub(super) fn signal(&mut self, task: TaskId, (from, to): (Rank, Rank)) -> Result<Option<TaskId>, Error> {
         let Some(peer) = self.other(from, to) else { return Ok(None) };
         let (stamp, chore) = (self.stamp(peer, peer == to, 0, u32::MAX), self.chore(true));
         let (launched, hold) = if peer == to {
@@ -130,7 +130,7 @@ impl Planner<'_> {
         } else {
             self.graph.launch_chore(chore, [], |_| (), move |flow, []| receive(flow, from, stamp.number, None, None))?
         };
-        self.log(Message { peer, is_sent: peer == to, number: stamp.number, bytes: 0, is_large: false });
+        self.log(TracedMessage { peer, is_sent: peer == to, number: stamp.number, bytes: 0, is_large: false });
         let hold = hold.expect("the chore is held");
         if peer == to {
             self.link.admit(to, stamp.number, hold);
@@ -141,7 +141,7 @@ impl Planner<'_> {
     }
 
     /// Merges a partial result into its datum.
-    pub(crate) fn absorb(&mut self, total: NodeId, part: NodeId, reducer: Arc<dyn Reducer>) -> Result<(), Error> {
+    pub(super) fn absorb(&mut self, total: NodeId, part: NodeId, reducer: Arc<dyn Reducer>) -> Result<(), Error> {
         let (chore, uses) = (self.chore(false), [(total, AccessMode::Update), (part, AccessMode::Update)]);
         let merge = move |flow: &TaskGroup, [total, part]: [Permit<'_>; 2]| {
             flow.check_poison(total.record()).and(flow.check_poison(part.record())).map_err(Error::inherited)?;
@@ -156,7 +156,7 @@ impl Planner<'_> {
     }
 
     /// Comes after the launch of the message's tasks.
-    fn log(&mut self, message: Message) {
+    fn log(&mut self, message: TracedMessage) {
         if let Some(journal) = self.graph.journal() {
             journal.message(message);
         }

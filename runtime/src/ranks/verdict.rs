@@ -38,7 +38,7 @@ pub(crate) struct Fault {
 }
 
 impl Fault {
-    pub(crate) fn of(error: &Error) -> Self {
+    pub(super) fn of(error: &Error) -> Self {
         Self {
             kind: ErrorKind::ALL.iter().position(|&kind| kind == error.kind()).unwrap_or(0),
             rank: error.rank().map(|rank| rank.0),
@@ -48,18 +48,18 @@ impl Fault {
         }
     }
 
-    pub(crate) fn into_error(self) -> Error {
+    fn into_error(self) -> Error {
         let Self { kind, rank, task, text, counts: [others, skipped] } = self;
         let error =
             Error::new(ErrorKind::ALL.get(kind).copied().unwrap_or(ErrorKind::Failed), text).of_remote_task(task);
         rank.map(Rank).into_iter().fold(error.with_counts(others, skipped), Error::on_rank)
     }
 
-    pub(crate) fn encode(&self) -> Vec<u8> {
+    pub(super) fn encode(&self) -> Vec<u8> {
         serde_json::to_vec(self).expect("it is only numbers and text")
     }
 
-    pub(crate) fn decode(bytes: &[u8]) -> Error {
+    pub(super) fn decode(bytes: &[u8]) -> Error {
         serde_json::from_slice(bytes).map_or_else(Error::other, Self::into_error)
     }
 }
@@ -67,24 +67,24 @@ impl Fault {
 /// All that a rank has had to do with one other.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Dealings {
-    pub(crate) peer: usize,
-    pub(crate) count: u64,
-    pub(crate) digest: u64,
+    pub(super) peer: usize,
+    pub(super) count: u64,
+    pub(super) digest: u64,
     /// The source line of the last.
-    pub(crate) last: String,
+    pub(super) last: String,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Report {
-    pub(crate) is_last: bool,
+    pub(super) is_last: bool,
     /// The earliest, with its place in the program.
-    pub(crate) failure: Option<(u64, Fault)>,
-    pub(crate) failures: u64,
-    pub(crate) skipped: u64,
+    pub(super) failure: Option<(u64, Fault)>,
+    pub(super) failures: u64,
+    pub(super) skipped: u64,
     /// How many data have been registered, and a digest of their shapes and owners.
-    pub(crate) data: [u64; 2],
+    pub(super) data: [u64; 2],
     /// By peer, and only those that there are.
-    pub(crate) dealings: Vec<Dealings>,
+    pub(super) dealings: Vec<Dealings>,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -131,7 +131,7 @@ pub(crate) struct Council {
 }
 
 impl Council {
-    pub(crate) fn new(comm: &Comm) -> Self {
+    pub(super) fn new(comm: &Comm) -> Self {
         let reports = vec![None; if comm.rank() == CHAIR { comm.size() } else { 0 }];
         Self {
             verdict: None,
@@ -146,12 +146,12 @@ impl Council {
 }
 
 impl Link {
-    pub(crate) fn report(&self, flow: &TaskGroup, report: Report) {
+    pub(super) fn report(&self, flow: &TaskGroup, report: Report) {
         self.lock(flow).tell(CHAIR, ControlMessage::Report(report));
     }
 
     /// The verdict on the last report, if it is in. An abort stands for any but that on the flow's end.
-    pub(crate) fn verdict(&self, flow: &TaskGroup, is_last: bool) -> Option<Result<Option<Error>, Error>> {
+    pub(super) fn verdict(&self, flow: &TaskGroup, is_last: bool) -> Option<Result<Option<Error>, Error>> {
         let state = &mut *self.lock(flow).state;
         match state.council.verdict.take().filter(|&(on_last, _)| on_last == is_last) {
             Some((_, fault)) => Some(Ok(fault.map(Fault::into_error))),
@@ -160,17 +160,17 @@ impl Link {
     }
 
     /// Whether the submitter has been told, since it last asked, that it may go past its bound.
-    pub(crate) fn take_grace(&self, flow: &TaskGroup) -> bool {
+    pub(super) fn take_grace(&self, flow: &TaskGroup) -> bool {
         std::mem::take(&mut self.lock(flow).state.council.has_grace)
     }
 
     /// What this rank is waiting for from another, as the end of a sentence.
-    pub(crate) fn awaited(&self, flow: &TaskGroup) -> Option<String> {
+    pub(super) fn awaited(&self, flow: &TaskGroup) -> Option<String> {
         self.lock(flow).awaited()
     }
 
     /// Why there is no verdict, as the end of a sentence. Only the chair knows whose reports are missing.
-    pub(crate) fn absentees(&self, flow: &TaskGroup) -> String {
+    pub(super) fn absentees(&self, flow: &TaskGroup) -> String {
         let guard = self.lock(flow);
         let missing = (0..).map(Rank).zip(&guard.state.council.reports).filter(|(_, report)| report.is_none());
         let names = Vec::from_iter(missing.take(LISTED).map(|(rank, _)| rank.to_string())).join(", ");
@@ -181,7 +181,7 @@ impl Link {
 
     /// For a submitter that has been in a wait with no time limit since `start`. `mark` is none unless all its tasks are
     /// waiting for other ranks or for events, and comes with whether any does the latter.
-    pub(crate) fn watch(&self, flow: &TaskGroup, start: Instant, mark: impl FnOnce() -> Option<([u64; 2], bool)>) {
+    pub(super) fn watch(&self, flow: &TaskGroup, start: Instant, mark: impl FnOnce() -> Option<([u64; 2], bool)>) {
         let mut guard = self.lock(flow);
         let (is_chair, council) = (guard.state.comm.rank() == CHAIR, &guard.state.council);
         let would_ask = is_chair && council.round.is_none() && now() - start.max(council.last_asked) >= PATIENCE;
@@ -220,14 +220,14 @@ impl LinkGuard<'_> {
         self.state.comm.ranks().for_each(|to| self.tell(to, note.clone()));
     }
 
-    pub(crate) fn spread_abort(&mut self, fault: Fault) {
+    pub(super) fn spread_abort(&mut self, fault: Fault) {
         match self.state.comm.rank() {
             CHAIR => self.tell_all(&ControlMessage::Abort(fault)),
             _ => self.tell(CHAIR, ControlMessage::Abort(fault)),
         }
     }
 
-    pub(crate) fn hear(&mut self, from: Rank, text: &[u8]) {
+    pub(super) fn hear(&mut self, from: Rank, text: &[u8]) {
         match serde_json::from_slice::<ControlMessage>(text) {
             Ok(note) => {
                 self.state.counts[1] -= u64::from(!note.is_counted());

@@ -33,22 +33,22 @@ pub(crate) mod kind {
 #[repr(C)]
 pub(crate) struct TransferId {
     /// Its place among the transfers from one rank to the other.
-    pub(crate) number: u64,
+    pub(super) number: u64,
     /// Of all that the two ranks have had to do with each other, up to here.
-    pub(crate) digest: u64,
+    pub(super) digest: u64,
     /// These two only help to say where programs differ: the datum's place in the order of registration, and the task's line.
-    pub(crate) datum: u32,
-    pub(crate) line: u32,
+    pub(super) datum: u32,
+    pub(super) line: u32,
 }
 
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub(crate) struct Entry {
-    pub(crate) kind: u32,
-    pub(crate) tag: u32,
+    pub(super) kind: u32,
+    pub(super) tag: u32,
     /// Of what follows, or of what is offered.
-    pub(crate) len: u64,
-    pub(crate) stamp: TransferId,
+    pub(super) len: u64,
+    pub(super) stamp: TransferId,
 }
 
 // SAFETY: it is all integers.
@@ -58,7 +58,7 @@ unsafe impl Pod for Entry {}
 
 impl Entry {
     /// Takes the first entry off a batch, with what follows it.
-    pub(crate) fn take<'a>(batch: &mut &'a [u8]) -> Option<(Self, &'a [u8])> {
+    pub(super) fn take<'a>(batch: &mut &'a [u8]) -> Option<(Self, &'a [u8])> {
         let entry: Self = bytemuck::pod_read_unaligned(batch.split_off(..size_of::<Self>())?);
         Some((entry, batch.split_off(..if entry.kind == kind::OFFER { 0 } else { entry.len as usize })?))
     }
@@ -67,9 +67,9 @@ impl Entry {
 /// What the two tasks of a large transfer share. The first starts it, and the second stands for it until it is over.
 #[derive(Default)]
 pub(crate) struct Passage {
-    pub(crate) second: Option<Hold>,
+    pub(super) second: Option<Hold>,
     /// Where the bytes are, if the datum has gaps.
-    pub(crate) staged: Vec<u8>,
+    pub(super) staged: Vec<u8>,
 }
 
 /// The bytes of a large transfer. The communicator drops a buffer only when it has done with it, which lets the second task go.
@@ -84,28 +84,28 @@ pub(crate) struct Wire {
 unsafe impl Send for Wire {}
 
 impl Wire {
-    pub(crate) fn new(passage: Arc<Mutex<Passage>>) -> Self {
+    pub(super) fn new(passage: Arc<Mutex<Passage>>) -> Self {
         Self { bytes: ptr::from_mut::<[u8]>(&mut []), phantom: 0, passage }
     }
 
-    pub(crate) fn standing_for(mut self, bytes: usize) -> Self {
+    pub(super) fn standing_for(mut self, bytes: usize) -> Self {
         self.phantom = bytes;
         self
     }
 
-    pub(crate) fn len(&self) -> u64 {
+    pub(super) fn len(&self) -> u64 {
         self.bytes.len().max(self.phantom) as u64
     }
 
     /// # Safety
     ///
     /// The bytes are valid for the transfer, and only it touches them or it only reads, until the second task runs.
-    pub(crate) unsafe fn over(mut self, bytes: *mut [u8]) -> Self {
+    pub(super) unsafe fn over(mut self, bytes: *mut [u8]) -> Self {
         self.bytes = bytes;
         self
     }
 
-    pub(crate) fn staging(mut self, bytes: Vec<u8>) -> Self {
+    pub(super) fn staging(mut self, bytes: Vec<u8>) -> Self {
         let mut passage = self.passage.lock();
         passage.staged = bytes;
         self.bytes = ptr::from_mut(&mut passage.staged[..]);

@@ -37,10 +37,10 @@ const ORDINARY: u64 = 1 << 63;
 /// Whose tasks may be taken.
 pub(crate) struct Filter<'a, F> {
     /// None for any group's.
-    pub(crate) group: Option<&'a TaskGroup>,
+    pub(super) group: Option<&'a TaskGroup>,
     /// Whether that group's tasks may go before those that a strict order puts ahead of them.
-    pub(crate) overtakes: bool,
-    pub(crate) wanted: F,
+    pub(super) overtakes: bool,
+    pub(super) wanted: F,
 }
 
 impl<'a> Filter<'a, ()> {
@@ -97,22 +97,22 @@ struct Lanes {
 }
 
 impl Backlog {
-    pub(crate) fn new(order: Builtin) -> Self {
+    pub(super) fn new(order: Builtin) -> Self {
         Self { top: AtomicI64::new(i64::MIN).into(), len: AtomicUsize::new(0), order, lanes: Mutex::default() }
     }
 
-    pub(crate) fn len(&self) -> usize {
+    pub(super) fn len(&self) -> usize {
         self.len.load(Relaxed)
     }
 
     #[inline]
-    pub(crate) fn top(&self) -> i64 {
+    pub(super) fn top(&self) -> i64 {
         self.top.load(Relaxed)
     }
 
     /// Whether there is a task of at least this priority.
     #[inline]
-    pub(crate) fn reaches(&self, priority: i32) -> bool {
+    pub(super) fn reaches(&self, priority: i32) -> bool {
         self.top() >= priority.into()
     }
 
@@ -121,11 +121,11 @@ impl Backlog {
         self.reaches(i32::MIN)
     }
 
-    pub(crate) fn has_tasks_of(&self, group: &TaskGroup) -> bool {
+    pub(super) fn has_tasks_of(&self, group: &TaskGroup) -> bool {
         self.has_tasks() && self.lanes.lock().groups.contains_key(&group.id())
     }
 
-    pub(crate) fn has_tasks_besides_those_of(&self, group: &TaskGroup) -> bool {
+    pub(super) fn has_tasks_besides_those_of(&self, group: &TaskGroup) -> bool {
         self.has_tasks() && self.lanes.lock().line.iter().any(|&(_, other)| other != group.id())
     }
 

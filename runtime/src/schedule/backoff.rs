@@ -21,7 +21,7 @@ pub(crate) struct IdleBackoff {
 
 impl IdleBackoff {
     /// Pauses briefly, or returns false if it is time to sleep.
-    pub(crate) fn pause(&mut self, limit: Duration) -> bool {
+    pub(super) fn pause(&mut self, limit: Duration) -> bool {
         if simulation::is_on() {
             return false;
         } else if !self.backoff.is_spinning() {
@@ -44,13 +44,13 @@ pub(crate) struct Stint {
 
 impl Stint {
     #[inline]
-    pub(crate) fn count_task(&mut self) {
+    pub(super) fn count_task(&mut self) {
         self.began.get_or_insert_with(now);
         self.tasks = self.tasks.saturating_add(1);
     }
 
     /// Ends the stint, and says whether it had tasks and they were tiny.
-    pub(crate) fn end_was_brisk(&mut self) -> bool {
+    pub(super) fn end_was_brisk(&mut self) -> bool {
         let Self { began, tasks } = std::mem::take(self);
         began.is_some_and(|began| now() - began < BRISK * tasks)
     }

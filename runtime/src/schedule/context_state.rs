@@ -40,38 +40,38 @@ const ENDED: u8 = 8;
 pub(crate) struct ContextState {
     state: AtomicU8,
     /// Its cores. Its devices are apart, since only offers concern them.
-    pub(crate) members: WorkerSet,
-    pub(crate) devices: WorkerSet,
+    pub(super) members: WorkerSet,
+    pub(super) devices: WorkerSet,
     /// The number of the runtime's first device.
     first_device: usize,
-    pub(crate) queues: Queues,
-    pub(crate) counts: TaskCounts,
+    pub(super) queues: Queues,
+    pub(super) counts: TaskCounts,
     /// The user's policy, if it has one.
-    pub(crate) host: Option<PolicyHost>,
-    pub(crate) order: Builtin,
+    pub(super) host: Option<PolicyHost>,
+    pub(super) order: Builtin,
     /// The policy that it was given, by which the placer goes.
-    pub(crate) policy: Builtin,
+    policy: Builtin,
     placer_state: OnceLock<Box<dyn Any + Send + Sync>>,
     /// Tells it from any other, past or present.
-    pub(crate) id: u64,
-    pub(crate) scheduler: u64,
-    pub(crate) name: String,
-    pub(crate) observers: Observers,
+    id: u64,
+    pub(super) scheduler: u64,
+    name: String,
+    pub(super) observers: Observers,
     /// Whether a hypervisor has it.
-    pub(crate) managed: AtomicBool,
+    managed: AtomicBool,
     /// Its idle time in nanoseconds, less its members' idle clocks. It changes under the registry's lock.
-    pub(crate) idle_base: AtomicI64,
-    pub(crate) watch: crossbeam_utils::CachePadded<Dependents>,
+    pub(super) idle_base: AtomicI64,
+    pub(super) watch: crossbeam_utils::CachePadded<Dependents>,
 }
 
 /// Who depends on what becomes of a context.
 #[derive(Default)]
 pub(crate) struct Dependents {
     /// The groups whose home it is.
-    pub(crate) tenants: AtomicUsize,
+    pub(super) tenants: AtomicUsize,
     /// The threads that wait for all its tasks, and their number.
-    pub(crate) waiters: Mutex<Vec<Arc<Parker<()>>>>,
-    pub(crate) waiting: AtomicUsize,
+    pub(super) waiters: Mutex<Vec<Arc<Parker<()>>>>,
+    pub(super) waiting: AtomicUsize,
     /// The groups that may have tasks of this context behind events.
     gated: Mutex<FxHashMap<u64, Weak<TaskGroup>>>,
 }
@@ -83,7 +83,7 @@ impl AsRef<WorkerSet> for ContextState {
 }
 
 impl ContextState {
-    pub(crate) fn new(
+    pub(super) fn new(
         scheduler: u64,
         settings: &Settings,
         name: String,
@@ -102,7 +102,7 @@ impl ContextState {
             queues: Queues::new(settings, order, policy),
             policy,
             placer_state: OnceLock::new(),
-            counts: TaskCounts::new(settings.seats()),
+            counts: TaskCounts::new(settings.all_workers()),
             host,
             order,
             id: IDS.fetch_add(1, Relaxed),
@@ -115,18 +115,87 @@ impl ContextState {
         })
     }
 
+    #[inline]
+    pub(crate) fn id(&self) -> u64 {
+        self.id
+    }
+
+    #[inline]
+    pub(crate) fn name(&self) -> &str {
+        &self.name
+    }
+
+    #[inline]
+    pub(crate) fn policy(&self) -> Builtin {
+        self.policy
+    }
+
     /// What the placer keeps for this context. It always asks for the same type.
     pub(crate) fn placer_state<T: Any + Send + Sync + Default>(&self) -> &T {
         self.placer_state.get_or_init(|| Box::<T>::default()).downcast_ref().expect("a runtime has one placer")
     }
 
+    pub(crate) fn has_no_cores(&self) -> bool {
+        self.members.is_empty()
+    }
+
+    pub(crate) fn core_count(&self) -> usize {
+        self.members.iter_within(self.first_device).count()
+    }
+
+    pub(crate) fn has_device(&self, worker: WorkerId) -> bool {
+        self.devices.contains(worker)
+    }
+
+    /// How many of its tasks have been submitted and aren't over.
+    pub(crate) fn unfinished(&self) -> u64 {
+        self.counts.unfinished()
+    }
+
+    /// Whether any of its unfinished tasks is tied to this worker.
+    pub(crate) fn has_ties(&self, worker: WorkerId) -> bool {
+        self.counts.has_ties(worker)
+    }
+
+    /// Notes whether a hypervisor has it. Returns whether one had.
+    pub(crate) fn set_managed(&self, is_managed: bool) -> bool {
+        self.managed.swap(is_managed, Relaxed)
+    }
+
+    /// Tells its observers that a member has run out of tasks.
+    pub(crate) fn report_idle(&self, worker: WorkerId) {
+        if self.is_observed() {
+            self.observers.audience().tell(|observer| observer.idle(worker));
+        }
+    }
+
+    /// The tasks that the placer has put on one of the runtime's devices.
+    pub(crate) fn placed_on(&self, device: usize) -> &Backlog {
+        &self.queues.placed()[device]
+    }
+
+    /// The tasks that the placer has found no member for.
+    pub(crate) fn stranded(&self) -> &Backlog {
+        self.queues.placed().last().expect("only a runtime with devices places tasks")
+    }
+
+    /// Every queue from which the placer may take its tasks back.
+    pub(crate) fn placer_backlogs(&self) -> impl Iterator<Item = &Backlog> {
+        self.queues.placed().iter().chain([&self.queues.backlog])
+    }
+
+    /// Whether a task is queued that any of its cores may take, or that its user's policy holds.
+    pub(crate) fn has_work_for_cores(&self) -> bool {
+        self.queues.any_work() || self.host.as_ref().is_some_and(|host| host.len() > 0)
+    }
+
     /// Its members of this worker's sort: its cores, or its devices.
-    pub(crate) fn peers(&self, worker: WorkerId) -> &WorkerSet {
+    pub(crate) fn members_like(&self, worker: WorkerId) -> &WorkerSet {
         if worker.index() < self.first_device { &self.members } else { &self.devices }
     }
 
     /// Its members of both sorts, by rising number.
-    pub(crate) fn workers(&self) -> impl Iterator<Item = WorkerId> {
+    pub(super) fn workers(&self) -> impl Iterator<Item = WorkerId> {
         self.members.iter().chain(self.devices.iter())
     }
 
@@ -137,12 +206,12 @@ impl ContextState {
 
     /// Whether it is open, steals work, and has no observer.
     #[inline]
-    pub(crate) fn is_plain(&self) -> bool {
+    pub(super) fn is_plain(&self) -> bool {
         !self.has(u8::MAX)
     }
 
     #[inline]
-    pub(crate) fn is_observed(&self) -> bool {
+    pub(super) fn is_observed(&self) -> bool {
         self.has(OBSERVED)
     }
 
@@ -159,17 +228,17 @@ impl ContextState {
         self.host.is_some()
     }
 
-    pub(crate) fn set_observed(&self, observed: bool) {
+    pub(super) fn set_observed(&self, observed: bool) {
         _ = if observed { self.state.fetch_or(OBSERVED, SeqCst) } else { self.state.fetch_and(!OBSERVED, SeqCst) };
     }
 
-    pub(crate) fn close(&self) {
+    pub(super) fn close(&self) {
         self.state.fetch_or(CLOSED, SeqCst);
         self.counts.close();
     }
 
     /// The state comes first, so that a worker which finds itself a member also finds that it has ended (rule 3).
-    pub(crate) fn end(&self, workers: impl Iterator<Item = WorkerId>) {
+    pub(super) fn end(&self, workers: impl Iterator<Item = WorkerId>) {
         self.state.fetch_or(ENDED, SeqCst);
         workers.for_each(|worker| _ = self.members.insert(worker));
     }
@@ -183,7 +252,7 @@ impl ContextState {
 
     /// Whether this worker, if it is a member, would find a task.
     #[inline]
-    pub(crate) fn offers(&self, worker: WorkerId) -> bool {
+    pub(super) fn offers(&self, worker: WorkerId) -> bool {
         self.queues.any_work()
             || self.queues.tied_to(worker).is_some()
             || !self.is_plain()
@@ -191,7 +260,7 @@ impl ContextState {
     }
 
     /// Tasks of a closed context whose worker will never come. Any member takes them, to cancel them.
-    pub(crate) fn orphans(&self) -> Option<&Backlog> {
+    pub(super) fn orphans(&self) -> Option<&Backlog> {
         let is_orphaned = |&(worker, _): &(WorkerId, _)| self.has_ended() || !self.members.contains(worker);
         self.is_closed().then(|| self.queues.all_tied().find(is_orphaned))?.map(|(_, tied)| tied)
     }
@@ -207,14 +276,14 @@ impl ContextState {
     }
 
     /// Whether any queued task passes the test. The caller must look back, since this moves tasks.
-    pub(crate) fn any_queued(&self, mut test: impl FnMut(&Ready) -> bool) -> bool {
+    pub(super) fn any_queued(&self, mut test: impl FnMut(&Ready) -> bool) -> bool {
         self.queues.sweep();
         self.queues.backlogs().any(|backlog| backlog.any(&mut test))
             || self.host.as_ref().is_some_and(|host| host.any(test))
     }
 
     /// Takes a group's queued tasks, wherever they are.
-    pub(crate) fn extract(&self, group: &TaskGroup) -> Vec<Ready> {
+    pub(super) fn extract(&self, group: &TaskGroup) -> Vec<Ready> {
         self.queues.sweep();
         let mut tasks = self.host.as_ref().map_or_else(Vec::new, |host| host.extract(group));
         for backlog in self.queues.backlogs() {
@@ -225,14 +294,14 @@ impl ContextState {
     }
 
     /// Notes that a group is about to put a task of this context behind an event.
-    pub(crate) fn note_gated(&self, group: &TaskGroup) {
+    pub(super) fn note_gated(&self, group: &TaskGroup) {
         let mut gated = self.watch.gated.lock();
         if gated.insert(group.id(), group.downgrade()).is_none() && gated.len() == gated.capacity() {
             gated.retain(|_, group| group.strong_count() > 0);
         }
     }
 
-    pub(crate) fn take_gated(&self) -> impl Iterator<Item = Arc<TaskGroup>> + use<> {
+    pub(super) fn take_gated(&self) -> impl Iterator<Item = Arc<TaskGroup>> + use<> {
         std::mem::take(&mut *self.watch.gated.lock()).into_values().filter_map(|group| group.upgrade())
     }
 }

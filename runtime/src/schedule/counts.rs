@@ -45,28 +45,28 @@ pub(crate) struct TaskCounts {
 }
 
 impl TaskCounts {
-    pub(crate) fn new(workers: usize) -> Self {
+    pub(super) fn new(workers: usize) -> Self {
         let outputs = (0..workers).map(|_| CachePadded::default()).collect();
         Self { submitted: Default::default(), outputs, discarded: AtomicU64::new(0) }
     }
 
     /// Counts a task. If this returns false the tally is closed, and the caller may [`retract`](Self::retract) it.
     #[inline(always)]
-    pub(crate) fn submit(&self, Shard(shard): Shard) -> bool {
+    pub(super) fn submit(&self, Shard(shard): Shard) -> bool {
         self.submitted[shard % SHARDS].fetch_add(ONE_TASK, Relaxed) & CLOSED == 0
     }
 
-    pub(crate) fn retract(&self, Shard(shard): Shard) {
+    pub(super) fn retract(&self, Shard(shard): Shard) {
         self.submitted[shard % SHARDS].fetch_sub(ONE_TASK, Relaxed);
     }
 
-    pub(crate) fn close(&self) {
+    pub(super) fn close(&self) {
         self.submitted.iter().for_each(|shard| _ = shard.fetch_or(CLOSED, AcqRel));
     }
 
     /// Counts a task that is over, on the seat of `worker` if it had one.
     #[inline(always)]
-    pub(crate) fn finish(&self, worker: Option<WorkerId>, flops: u64) {
+    pub(super) fn finish(&self, worker: Option<WorkerId>, flops: u64) {
         let Some(worker) = worker else {
             self.discarded.fetch_add(1, Release);
             return;
@@ -78,35 +78,35 @@ impl TaskCounts {
         output.tasks.store(output.tasks.load(Relaxed) + 1, Release);
     }
 
-    pub(crate) fn tie(&self, worker: WorkerId) {
+    pub(super) fn tie(&self, worker: WorkerId) {
         self.outputs[worker.index()].ties.fetch_add(1, Relaxed);
     }
 
-    pub(crate) fn untie(&self, worker: WorkerId) {
+    pub(super) fn untie(&self, worker: WorkerId) {
         self.outputs[worker.index()].ties.fetch_sub(1, Relaxed);
     }
 
-    pub(crate) fn has_ties(&self, worker: WorkerId) -> bool {
+    pub(super) fn has_ties(&self, worker: WorkerId) -> bool {
         self.outputs[worker.index()].ties.load(Relaxed) != 0
     }
 
     /// The tasks submitted, and those finished.
-    pub(crate) fn totals(&self) -> (u64, u64) {
+    pub(super) fn totals(&self) -> (u64, u64) {
         let counts = self.outputs.iter().map(|output| &output.tasks).chain([&self.discarded]);
         let finished = counts.map(|count| count.load(Acquire)).sum();
         (self.submitted.iter().map(|shard| shard.load(Relaxed) / ONE_TASK).sum(), finished)
     }
 
-    pub(crate) fn finished_by(&self, worker: WorkerId) -> u64 {
+    pub(super) fn finished_by(&self, worker: WorkerId) -> u64 {
         self.outputs[worker.index()].tasks.load(Acquire)
     }
 
-    pub(crate) fn unfinished(&self) -> u64 {
+    pub(super) fn unfinished(&self) -> u64 {
         let (submitted, finished) = self.totals();
         submitted - finished
     }
 
-    pub(crate) fn flops(&self) -> u64 {
+    pub(super) fn flops(&self) -> u64 {
         self.outputs.iter().fold(0, |total, output| total.saturating_add(output.flops.load(Relaxed)))
     }
 }

@@ -20,10 +20,10 @@ use super::{
     context_state::ContextState,
     group::Ready,
     hooks::Placement,
-    obstacle::{Obstacle, POLL},
+    obstacle::{Obstacle, POLL_PERIOD},
     running::{self, SeatRelease},
 };
-use crate::base::{Deadline, Error, ErrorKind, Parker, Tasks, Wait, WaitStep, after, block_on};
+use crate::base::{Deadline, Error, ErrorKind, Parker, TaskCount, Wait, WaitStep, after, block_on};
 
 impl Scheduler {
     /// Must follow any step that may have left a context with nothing to wait for.
@@ -36,9 +36,9 @@ impl Scheduler {
     }
 
     /// Waits until a context has no unfinished task.
-    pub(crate) fn await_context(&self, context: &ContextState, limit: Option<Duration>) -> Result<(), Error> {
+    pub(super) fn await_context(&self, context: &ContextState, limit: Option<Duration>) -> Result<(), Error> {
         check_outside(context)?;
-        self.end_lease();
+        self.return_borrowed_seat();
         if context.counts.unfinished() == 0 {
             return Ok(());
         }
@@ -69,13 +69,13 @@ impl Scheduler {
         };
         Some(Error::new(
             ErrorKind::Deadlock,
-            format!("waited for context {:?} on the thread that has {cause}", context.name),
+            format!("waited for context {:?} on the thread that has {cause}", context.name()),
         ))
     }
 
     /// What a context has yet to do, and what holds it back.
-    pub(crate) fn backlog_of(&self, context: &ContextState) -> String {
-        let (name, unfinished, ready) = (&context.name, Tasks(context.counts.unfinished()), context.ready());
+    pub(crate) fn describe_unfinished(&self, context: &ContextState) -> String {
+        let (name, unfinished, ready) = (&context.name(), TaskCount(context.counts.unfinished()), context.ready());
         let mut message = format!("{unfinished} unfinished in context {name:?}, {ready} ready");
         let ties = context.queues.all_tied().map(|(worker, _)| Some(worker));
         if let Some(obstacle) = [None].into_iter().chain(ties).find_map(|tie| self.obstacle(context, tie)) {
@@ -87,7 +87,7 @@ impl Scheduler {
         message
     }
 
-    pub(crate) fn delete(
+    pub(super) fn delete(
         &self,
         context: &ContextState,
         deletion: Deletion,
@@ -119,12 +119,12 @@ impl Scheduler {
 
     /// Makes a context's handles stale, unless its deletion is a mistake.
     fn close(&self, context: &ContextState, deletion: Deletion, inheritor: &ContextState) -> Result<(), Error> {
-        let refuse = |kind, fault| Err(Error::new(kind, format!("can't delete context {:?}: {fault}", context.name)));
+        let refuse = |kind, fault| Err(Error::new(kind, format!("can't delete context {:?}: {fault}", context.name())));
         let blocked = self.self_inflicted(context);
         self.inspect(&[context, inheritor], || {
-            if context.id == self.default.id {
+            if context.id() == self.default.id() {
                 return refuse(ErrorKind::InvalidArgument, "it is the default; remove its workers instead");
-            } else if context.id == inheritor.id {
+            } else if context.id() == inheritor.id() {
                 return refuse(ErrorKind::InvalidArgument, "it can't be its own inheritor; name another");
             } else if deletion == Deletion::Drain && context.counts.unfinished() > 0 {
                 check_outside(context)?;
@@ -152,7 +152,7 @@ fn check_outside(context: &ContextState) -> Result<(), Error> {
     }
     let message = format!(
         "a task waited for its own context {:?}, which can't finish before it does; wait from outside the context",
-        context.name
+        context.name()
     );
     Err(Error::new(ErrorKind::Deadlock, message))
 }
@@ -176,13 +176,13 @@ impl Wait for ContextWait<'_> {
             return Err(deadlock);
         }
         // Nothing tells a thread that has lent workers when a task comes to need them.
-        Ok(WaitStep::Pending(self.scheduler.is_lent_by_this_thread().then(|| after(POLL)).flatten()))
+        Ok(WaitStep::Pending(self.scheduler.is_lent_by_this_thread().then(|| after(POLL_PERIOD)).flatten()))
     }
 
     fn timed_out(&mut self, limit: Duration) -> String {
         format!(
             "timed out after {limit:?} with {}{}",
-            self.scheduler.backlog_of(self.context),
+            self.scheduler.describe_unfinished(self.context),
             self.scheduler.running_tasks()
         )
     }

@@ -19,7 +19,7 @@ use super::{
     running,
 };
 use crate::{
-    base::{Mutex, Note, Point},
+    base::{Mutex, SpanId, TraceNote},
     task::Fate,
 };
 
@@ -50,7 +50,7 @@ struct Signal {
 
 enum EventState {
     Pending(Vec<Weak<TaskGroup>>),
-    Over { abandoned: bool, by: Option<Point> },
+    Over { abandoned: bool, by: Option<SpanId> },
 }
 
 impl Event {
@@ -137,11 +137,11 @@ impl TaskGroup {
         self.gates.0.lock().values().flatten().any(|hold| hold.sequence() == sequence)
     }
 
-    fn note_release(&self, hold: &Hold, by: Option<Point>) {
+    fn note_release(&self, hold: &Hold, by: Option<SpanId>) {
         self.scheduler()
             .trace
             .iter()
-            .for_each(|trace| trace.note(Note::Released { task: (self.id(), hold.sequence()), by }));
+            .for_each(|trace| trace.note(TraceNote::Released { task: (self.id(), hold.sequence()), by }));
     }
 
     fn release(&self, holds: impl IntoIterator<Item = Hold>, abandoned: bool) {
@@ -152,7 +152,7 @@ impl TaskGroup {
     }
 
     /// Lets go of the tasks of a context that has been deleted, which will only be cancelled.
-    pub(crate) fn open_gates_if_ended(&self, context: &ContextState) {
+    pub(super) fn open_gates_if_ended(&self, context: &ContextState) {
         if context.has_ended() {
             let (mut gates, mut holds) = (self.gates.0.lock(), Vec::new());
             gates.retain(|_, gate| {
@@ -164,7 +164,7 @@ impl TaskGroup {
         }
     }
 
-    pub(crate) fn open_gates_if_cancelled(&self) {
+    pub(super) fn open_gates_if_cancelled(&self) {
         let mut gates = self.gates.0.lock();
         // Under the lock, or a wait could clear the flag and new tasks arrive, which would then run without their event.
         if self.is_cancelled() {

@@ -159,7 +159,7 @@ impl Task {
     fn run_special(&self, job: &mut OwnedJob<'_, TaskGroup>, worker: Option<WorkerId>) -> bool {
         let group = self.owner();
         let run = || (self.is_chore() || !group.is_dry()) && self.run(job, worker.unwrap_or(WorkerId::new(0)));
-        let run = || simulation::taking(self.flops(), || group.locals.enter(run));
+        let run = || simulation::run_charged(self.flops(), || group.locals.enter(run));
         match group.scheduler().stalls().zip(worker) {
             Some((stalls, worker)) => stalls.while_running(self, worker, run),
             None => run(),
@@ -168,7 +168,7 @@ impl Task {
 
     /// Why the task must fail without running, if it must.
     pub(crate) fn refusal(&self) -> Option<Error> {
-        let name = &self.context().name;
+        let name = &self.context().name();
         let (kind, message) = if self.has_fate(Fate::ContextDeleted) || self.context().has_ended() {
             (ErrorKind::Cancelled, format!("was cancelled, because context {name:?} was deleted"))
         } else if self.has_fate(Fate::EventDropped) {

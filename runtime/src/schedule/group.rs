@@ -65,7 +65,7 @@ pub(crate) struct Parent {
 impl Parent {
     /// The calling task, if the caller is one.
     pub(crate) fn current() -> Option<Self> {
-        running::with_current_task(|task| Self { group: task.share_owner(), context: task.context().id })
+        running::with_current_task(|task| Self { group: task.share_owner(), context: task.context().id() })
     }
 }
 
@@ -238,7 +238,7 @@ impl TaskGroup {
 
     /// Whether it is nested in a task of this context.
     pub(super) fn is_under(&self, context: &ContextState) -> bool {
-        self.lineage().any(|group| group.parent.as_ref().is_some_and(|parent| parent.context == context.id))
+        self.lineage().any(|group| group.parent.as_ref().is_some_and(|parent| parent.context == context.id()))
     }
 
     /// Whether this is `other`, or is nested in it.

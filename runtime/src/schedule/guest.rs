@@ -64,7 +64,7 @@ pub(crate) struct Lending {
 }
 
 impl Lending {
-    pub(crate) fn new(workers: usize) -> Self {
+    pub(super) fn new(workers: usize) -> Self {
         Self {
             shelves: (0..workers).map(|_| Shelf::new().into()).collect(),
             lent: WorkerSet::new(),
@@ -83,18 +83,18 @@ impl Lending {
         }
     }
 
-    pub(crate) fn has_guests_in(&self, context: &ContextState) -> bool {
+    pub(super) fn has_guests_in(&self, context: &ContextState) -> bool {
         self.lent.intersection_within(&context.members, self.shelves.len()).next().is_some()
     }
 
     /// Ends the loan of a seat, if it is on one.
-    pub(crate) fn settle(&self, seat: &mut Seat) {
+    pub(super) fn settle(&self, seat: &mut Seat) {
         if std::mem::take(&mut seat.lent) {
             self.lent.remove(seat.worker);
         }
     }
 
-    pub(crate) fn close(&self) {
+    pub(super) fn close(&self) {
         self.closed.store(true, Relaxed);
         self.watcher.unpark();
     }
@@ -102,7 +102,7 @@ impl Lending {
 
 /// How quickly a group is submitting.
 #[derive(Default)]
-pub(crate) struct Pace {
+pub(crate) struct SubmissionPace {
     /// Submissions that the watcher hasn't been told of.
     unreported: u32,
     /// When the group last tried for a seat, and its submissions since.
@@ -110,7 +110,7 @@ pub(crate) struct Pace {
     seatless: u32,
 }
 
-impl Pace {
+impl SubmissionPace {
     /// A group tries for a seat at once, and after that only at the end of a quick burst. Returns how many spare workers
     /// its context must have: until it has shown its pace it leaves one, so that a lone task starts without the watcher.
     fn deserves_seat(&mut self, submissions: u32) -> Option<usize> {
@@ -136,7 +136,7 @@ pub(crate) fn become_shy() {
 impl Scheduler {
     /// Notes one submission, and queues the tasks that it made ready.
     #[inline]
-    pub(crate) fn submit(&self, group: &TaskGroup, ready: &mut Vec<Ready>, pace: &mut Pace) {
+    pub(crate) fn submit(&self, group: &TaskGroup, ready: &mut Vec<Ready>, pace: &mut SubmissionPace) {
         pace.unreported += 1;
         if !ready.is_empty() || pace.unreported >= BURST {
             self.report(group, ready, pace);
@@ -144,13 +144,13 @@ impl Scheduler {
     }
 
     /// Queues tasks without counting a submission, so that a thread which only polls doesn't keep its seat.
-    pub(crate) fn hand_in(&self, group: &TaskGroup, ready: &mut Vec<Ready>, pace: &mut Pace) {
+    pub(crate) fn queue_submitted(&self, group: &TaskGroup, ready: &mut Vec<Ready>, pace: &mut SubmissionPace) {
         if !ready.is_empty() {
             self.report(group, ready, pace);
         }
     }
 
-    fn report(&self, group: &TaskGroup, ready: &mut Vec<Ready>, pace: &mut Pace) {
+    fn report(&self, group: &TaskGroup, ready: &mut Vec<Ready>, pace: &mut SubmissionPace) {
         let progress = std::mem::take(&mut pace.unreported);
         if let Some(mut seat) = running::take_seat(self) {
             self.queue_on(&mut seat, group, ready);
@@ -188,7 +188,7 @@ impl Scheduler {
     }
 
     #[inline(never)]
-    fn borrow_seat(&self, group: &TaskGroup, pace: &mut Pace, progress: u32) -> Option<Seat> {
+    fn borrow_seat(&self, group: &TaskGroup, pace: &mut SubmissionPace, progress: u32) -> Option<Seat> {
         let needed = pace.deserves_seat(progress).filter(|_| !group.defers_to_policy())?;
         let spare = || self.pool.spare(&group.home().members);
         let worker = spare().nth(needed - 1).and(spare().next())?;
@@ -227,14 +227,14 @@ impl Scheduler {
 
     /// Takes up this thread's borrowed seat, if it still has one.
     #[inline]
-    pub(crate) fn unshelve(&self) -> Option<Seat> {
+    pub(super) fn unshelve(&self) -> Option<Seat> {
         let lease = LEASE.get().filter(|lease| lease.scheduler == self.id)?;
         LEASE.set(None);
         self.lending.shelves[lease.worker.index()].take(lease.stamp)
     }
 
     #[inline]
-    pub(crate) fn shelve(&self, mut seat: Seat, progress: u32) {
+    pub(super) fn shelve(&self, mut seat: Seat, progress: u32) {
         if !seat.lent {
             // Submitting takes no simulated time, so it needs no core.
             if self.settings.simulated.is_some() {
@@ -249,12 +249,12 @@ impl Scheduler {
     }
 
     /// Gives back this thread's borrowed seat, if it has one.
-    pub(crate) fn end_lease(&self) {
+    pub(crate) fn return_borrowed_seat(&self) {
         self.unshelve().into_iter().for_each(|seat| self.release(seat));
     }
 
     /// The watcher's thread.
-    pub(crate) fn watch(self: Arc<Self>) {
+    pub(super) fn watch(self: Arc<Self>) {
         let lending = &self.lending;
         let mut seen = vec![Stamp::default(); lending.shelves.len()];
         let mut period = LAST_PERIOD;

@@ -27,17 +27,17 @@ struct IdleClock {
 
 impl IdleClocks {
     /// Every worker starts idle.
-    pub(crate) fn new(workers: usize) -> Self {
+    pub(super) fn new(workers: usize) -> Self {
         let clock = |_| IdleClock { reading: AtomicI64::new(RUNNING), since: AtomicI64::new(0) }.into();
         Self { origin: now(), clocks: (0..workers).map(clock).collect() }
     }
 
-    pub(crate) fn now(&self) -> i64 {
+    pub(super) fn now(&self) -> i64 {
         (now() - self.origin).as_nanos() as i64
     }
 
     /// Returns whether that changed anything.
-    pub(crate) fn set_idle(&self, worker: WorkerId, idle: bool) -> bool {
+    pub(super) fn set_idle(&self, worker: WorkerId, idle: bool) -> bool {
         let clock = &self.clocks[worker.index()];
         let reading = clock.reading.load(Relaxed);
         let changes = (reading & RUNNING != 0) != idle;
@@ -50,13 +50,13 @@ impl IdleClocks {
     }
 
     /// In nanoseconds.
-    pub(crate) fn total(&self, worker: WorkerId, now: i64) -> i64 {
+    pub(super) fn total(&self, worker: WorkerId, now: i64) -> i64 {
         let reading = self.clocks[worker.index()].reading.load(Relaxed);
         (reading >> 1) + if reading & RUNNING != 0 { now } else { 0 }
     }
 
     /// None for a worker that is busy.
-    pub(crate) fn idle_for(&self, worker: WorkerId) -> Option<Duration> {
+    pub(super) fn idle_for(&self, worker: WorkerId) -> Option<Duration> {
         let clock = self.clocks.get(worker.index()).filter(|clock| clock.reading.load(Relaxed) & RUNNING != 0)?;
         Some(Duration::from_nanos((self.now() - clock.since.load(Relaxed)).max(0) as u64))
     }

@@ -37,13 +37,13 @@ impl Scheduler {
 
     /// Waits for the seats of these workers, which are in rising order. Each thread starts with none and takes them in
     /// that order, so two loans can't wait for each other.
-    pub(crate) fn hold_seats(&self, workers: &[WorkerId]) -> Result<Seats<'_>, Error> {
+    pub(super) fn hold_seats(&self, workers: &[WorkerId]) -> Result<Seats<'_>, Error> {
         if is_held() {
             let message =
                 "lend() was called inside lend(), which could deadlock; lend one context that has all the workers";
             return Err(Error::new(ErrorKind::Deadlock, message));
         }
-        self.end_lease();
+        self.return_borrowed_seat();
         let (_released, held) = (SeatRelease::begin(), WorkerSet::new());
         let seats = workers.iter().map(|&worker| {
             _ = held.insert(worker);

@@ -47,6 +47,7 @@ use std::{
         atomic::{AtomicU64, Ordering::Relaxed},
     },
     thread::{self, ThreadId},
+    time::Duration,
 };
 
 use tasklane_collections::WorkerCollection;
@@ -57,13 +58,13 @@ pub(crate) use self::{
     context_state::ContextState,
     counts::Shard,
     group::{Hold, Parent, Ready, Task, TaskGroup},
-    guest::Pace,
+    guest::SubmissionPace,
     hooks::{Outstanding, PROGRESS_SPIN, Placement, Placer, ProgressSource, Service, Supervisor, URGENT},
-    obstacle::{Obstacle, POLL},
-    registry::{HomeGuard, Listed, Ties},
+    obstacle::{Obstacle, POLL_PERIOD},
+    registry::{ContextList, HomeGuard, Ties},
     running::SeatRelease,
     runtime::RuntimeParts,
-    stalls::{StallTracker, StallWatch, Watched, report_stall},
+    stalls::{StallRegistration, StallTracker, StallWatch, report_stall},
     waiter::{Goal, Waiter},
 };
 pub use self::{
@@ -88,29 +89,29 @@ use self::{
     threads::Threads,
     topology::Topology,
 };
-use crate::base::{Affinity, Locals, Log, Mutex, Parker, Recorder, Settings};
+use crate::base::{Affinity, Locals, Mutex, Parker, Recorder, Settings, WorkerLog};
 
 /// The right to run tasks as one worker.
 pub(crate) type Seat = Box<WorkerState>;
 
 pub(crate) struct Scheduler {
-    pub(crate) settings: Settings,
+    settings: Settings,
     /// Tells this scheduler from any other, past or present.
     id: u64,
     this: Weak<Self>,
     /// Those of the rank that built it, which its threads have.
-    pub(crate) locals: Locals,
-    pub(crate) runtime: WeakRuntime,
-    pub(crate) default: Arc<ContextState>,
+    locals: Locals,
+    runtime: WeakRuntime,
+    default: Arc<ContextState>,
     placer: Arc<dyn Placer>,
     services: Vec<Arc<dyn Service>>,
-    pub(crate) trace: Option<Arc<Recorder>>,
+    trace: Option<Arc<Recorder>>,
     /// It is kept only for the watchdog.
     stalls: Option<StallTracker>,
-    pub(crate) registry: Registry,
+    registry: Registry,
     house: OnceLock<Arc<ContextState>>,
-    pub(crate) pool: Pool<Seat>,
-    pub(crate) idleness: IdleClocks,
+    pool: Pool<Seat>,
+    idleness: IdleClocks,
     lending: Lending,
     threads: Threads,
     topology: Box<Topology>,
@@ -121,7 +122,7 @@ pub(crate) struct Scheduler {
 }
 
 impl Scheduler {
-    pub(crate) fn new(
+    fn new(
         settings: Settings,
         RuntimeParts { placer, services, trace }: RuntimeParts,
         runtime: WeakRuntime,
@@ -129,10 +130,11 @@ impl Scheduler {
         static IDS: AtomicU64 = AtomicU64::new(0);
         let (id, (topology, cpus)) = (IDS.fetch_add(1, Relaxed), topology::discover(&settings));
         let default = ContextState::new(id, &settings, "default".into(), settings.policy, None);
-        (settings.workers..settings.seats()).for_each(|index| _ = default.devices.insert(WorkerId::new(index as u16)));
+        (settings.workers..settings.all_workers())
+            .for_each(|index| _ = default.devices.insert(WorkerId::new(index as u16)));
         let seats = (0..settings.workers as u16).map(WorkerId::new).map(|worker| {
             _ = default.members.insert(worker);
-            let log = trace.as_ref().map(|trace| Log::new(trace, worker));
+            let log = trace.as_ref().map(|trace| WorkerLog::new(trace, worker));
             Box::new(WorkerState::new(worker, topology.iter_from(worker).skip(1).collect(), &default, log))
         });
 
@@ -148,16 +150,26 @@ impl Scheduler {
             placer,
             services,
             trace,
-            stalls: settings.watchdog.map(|patience| StallTracker::new(patience, settings.seats())),
+            stalls: settings.watchdog.map(|patience| StallTracker::new(patience, settings.all_workers())),
             house: OnceLock::new(),
             pool,
-            idleness: IdleClocks::new(settings.seats()),
+            idleness: IdleClocks::new(settings.all_workers()),
             lending: Lending::new(settings.workers),
             threads: Threads::default(),
             topology,
             cpus,
             pausers: Mutex::default(),
         })
+    }
+
+    #[inline]
+    pub(crate) fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    #[inline]
+    pub(crate) fn trace(&self) -> Option<&Arc<Recorder>> {
+        self.trace.as_ref()
     }
 
     pub(crate) fn placer(&self) -> &dyn Placer {
@@ -173,18 +185,38 @@ impl Scheduler {
         self.stalls.as_ref()
     }
 
+    /// It rises with every change of the list of contexts, or of any context's members.
+    pub(crate) fn contexts_epoch(&self) -> u64 {
+        self.registry.epoch()
+    }
+
+    /// The contexts that may have tasks, which includes some that have been deleted.
+    pub(crate) fn listed_contexts(&self) -> ContextList {
+        self.registry.listed()
+    }
+
+    /// Notes whether a device has nothing to do. Returns whether that changed anything.
+    pub(crate) fn set_idle(&self, device: WorkerId, is_idle: bool) -> bool {
+        self.idleness.set_idle(device, is_idle)
+    }
+
+    /// Returns none for a worker that is busy.
+    pub(crate) fn idle_for(&self, worker: WorkerId) -> Option<Duration> {
+        self.idleness.idle_for(worker)
+    }
+
     /// Which of the devices a worker is, if it is beyond the cores.
     pub(crate) fn device_index(&self, worker: WorkerId) -> Option<usize> {
         worker.index().checked_sub(self.settings.workers)
     }
 
     /// The cores.
-    pub(crate) fn workers(&self) -> impl Iterator<Item = WorkerId> + use<> {
+    fn workers(&self) -> impl Iterator<Item = WorkerId> + use<> {
         (0..self.settings.workers as u16).map(WorkerId::new)
     }
 
     /// The CPU to which a worker is pinned, if it is.
-    pub(crate) fn cpu(&self, worker: WorkerId) -> Option<usize> {
+    fn cpu(&self, worker: WorkerId) -> Option<usize> {
         let index = worker.index().checked_rem(self.cpus.len())?;
         (self.settings.pin && worker.index() < self.settings.workers).then(|| self.cpus[index])
     }
@@ -242,13 +274,13 @@ impl Scheduler {
         self.look_back();
     }
 
-    pub(crate) fn pause(&self) {
+    fn pause(&self) {
         let mut pausers = self.pausers.lock();
         pausers.push(thread::current().id());
         self.pool.set_paused(true);
     }
 
-    pub(crate) fn resume(&self) {
+    fn resume(&self) {
         let mut pausers = self.pausers.lock();
         if let Some(index) = pausers.iter().position(|&pauser| pauser == thread::current().id()) {
             pausers.swap_remove(index);
@@ -268,7 +300,7 @@ impl Scheduler {
     }
 
     /// A waiter reads this before it thinks about whether to sleep.
-    pub(crate) fn wake_epoch(&self) -> WakeEpoch {
+    fn wake_epoch(&self) -> WakeEpoch {
         self.pool.wake_epoch()
     }
 

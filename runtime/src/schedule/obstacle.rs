@@ -8,7 +8,7 @@ use super::{Scheduler, context_state::ContextState, group::TaskGroup, hooks::Pla
 use crate::task::{Retired, Unfinished};
 
 /// How often a waiter looks again when an obstacle means that no worker may wake it.
-pub(crate) const POLL: Duration = Duration::from_millis(1);
+pub(crate) const POLL_PERIOD: Duration = Duration::from_millis(1);
 
 /// Why a ready task can't start until someone acts.
 #[derive(Clone, Copy, PartialEq)]
@@ -93,7 +93,7 @@ impl Scheduler {
         let mut tasks: Vec<_> = self.registry.listed().iter().flat_map(|context| context.extract(group)).collect();
         let (mut retired, mut contexts) = (Retired::default(), Vec::<Arc<ContextState>>::new());
         while let Some(task) = tasks.pop() {
-            if contexts.iter().all(|context| context.id != task.context().id) {
+            if contexts.iter().all(|context| context.id() != task.context().id()) {
                 contexts.push(task.share_context());
             }
             if let Some(task) = task.acquire() {

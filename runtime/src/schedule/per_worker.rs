@@ -5,7 +5,7 @@ use std::fmt;
 use tasklane_core::WorkerId;
 
 use super::{running::current_worker, runtime::Runtime};
-use crate::base::Stash;
+use crate::base::Spares;
 
 /// State for each worker, made when that worker first asks: a random generator, an FFT plan, a tally.
 ///
@@ -21,20 +21,20 @@ use crate::base::Stash;
 /// # Ok::<(), tasklane::Error>(())
 /// ```
 pub struct PerWorker<'a, T> {
-    values: Stash<Box<T>>,
+    values: Spares<Box<T>>,
     make: Box<dyn Fn(WorkerId) -> T + Send + Sync + 'a>,
 }
 
 impl<'a, T: Send> PerWorker<'a, T> {
     /// State for the workers of `runtime`.
     pub fn new(runtime: &Runtime, make: impl Fn(WorkerId) -> T + Send + Sync + 'a) -> Self {
-        Self { values: Stash::new(runtime.scheduler().settings.seats()), make: Box::new(make) }
+        Self { values: Spares::new(runtime.scheduler().settings.all_workers()), make: Box::new(make) }
     }
 
     /// Lends the present worker's value; outside a task, the first worker's. If that is out already, because a task is
     /// waiting for a nested flow inside this call, the worker gets one more.
     pub fn with<R>(&self, action: impl FnOnce(&mut T) -> R) -> R {
-        struct Lent<'a, T>(&'a Stash<T>, WorkerId, Option<T>);
+        struct Lent<'a, T>(&'a Spares<T>, WorkerId, Option<T>);
         impl<T> Drop for Lent<'_, T> {
             fn drop(&mut self) {
                 self.2.take().into_iter().for_each(|value| self.0.put(self.1, value));

@@ -26,18 +26,18 @@ pub(crate) struct Deque {
 }
 
 impl Deque {
-    pub(crate) fn new(worker: WorkerId) -> Self {
+    pub(super) fn new(worker: WorkerId) -> Self {
         Self { worker, tasks: None, stocked: false }
     }
 
     #[inline]
-    pub(crate) fn newest(&self) -> Option<Ready> {
+    pub(super) fn newest(&self) -> Option<Ready> {
         self.tasks.as_ref()?.pop()
     }
 }
 
 pub(crate) struct Queues {
-    pub(crate) backlog: Backlog,
+    pub(super) backlog: Backlog,
     stealers: Box<[OnceLock<Stealer<Ready>>]>,
     /// The workers whose deques may have tasks, so that a mostly idle machine is quick to search.
     stocked: WorkerSet,
@@ -49,7 +49,7 @@ pub(crate) struct Queues {
 }
 
 impl Queues {
-    pub(crate) fn new(settings: &Settings, order: Builtin, policy: Builtin) -> Self {
+    pub(super) fn new(settings: &Settings, order: Builtin, policy: Builtin) -> Self {
         let (workers, placed) = (settings.workers, if settings.devices == 0 { 0 } else { settings.devices + 1 });
         let placed_order = if policy.steals() { Builtin::Priority } else { policy };
         Self {
@@ -78,7 +78,7 @@ impl Queues {
         deque.stocked = self.stocked.insert(deque.worker).is_ok();
     }
 
-    pub(crate) fn close(&self, deque: &mut Deque) {
+    pub(super) fn close(&self, deque: &mut Deque) {
         if deque.stocked && deque.tasks.as_ref().is_none_or(Worker::is_empty) {
             deque.stocked = !self.stocked.remove(deque.worker);
         }
@@ -86,14 +86,14 @@ impl Queues {
 
     /// For a task without a priority, under work stealing.
     #[inline]
-    pub(crate) fn push(&self, deque: &mut Deque, task: Ready) {
+    pub(super) fn push(&self, deque: &mut Deque, task: Ready) {
         match self.open(deque) {
             Some(tasks) => tasks.push(task),
             None => self.backlog.push(task),
         }
     }
 
-    pub(crate) fn push_tied(&self, worker: WorkerId, task: Ready) {
+    pub(super) fn push_tied(&self, worker: WorkerId, task: Ready) {
         self.tied[worker.index()].get_or_init(|| Box::new(Backlog::new(Builtin::Priority))).push(task);
         if !self.ever_tied.load(Relaxed) {
             self.ever_tied.store(true, Relaxed);
@@ -102,7 +102,7 @@ impl Queues {
 
     /// The tasks that are tied to this worker, if there are any.
     #[inline]
-    pub(crate) fn tied_to(&self, worker: WorkerId) -> Option<&Backlog> {
+    pub(super) fn tied_to(&self, worker: WorkerId) -> Option<&Backlog> {
         self.ever_tied
             .load(Relaxed)
             .then(|| self.tied[worker.index()].get())?
@@ -111,16 +111,16 @@ impl Queues {
     }
 
     /// The same for every worker.
-    pub(crate) fn all_tied(&self) -> impl Iterator<Item = (WorkerId, &Backlog)> {
+    pub(super) fn all_tied(&self) -> impl Iterator<Item = (WorkerId, &Backlog)> {
         let workers = if self.ever_tied.load(Relaxed) { self.tied.len() as u16 } else { 0 };
         (0..workers).map(WorkerId::new).filter_map(|worker| Some((worker, self.tied_to(worker)?)))
     }
 
-    pub(crate) fn backlogs(&self) -> impl Iterator<Item = &Backlog> {
+    pub(super) fn backlogs(&self) -> impl Iterator<Item = &Backlog> {
         self.all_tied().map(|(_, tied)| tied).chain([&self.backlog]).chain(&self.placed)
     }
 
-    pub(crate) fn placed(&self) -> &[Backlog] {
+    pub(super) fn placed(&self) -> &[Backlog] {
         &self.placed
     }
 
@@ -131,22 +131,22 @@ impl Queues {
 
     /// Whether there is a task that any member may take.
     #[inline]
-    pub(crate) fn any_work(&self) -> bool {
+    pub(super) fn any_work(&self) -> bool {
         self.backlog.has_tasks() || self.stocked().any(|stealer| !stealer.is_empty())
     }
 
-    pub(crate) fn len(&self) -> usize {
+    pub(super) fn len(&self) -> usize {
         self.backlogs().map(Backlog::len).chain(self.stocked().map(Stealer::len)).sum()
     }
 
     /// The oldest task of this worker.
-    pub(crate) fn oldest(&self, deque: &Deque) -> Option<Ready> {
+    pub(super) fn oldest(&self, deque: &Deque) -> Option<Ready> {
         self.stealers[deque.worker.index()].get()?.steal().success()
     }
 
     /// A task of at least this priority from the backlog. More may land on the deque.
     #[inline(always)]
-    pub(crate) fn draw(
+    pub(super) fn draw(
         &self,
         deque: &mut Deque,
         filter: &mut Filter<'_, impl FnMut(&Ready) -> bool>,
@@ -169,7 +169,7 @@ impl Queues {
     }
 
     /// A task from the first of the `victims` that has any. More may land on the deque.
-    pub(crate) fn steal(&self, deque: &mut Deque, victims: &[WorkerId]) -> Option<Ready> {
+    pub(super) fn steal(&self, deque: &mut Deque, victims: &[WorkerId]) -> Option<Ready> {
         let victims = victims.iter().filter(|&&victim| self.stocked.contains(victim));
         let stealers = victims.filter_map(|victim| self.stealers[victim.index()].get());
         stealers.filter(|stealer| !stealer.is_empty()).find_map(|stealer| match self.open(deque) {
@@ -179,7 +179,7 @@ impl Queues {
     }
 
     /// Moves every task from the deques to the backlog.
-    pub(crate) fn sweep(&self) {
+    pub(super) fn sweep(&self) {
         for stealer in self.stocked() {
             loop {
                 match stealer.steal() {

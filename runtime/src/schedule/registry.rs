@@ -18,53 +18,53 @@ use crossbeam_utils::CachePadded;
 use tasklane_core::WorkerId;
 
 use super::{Scheduler, context_state::ContextState, counts::Shard, policy::PolicyChoice, running};
-use crate::base::{Builtin, Error, ErrorKind, Mutex, MutexGuard, Note};
+use crate::base::{Builtin, Error, ErrorKind, Mutex, MutexGuard, TraceNote};
 
 /// A worker that has run out of work looks into each of its contexts, so there can't be any number.
 const MAX_CONTEXTS: usize = 1024;
 
-pub(crate) type Listed = Arc<[Arc<ContextState>]>;
+pub(crate) type ContextList = Arc<[Arc<ContextState>]>;
 
 pub(crate) struct Registry {
     /// Rises with every change of the list or of any members.
     epoch: CachePadded<AtomicU64>,
-    listed: Mutex<Listed>,
+    listed: Mutex<ContextList>,
 }
 
 impl Registry {
-    pub(crate) fn new(default: &Arc<ContextState>) -> Self {
+    pub(super) fn new(default: &Arc<ContextState>) -> Self {
         Self { epoch: AtomicU64::new(0).into(), listed: Mutex::new(Arc::new([default.clone()])) }
     }
 
     #[inline]
-    pub(crate) fn epoch(&self) -> u64 {
+    pub(super) fn epoch(&self) -> u64 {
         self.epoch.load(Acquire)
     }
 
-    pub(crate) fn listed(&self) -> Listed {
+    pub(super) fn listed(&self) -> ContextList {
         self.listed.lock().clone()
     }
 
-    pub(crate) fn lock(&self) -> MutexGuard<'_, Listed> {
+    pub(super) fn lock(&self) -> MutexGuard<'_, ContextList> {
         self.listed.lock()
     }
 
-    pub(crate) fn note_change(&self) {
+    pub(super) fn note_change(&self) {
         self.epoch.fetch_add(1, Release);
     }
 
-    fn list(&self, listed: &mut Listed, context: &Arc<ContextState>) {
+    fn list(&self, listed: &mut ContextList, context: &Arc<ContextState>) {
         *listed = listed.iter().chain([context]).cloned().collect();
         self.note_change();
     }
 
     /// Forgets a context that has ended, if nothing depends on it any more.
-    pub(crate) fn unlist_if_unused(&self, context: &ContextState) {
+    pub(super) fn unlist_if_unused(&self, context: &ContextState) {
         let is_unused = || context.watch.tenants.load(SeqCst) == 0 && context.counts.unfinished() == 0;
         if context.has_ended() && is_unused() {
             let mut listed = self.lock();
             if is_unused() {
-                *listed = listed.iter().filter(|other| other.id != context.id).cloned().collect();
+                *listed = listed.iter().filter(|other| other.id() != context.id()).cloned().collect();
                 self.note_change();
             }
         }
@@ -83,7 +83,7 @@ impl HomeGuard {
         context.watch.tenants.fetch_add(1, SeqCst);
         if context.is_closed() {
             let mut listed = scheduler.registry.lock();
-            if listed.iter().all(|other| other.id != context.id) {
+            if listed.iter().all(|other| other.id() != context.id()) {
                 scheduler.registry.list(&mut listed, context);
             }
         }
@@ -107,12 +107,12 @@ pub(crate) enum Ties {
 
 impl Scheduler {
     /// The contexts that haven't been deleted, oldest first.
-    pub(crate) fn contexts(&self) -> Vec<Arc<ContextState>> {
+    pub(super) fn contexts(&self) -> Vec<Arc<ContextState>> {
         self.registry.lock().iter().filter(|context| !context.is_closed()).cloned().collect()
     }
 
     pub(crate) fn check_worker(&self, worker: WorkerId) -> Result<(), Error> {
-        let last = self.settings.seats() - 1;
+        let last = self.settings.all_workers() - 1;
         if worker.index() <= last {
             return Ok(());
         }
@@ -126,11 +126,11 @@ impl Scheduler {
         if context.scheduler == self.id {
             return Ok(());
         }
-        let message = format!("context {:?} belongs to another runtime; use one of this runtime's", context.name);
+        let message = format!("context {:?} belongs to another runtime; use one of this runtime's", context.name());
         Err(Error::new(ErrorKind::StaleHandle, message))
     }
 
-    pub(crate) fn create(
+    pub(super) fn create(
         &self,
         name: String,
         policy: PolicyChoice,
@@ -158,7 +158,7 @@ impl Scheduler {
 
     /// Where the chores of a group go while its home has no workers, since its tasks may all be in other contexts. It is
     /// like a deleted context that is never forgotten.
-    pub(crate) fn house(&self) -> &Arc<ContextState> {
+    pub(super) fn house(&self) -> &Arc<ContextState> {
         self.house.get_or_init(|| {
             let house = ContextState::new(self.id, &self.settings, "chores".into(), Builtin::Central, None);
             house.watch.tenants.store(1, SeqCst);
@@ -170,13 +170,13 @@ impl Scheduler {
     }
 
     /// Adds a member, under the lock. Returns false if it is one already.
-    pub(crate) fn enrol(&self, context: &ContextState, worker: WorkerId, now: i64) -> bool {
-        if context.peers(worker).contains(worker) {
+    pub(super) fn enrol(&self, context: &ContextState, worker: WorkerId, now: i64) -> bool {
+        if context.members_like(worker).contains(worker) {
             return false;
         }
         context.idle_base.fetch_sub(self.idleness.total(worker, now), Relaxed);
         self.tell_host(context, worker, true);
-        context.peers(worker).insert(worker).is_ok()
+        context.members_like(worker).insert(worker).is_ok()
     }
 
     fn tell_host(&self, context: &ContextState, worker: WorkerId, joins: bool) {
@@ -185,7 +185,7 @@ impl Scheduler {
 
     /// Takes a worker out of one context, puts it into another, or both. Returns false, and changes nothing, if it isn't
     /// in `from`, or is only being added where it is already.
-    pub(crate) fn shift(
+    pub(crate) fn move_worker(
         &self,
         worker: WorkerId,
         from: Option<&ContextState>,
@@ -198,8 +198,8 @@ impl Scheduler {
             self.check_own(context).and_then(|()| context.check_open())?;
         }
         let stays = |from: &ContextState| {
-            !from.peers(worker).contains(worker)
-                || to.is_some_and(|to| to.id == from.id)
+            !from.members_like(worker).contains(worker)
+                || to.is_some_and(|to| to.id() == from.id())
                 || ties == Ties::Respect && from.counts.has_ties(worker)
         };
         let now = self.idleness.now();
@@ -207,7 +207,7 @@ impl Scheduler {
             return Ok(false);
         }
         if let Some(from) = from {
-            from.peers(worker).remove(worker);
+            from.members_like(worker).remove(worker);
             self.tell_host(from, worker, false);
             from.idle_base.fetch_add(self.idleness.total(worker, now), Relaxed);
         }
@@ -223,7 +223,7 @@ impl Scheduler {
     }
 
     /// Must follow every change of members, once the lock is free.
-    pub(crate) fn follow_resize<'a>(&self, contexts: impl Iterator<Item = &'a ContextState> + Clone) {
+    pub(super) fn follow_resize<'a>(&self, contexts: impl Iterator<Item = &'a ContextState> + Clone) {
         contexts.clone().flat_map(|context| &context.host).for_each(|host| host.catch_up());
         contexts.clone().for_each(|context| self.note_size(context));
         self.pool.review_claims();
@@ -231,12 +231,12 @@ impl Scheduler {
         self.look_back_in(contexts);
     }
 
-    pub(crate) fn note_size(&self, context: &ContextState) {
+    pub(super) fn note_size(&self, context: &ContextState) {
         if let Some(trace) = &self.trace {
             // So that the last note has the last size.
             let _listed = self.registry.lock();
             let workers = if context.has_ended() { 0 } else { context.workers().count() };
-            trace.note(Note::Resized { context: context.name.clone(), workers });
+            trace.note(TraceNote::Resized { context: context.name().into(), workers });
         }
     }
 
@@ -254,7 +254,7 @@ impl Scheduler {
         }
         context.counts.retract(shard);
         self.notify_waiters(context);
-        let message = format!("was submitted to context {:?}, which has been deleted; use another", context.name);
+        let message = format!("was submitted to context {:?}, which has been deleted; use another", context.name());
         Err(Error::new(ErrorKind::StaleHandle, message))
     }
 
@@ -262,8 +262,8 @@ impl Scheduler {
     pub(crate) fn admit_tied(&self, context: &ContextState, shard: Shard, worker: WorkerId) -> Result<(), Error> {
         self.check_worker(worker).map_err(|error| error.prefixed("can't be tied:"))?;
         let listed = self.registry.lock();
-        if !context.peers(worker).contains(worker) && !context.is_closed() {
-            let message = format!("is tied to {worker}, which is not in context {:?}; add it first", context.name);
+        if !context.members_like(worker).contains(worker) && !context.is_closed() {
+            let message = format!("is tied to {worker}, which is not in context {:?}; add it first", context.name());
             return Err(Error::new(ErrorKind::InvalidArgument, message));
         }
         context.counts.tie(worker);
@@ -272,14 +272,14 @@ impl Scheduler {
     }
 
     /// Looks at open contexts, whose members don't change meanwhile.
-    pub(crate) fn inspect<R>(&self, contexts: &[&ContextState], look: impl FnOnce() -> R) -> Result<R, Error> {
+    pub(super) fn inspect<R>(&self, contexts: &[&ContextState], look: impl FnOnce() -> R) -> Result<R, Error> {
         let _listed = self.registry.lock();
         contexts.iter().try_for_each(|context| self.check_own(context).and_then(|()| context.check_open()))?;
         Ok(look())
     }
 
     /// How long a context's workers have had nothing to do, while they were its.
-    pub(crate) fn idle_time(&self, context: &ContextState) -> Result<Duration, Error> {
+    pub(super) fn idle_time(&self, context: &ContextState) -> Result<Duration, Error> {
         self.inspect(&[context], || {
             let now = self.idleness.now();
             let clocks: i64 = context.workers().map(|worker| self.idleness.total(worker, now)).sum();

@@ -11,7 +11,7 @@ use crate::{
 impl Scheduler {
     /// Queues a task that has just become ready, from any thread. A thread with a seat passes its `local`.
     #[inline(never)]
-    pub(crate) fn enqueue(&self, local: Option<&mut LocalQueue>, task: Ready) {
+    pub(super) fn enqueue(&self, local: Option<&mut LocalQueue>, task: Ready) {
         task.report_pushed();
         if task.needs(Needs::PREFETCH) && !task.needs(Needs::PLACER) {
             task.owner().supervisor().prefetch(&task);
@@ -21,7 +21,7 @@ impl Scheduler {
 
     /// Queues a task that has been queued before.
     #[inline(never)]
-    pub(crate) fn requeue(&self, local: Option<&mut LocalQueue>, task: Ready) {
+    pub(super) fn requeue(&self, local: Option<&mut LocalQueue>, task: Ready) {
         let Some(task) = (if task.needs(Needs::PLACER) { self.placer.place(self, task) } else { Some(task) }) else {
             return;
         };
@@ -58,14 +58,14 @@ impl Scheduler {
 
     /// Must follow every push of a task that any member may take, so that one will find it.
     #[inline]
-    pub(crate) fn announce(&self, context: &ContextState) {
+    pub(super) fn announce(&self, context: &ContextState) {
         if self.pool.has_free_seat() {
             self.wake(context, |_| true);
         }
     }
 
     /// Must follow giving up a seat or a search, in case an announcement counted on this thread.
-    pub(crate) fn look_back(&self) {
+    pub(super) fn look_back(&self) {
         if self.pool.has_free_seat() {
             self.wake_for_work(self.registry.listed().iter().map(|context| &**context));
         }
@@ -73,13 +73,13 @@ impl Scheduler {
 
     /// [`look_back`](Self::look_back), where only these contexts can be concerned.
     #[inline]
-    pub(crate) fn look_back_in<'a>(&self, contexts: impl IntoIterator<Item = &'a ContextState>) {
+    pub(super) fn look_back_in<'a>(&self, contexts: impl IntoIterator<Item = &'a ContextState>) {
         if self.pool.has_free_seat() {
             self.wake_for_work(contexts);
         }
     }
 
-    pub(crate) fn wake_for_work<'a>(&self, contexts: impl IntoIterator<Item = &'a ContextState>) {
+    pub(super) fn wake_for_work<'a>(&self, contexts: impl IntoIterator<Item = &'a ContextState>) {
         for context in contexts {
             // Ties and a user's policy make it a question for each worker.
             if context.queues.all_tied().next().is_some() || context.host.is_some() {

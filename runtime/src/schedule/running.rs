@@ -11,7 +11,7 @@ use super::{
     group::{Task, TaskGroup},
     pool::Want,
 };
-use crate::base::{Log, Point};
+use crate::base::{SpanId, WorkerLog};
 
 struct Frame {
     task: *const Task,
@@ -31,7 +31,7 @@ impl Frame {
         unsafe { &*self.task }
     }
 
-    fn begin_span(&self, log: &mut Log) {
+    fn begin_span(&self, log: &mut WorkerLog) {
         self.span.update(|span| span.saturating_add(1));
         log.begin((self.task().owner().id(), self.task().sequence()), self.span.get());
     }
@@ -116,10 +116,10 @@ pub(crate) fn with_current_task<R>(look: impl FnOnce(&Task) -> R) -> Option<R> {
 }
 
 /// Where the calling task has got to. In a traced run it then goes on in a new span, if `cuts` says so.
-pub(crate) fn mark(cuts: impl FnOnce(&Log) -> bool) -> Option<Point> {
+pub(crate) fn mark(cuts: impl FnOnce(&WorkerLog) -> bool) -> Option<SpanId> {
     with_innermost(|frame, group| {
         let (point, mut seat) =
-            (Point { task: (group.id(), frame.task().sequence()), span: frame.span.get() }, frame.seat.take());
+            (SpanId { task: (group.id(), frame.task().sequence()), span: frame.span.get() }, frame.seat.take());
         if let Some(log) = seat.as_mut().and_then(|seat| seat.log.as_mut()).filter(|log| cuts(log)) {
             log.suspend();
             frame.begin_span(log);
@@ -146,7 +146,7 @@ pub(crate) fn current_frame() -> usize {
 /// Whether a task of `context` can't finish before the calling task does.
 pub(crate) fn is_in(context: &ContextState) -> bool {
     let is_ours =
-        |(frame, group): (&Frame, &TaskGroup)| frame.task().context().id == context.id || group.is_under(context);
+        |(frame, group): (&Frame, &TaskGroup)| frame.task().context().id() == context.id() || group.is_under(context);
     with_frames(|mut frames| Iterator::any(&mut frames, is_ours))
 }
 

@@ -43,7 +43,7 @@ pub(crate) struct RuntimeParts {
 pub(crate) struct WeakRuntime(Weak<RuntimeInner>);
 
 impl WeakRuntime {
-    pub(crate) fn upgrade(&self) -> Option<Runtime> {
+    pub(super) fn upgrade(&self) -> Option<Runtime> {
         self.0.upgrade().map(Runtime)
     }
 }

@@ -6,7 +6,7 @@ use tasklane_core::WorkerId;
 
 use super::{Scheduler, context_state::ContextState, group::TaskGroup, queues::Deque};
 use crate::{
-    base::{Instant, Log, now},
+    base::{Instant, WorkerLog, now},
     task::Retired,
 };
 
@@ -17,21 +17,21 @@ const PROBES: usize = 4;
 
 #[repr(align(128))]
 pub(crate) struct WorkerState {
-    pub(crate) worker: WorkerId,
+    pub(super) worker: WorkerId,
     /// The context that it is serving.
-    pub(crate) local: LocalQueue,
-    pub(crate) retired: Retired<TaskGroup>,
-    pub(crate) log: Option<Box<Log>>,
+    pub(super) local: LocalQueue,
+    pub(super) retired: Retired<TaskGroup>,
+    pub(super) log: Option<Box<WorkerLog>>,
     /// Tasks run since the holder last looked beyond its newest work.
-    pub(crate) streak: u32,
+    pub(super) streak: u32,
     /// Whether it has finished a task since it last told the context's waiters.
-    pub(crate) has_news: bool,
+    pub(super) has_news: bool,
     /// Whether a tied task goes before the next untied one of its priority. They take turns.
-    pub(crate) favours_ties: bool,
+    pub(super) favours_ties: bool,
     /// Whether the watcher knows that a guest has it.
-    pub(crate) lent: bool,
+    pub(super) lent: bool,
     /// The other workers, nearest first.
-    pub(crate) victims: Box<[WorkerId]>,
+    pub(super) victims: Box<[WorkerId]>,
     /// The other listed contexts, as of the registry's `epoch`. It was a member of the first `rivals`.
     others: Vec<LocalQueue>,
     rivals: usize,
@@ -46,8 +46,8 @@ pub(crate) struct WorkerState {
 
 /// A worker's place in one context.
 pub(crate) struct LocalQueue {
-    pub(crate) context: Arc<ContextState>,
-    pub(crate) deque: Deque,
+    pub(super) context: Arc<ContextState>,
+    pub(super) deque: Deque,
     /// The worker's time that the context has had while others wanted it.
     used: Duration,
 }
@@ -63,11 +63,11 @@ impl LocalQueue {
 }
 
 impl WorkerState {
-    pub(crate) fn new(
+    pub(super) fn new(
         worker: WorkerId,
         victims: Box<[WorkerId]>,
         default: &Arc<ContextState>,
-        log: Option<Box<Log>>,
+        log: Option<Box<WorkerLog>>,
     ) -> Self {
         let (retired, others, floor) = Default::default();
         Self {
@@ -91,17 +91,17 @@ impl WorkerState {
 
     /// Whether it is a member of the context that it is serving.
     #[inline]
-    pub(crate) fn is_member(&self) -> bool {
+    pub(super) fn is_member(&self) -> bool {
         self.local.context.members.contains(self.worker)
     }
 
     #[inline]
-    pub(crate) fn has_rivals(&self) -> bool {
+    pub(super) fn has_rivals(&self) -> bool {
         self.rivals > 0
     }
 
     /// Its contexts, and perhaps one that it has just left.
-    pub(crate) fn contexts(&self) -> impl Iterator<Item = &ContextState> {
+    pub(super) fn contexts(&self) -> impl Iterator<Item = &ContextState> {
         self.others[..self.rivals].iter().chain([&self.local]).map(|local| &*local.context)
     }
 
@@ -125,7 +125,7 @@ impl WorkerState {
     }
 
     /// The context that is due this worker's next task, if that isn't the present one.
-    pub(crate) fn due(&mut self) -> Option<usize> {
+    pub(super) fn due(&mut self) -> Option<usize> {
         let Some(index) = self.neediest(if self.charged.is_some() { usize::MAX } else { PROBES }) else {
             self.charged = None;
             return None;
@@ -138,14 +138,14 @@ impl WorkerState {
     }
 
     /// Another context with work, for a worker that has run out.
-    pub(crate) fn alternative(&mut self) -> Option<usize> {
+    pub(super) fn alternative(&mut self) -> Option<usize> {
         if let Some(charged) = self.charged.take() {
             self.local.used += now() - charged;
         }
         self.neediest(usize::MAX)
     }
 
-    pub(crate) fn stop_charging(&mut self) {
+    pub(super) fn stop_charging(&mut self) {
         self.charged = None;
     }
 }
@@ -153,7 +153,7 @@ impl WorkerState {
 impl Scheduler {
     /// Brings a seat up to date with the contexts that exist, and with its memberships.
     #[inline]
-    pub(crate) fn refresh(&self, seat: &mut WorkerState) {
+    pub(super) fn refresh(&self, seat: &mut WorkerState) {
         if seat.epoch != self.registry.epoch() {
             self.reload(seat);
         }
@@ -173,7 +173,7 @@ impl Scheduler {
 
     /// Turns a seat to a context, which is listed.
     #[inline]
-    pub(crate) fn visit(&self, seat: &mut WorkerState, context: &ContextState) {
+    pub(super) fn visit(&self, seat: &mut WorkerState, context: &ContextState) {
         if !ptr::eq(&*seat.local.context, context) {
             self.seek(seat, context);
         }
@@ -190,7 +190,7 @@ impl Scheduler {
     }
 
     /// Turns a seat to one of its other contexts.
-    pub(crate) fn switch_context(&self, seat: &mut WorkerState, index: usize) {
+    pub(super) fn switch_context(&self, seat: &mut WorkerState, index: usize) {
         self.leave_context(seat);
         mem::swap(&mut seat.local, &mut seat.others[index]);
         seat.floor = seat.floor.max(seat.local.used);
@@ -200,14 +200,14 @@ impl Scheduler {
         }
     }
 
-    pub(crate) fn leave_context(&self, seat: &mut WorkerState) {
+    pub(super) fn leave_context(&self, seat: &mut WorkerState) {
         self.flush(seat);
         seat.local.context.queues.close(&mut seat.local.deque);
     }
 
     /// Tells the group and the context of the tasks that this worker has finished. It must do so before it idles, turns to
     /// another context or leaves its seat.
-    pub(crate) fn flush(&self, seat: &mut WorkerState) {
+    pub(super) fn flush(&self, seat: &mut WorkerState) {
         seat.retired.flush();
         if mem::take(&mut seat.has_news) {
             self.notify_waiters(&seat.local.context);
@@ -216,14 +216,14 @@ impl Scheduler {
 
     /// Whether a guest is keeping its seat from a task or a context that needs it.
     #[inline]
-    pub(crate) fn is_contested(&self, seat: &mut WorkerState) -> bool {
+    pub(super) fn is_contested(&self, seat: &mut WorkerState) -> bool {
         self.refresh(seat);
         self.pool.is_claimed_by_task(seat.worker) || seat.has_rivals() && self.has_needy_rival(seat)
     }
 
     /// The context to which a task that is helping a nested group should leave its seat. That takes another thread.
     #[inline]
-    pub(crate) fn rival_of_task(&self, seat: &mut WorkerState) -> Option<usize> {
+    pub(super) fn rival_of_task(&self, seat: &mut WorkerState) -> Option<usize> {
         self.refresh(seat);
         seat.has_rivals().then(|| seat.due())?.filter(|_| !self.is_short_of_spares())
     }

@@ -26,13 +26,13 @@ pub(crate) struct Stamp(u64);
 
 impl Stamp {
     /// The progress that guests have declared since `earlier`.
-    pub(crate) fn progress_since(self, earlier: Self) -> u64 {
+    pub(super) fn progress_since(self, earlier: Self) -> u64 {
         (self.0 - earlier.0) / 2
     }
 }
 
 impl<S> Shelf<S> {
-    pub(crate) fn new() -> Self {
+    pub(super) fn new() -> Self {
         Self { stamp: AtomicU64::new(0), seat: UnsafeCell::new(None) }
     }
 
@@ -40,7 +40,7 @@ impl<S> Shelf<S> {
     ///
     /// This is the only seat that is ever put on this shelf.
     #[inline]
-    pub(crate) unsafe fn put(&self, seat: S, progress: u32) -> Stamp {
+    pub(super) unsafe fn put(&self, seat: S, progress: u32) -> Stamp {
         // SAFETY: we hold the seat, so it isn't on the shelf, and the cell is ours (rule 2).
         self.seat.with_mut(|cell| unsafe { cell.write(Some(seat)) });
         let stamp = self.stamp.load(Relaxed) + 2 * u64::from(progress) + 1;
@@ -48,13 +48,13 @@ impl<S> Shelf<S> {
         Stamp(stamp)
     }
 
-    pub(crate) fn stamp(&self) -> Stamp {
+    pub(super) fn stamp(&self) -> Stamp {
         Stamp(self.stamp.load(Relaxed))
     }
 
     /// Takes the seat if it was on the shelf at `stamp`, and hasn't moved since.
     #[inline]
-    pub(crate) fn take(&self, Stamp(stamp): Stamp) -> Option<S> {
+    pub(super) fn take(&self, Stamp(stamp): Stamp) -> Option<S> {
         if stamp % 2 == 0 || self.stamp.compare_exchange(stamp, stamp + 1, Acquire, Relaxed).is_err() {
             return None;
         }

@@ -51,9 +51,9 @@ impl WatchedGroup {
 }
 
 /// Keeps a group watched.
-pub(crate) struct Watched(Arc<TaskGroup>);
+pub(crate) struct StallRegistration(Arc<TaskGroup>);
 
-impl Watched {
+impl StallRegistration {
     pub(crate) fn new(group: &Arc<TaskGroup>) -> Option<Self> {
         let groups = &group.scheduler().stalls()?.groups;
         groups.lock().insert(group.id(), WatchedGroup { group: group.clone(), watches: 0, stall: None });
@@ -61,7 +61,7 @@ impl Watched {
     }
 }
 
-impl Drop for Watched {
+impl Drop for StallRegistration {
     fn drop(&mut self) {
         self.0.scheduler().stalls().into_iter().for_each(|tracker| _ = tracker.groups.lock().remove(&self.0.id()));
     }
@@ -109,12 +109,12 @@ pub(crate) fn report_stall(title: &str, time: Duration, rest: &str) {
 }
 
 impl StallTracker {
-    pub(crate) fn new(patience: Duration, seats: usize) -> Self {
+    pub(super) fn new(patience: Duration, seats: usize) -> Self {
         Self { patience, running: (0..seats).map(|_| Mutex::default()).collect(), groups: Mutex::default() }
     }
 
     /// Lists a task as running meanwhile. `run` doesn't unwind.
-    pub(crate) fn while_running<R>(&self, task: &Task, worker: WorkerId, run: impl FnOnce() -> R) -> R {
+    pub(super) fn while_running<R>(&self, task: &Task, worker: WorkerId, run: impl FnOnce() -> R) -> R {
         let (running, key) = (&self.running[worker.index()], std::ptr::from_ref(task).addr());
         running.lock().insert(key, (task.label().clone(), now()));
         (run(), running.lock().remove(&key)).0

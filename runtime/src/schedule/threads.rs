@@ -29,20 +29,20 @@ pub(crate) struct Threads {
 }
 
 impl Threads {
-    pub(crate) fn are_short(&self) -> bool {
+    pub(super) fn are_short(&self) -> bool {
         self.short.load(Relaxed)
     }
 }
 
 impl Scheduler {
-    pub(crate) fn start(&self) -> Result<(), Error> {
+    pub(super) fn start(&self) -> Result<(), Error> {
         if self.settings.pin && self.cpus.is_empty() {
             let message = "workers can't be pinned, since this system doesn't say which CPUs it has; turn pinning off";
             return Err(Error::new(ErrorKind::InvalidSetting, message));
         }
         let workers = self.workers().try_for_each(|worker| self.spawn_worker(self.pool.enlist(worker), None));
 
-        simulation::employ(self.settings.workers);
+        simulation::set_worker_count(self.settings.workers);
         self.note_size(&self.default);
         let services = workers.and_then(|()| self.services.iter().try_for_each(|service| service.clone().start(self)));
         let watcher =
@@ -54,7 +54,7 @@ impl Scheduler {
     }
 
     /// Ends the threads. No group is left by now, so none is running a task.
-    pub(crate) fn stop(&self) {
+    pub(super) fn stop(&self) {
         self.pool.close();
         self.lending.close();
         self.services.iter().for_each(|service| service.stop());
@@ -64,16 +64,16 @@ impl Scheduler {
     }
 
     /// Whether a task that waits should rather not need another thread to stand in for it.
-    pub(crate) fn is_short_of_spares(&self) -> bool {
+    pub(super) fn is_short_of_spares(&self) -> bool {
         self.threads.are_short() || self.threads.waiting.load(Relaxed) >= MANY_WAITING
     }
 
     /// Counts a task that has given up its seat to wait, or one that has a seat again.
-    pub(crate) fn count_waiting(&self, waits: bool) {
+    pub(super) fn count_waiting(&self, waits: bool) {
         _ = if waits { self.threads.waiting.fetch_add(1, Relaxed) } else { self.threads.waiting.fetch_sub(1, Relaxed) };
     }
 
-    pub(crate) fn spawn_spare(&self, Unstaffed(parker): Unstaffed<Seat>) {
+    pub(super) fn spawn_spare(&self, Unstaffed(parker): Unstaffed<Seat>) {
         let refused = self.spawn_worker(parker.clone(), Some(SPARE_LIFE)).is_err();
         self.threads.short.store(refused, Relaxed);
         if refused {

@@ -15,7 +15,7 @@ use super::{
     guest,
     hooks::PROGRESS_SPIN,
     loan,
-    obstacle::POLL,
+    obstacle::POLL_PERIOD,
     pool::{Claimant, WakeEpoch, Want},
     running::{self, SeatRelease},
     worker::STREAK,
@@ -203,7 +203,7 @@ impl Waiter<'_> {
         let wake_epoch = self.wake_epoch;
         let (scheduler, parker) = (&**self.group.scheduler(), self.group.parker());
         // With no thread to be had for its work, it has to look for itself.
-        let retry = scheduler.threads.are_short().then(|| after(POLL)).flatten();
+        let retry = scheduler.threads.are_short().then(|| after(POLL_PERIOD)).flatten();
         let deadline = deadline.into_iter().chain(retry).min();
         if self.origin.is_some() {
             scheduler.count_waiting(true);

@@ -20,7 +20,7 @@ pub(crate) const STREAK: u32 = 64;
 
 impl Scheduler {
     /// Runs tasks, starting as a searcher, until there are none or the seat is wanted.
-    pub(crate) fn work(&self, mut seat: Seat, thread: &Arc<Parker<Seat>>) {
+    pub(super) fn work(&self, mut seat: Seat, thread: &Arc<Parker<Seat>>) {
         let mut filter = Filter::all_of(None);
         let (mut search, mut stint, mut next) = (Some(IdleBackoff::default()), Stint::default(), None);
         self.sit(&seat);
@@ -94,7 +94,7 @@ impl Scheduler {
     }
 
     /// Puts an older task before the next one.
-    pub(crate) fn serve_older(
+    pub(super) fn serve_older(
         &self,
         seat: &mut WorkerState,
         next: &mut Option<Ready>,
@@ -122,7 +122,7 @@ impl Scheduler {
     /// Claims the best task of the seat's context: an urgent one, the one handed on, its own, the backlog's,
     /// a stolen one, one of negative priority, and last the choice of the user's policy. Tied ones take turns with these.
     #[inline(always)]
-    pub(crate) fn find(
+    pub(super) fn find(
         &self,
         seat: &mut WorkerState,
         mut next: Option<Ready>,
@@ -192,7 +192,7 @@ impl Scheduler {
     /// Runs a task, and hands on the earliest of the successors that it made ready, where the context allows. The seat
     /// that comes back is another if the task gave this one up to wait.
     #[inline(always)]
-    pub(crate) fn run(&self, mut seat: Seat, task: Ready) -> (Seat, Option<Ready>) {
+    pub(super) fn run(&self, mut seat: Seat, task: Ready) -> (Seat, Option<Ready>) {
         let Some(task) = task.acquire() else { return (seat, None) };
         seat.retired.prepare_for(&task);
         task.begin(seat.worker);

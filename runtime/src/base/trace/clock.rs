@@ -62,7 +62,7 @@ impl Clock {
         self.zero
     }
 
-    pub(crate) fn wall(&self) -> i64 {
+    pub(super) fn wall(&self) -> i64 {
         self.zero + self.nanos() as i64
     }
 

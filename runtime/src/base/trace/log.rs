@@ -1,10 +1,10 @@
-//! What workers put on their tapes, and reading that back.
+//! What workers put on their buffers, and reading that back.
 
 use std::{iter, sync::Arc};
 
 use tasklane_core::WorkerId;
 
-use super::{Author, Recorder, tape::Tape};
+use super::{Author, Recorder, buffer::TraceBuffer};
 
 /// In a record's first word. The rest of it is a flow, which the following spans are of.
 const FLOW: u64 = 1 << 63;
@@ -19,7 +19,7 @@ pub(crate) type TaskKey = (u64, u64);
 
 /// One of a task's spans.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Point {
+pub(crate) struct SpanId {
     pub(crate) task: TaskKey,
     pub(crate) span: u32,
 }
@@ -27,7 +27,7 @@ pub(crate) struct Point {
 /// A time for which a task had a worker. A task is cut wherever it waits, or lets others start.
 #[derive(Clone, Copy)]
 pub(crate) struct Span {
-    pub(crate) point: Point,
+    pub(crate) point: SpanId,
     pub(crate) worker: WorkerId,
     pub(crate) start: u64,
     pub(crate) end: u64,
@@ -36,8 +36,8 @@ pub(crate) struct Span {
 
 /// A seat's record of its spans, on cache lines of its own.
 #[repr(align(128))]
-pub(crate) struct Log {
-    tape: Tape,
+pub(crate) struct WorkerLog {
+    buffer: TraceBuffer,
     worker: WorkerId,
     flow: Option<u64>,
     /// These three are of the open span.
@@ -46,23 +46,23 @@ pub(crate) struct Log {
     start: u64,
 }
 
-impl Log {
+impl WorkerLog {
     pub(crate) fn new(recorder: &Arc<Recorder>, worker: WorkerId) -> Box<Self> {
-        let tape = Tape::new(recorder, Author::Worker(worker));
-        Box::new(Self { tape, worker, flow: None, sequence: 0, span: 0, start: 0 })
+        let buffer = TraceBuffer::new(recorder, Author::Worker(worker));
+        Box::new(Self { buffer, worker, flow: None, sequence: 0, span: 0, start: 0 })
     }
 
     #[inline(never)]
     pub(crate) fn begin(&mut self, (flow, sequence): TaskKey, span: u32) {
         if self.flow.replace(flow) != Some(flow) {
-            self.tape.write([FLOW | flow]);
+            self.buffer.write([FLOW | flow]);
         }
-        (self.sequence, self.span, self.start) = (sequence, span, self.tape.recorder.ticks());
+        (self.sequence, self.span, self.start) = (sequence, span, self.buffer.recorder().ticks());
     }
 
     /// Whether the open span has only just begun.
     pub(crate) fn is_fresh(&self) -> bool {
-        self.tape.recorder.ticks().saturating_sub(self.start) < FRESH
+        self.buffer.recorder().ticks().saturating_sub(self.start) < FRESH
     }
 
     /// Ends a span that isn't its task's last.
@@ -72,11 +72,11 @@ impl Log {
 
     #[inline(never)]
     pub(crate) fn end(&mut self, failed: bool) {
-        let (first, end) = (self.sequence | if failed { FAILED } else { 0 }, self.tape.recorder.ticks());
+        let (first, end) = (self.sequence | if failed { FAILED } else { 0 }, self.buffer.recorder().ticks());
         if self.span > 0 {
-            self.tape.write([first | LATER, self.start, end, self.span.into()]);
-        } else if !self.tape.write([first, self.start, end]) {
-            self.tape.recorder.count_dropped(self.worker);
+            self.buffer.write([first | LATER, self.start, end, self.span.into()]);
+        } else if !self.buffer.write([first, self.start, end]) {
+            self.buffer.recorder().count_dropped(self.worker);
         }
     }
 }
@@ -90,7 +90,7 @@ pub(crate) fn spans(worker: WorkerId, mut words: impl Iterator<Item = u64>) -> i
         }
         let (start, end) = (words.next()?, words.next()?);
         let span = if first & LATER == 0 { 0 } else { words.next()? as u32 };
-        let point = Point { task: (flow, first & (LATER - 1)), span };
+        let point = SpanId { task: (flow, first & (LATER - 1)), span };
         Some(Span { point, worker, start, end: end.max(start), failed: first & FAILED != 0 })
     })
 }

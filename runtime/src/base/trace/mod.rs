@@ -1,12 +1,12 @@
 //! Recording a run.
 //!
-//! While it runs, each submitter and each worker only appends a few words to a [`tape`] of its own. A flow's journal says
+//! While it runs, each submitter and each worker only appends a few words to a [`buffer`] of its own. A flow's journal says
 //! what its tasks touch, and a worker's [`log`] says when each ran. The `observe` layer turns those into a file at the end.
 
+mod arena;
+pub(super) mod buffer;
 pub(super) mod clock;
 pub(crate) mod log;
-mod stock;
-pub(super) mod tape;
 
 use std::{
     borrow::Cow,
@@ -23,14 +23,14 @@ use tasklane_comm::{Comm, Rank};
 use tasklane_core::WorkerId;
 
 use self::{
+    arena::Arena,
+    buffer::Chunk,
     clock::Clock,
-    log::{Point, TaskKey},
-    stock::Stock,
-    tape::Reel,
+    log::{SpanId, TaskKey},
 };
 use super::{
     error::Error,
-    label::{Label, Line},
+    label::{Label, SourceLine},
     simulation,
     sync::Mutex,
 };
@@ -57,9 +57,9 @@ pub(crate) struct Recording {
     /// How many nanoseconds the clock of the first rank is ahead of this one's, once that has been measured.
     pub(crate) offset: Option<i64>,
     pub(crate) kinds: FxHashMap<String, u32>,
-    stock: Stock,
-    pub(crate) reels: Vec<(Author, Arc<Reel>)>,
-    pub(crate) notes: Vec<(u64, Note)>,
+    arena: Arena,
+    pub(crate) chunks: Vec<(Author, Arc<Chunk>)>,
+    pub(crate) notes: Vec<(u64, TraceNote)>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -69,16 +69,16 @@ pub(crate) enum Author {
 }
 
 /// What is rare enough to be recorded under a lock, with the time of its end.
-pub(crate) enum Note {
+pub(crate) enum TraceNote {
     /// `tag` is the same on all the ranks of a distributed flow.
     Opened {
         flow: u64,
-        parent: Option<Point>,
+        parent: Option<SpanId>,
         previous: Option<u64>,
         tag: Option<(u64, Rank)>,
     },
     /// A device sees only some time later that a task is over, so this has how long it is believed to have taken.
-    Flew {
+    RanOnDevice {
         worker: WorkerId,
         task: TaskKey,
         launched: u64,
@@ -88,7 +88,7 @@ pub(crate) enum Note {
     /// One of the task's events has come.
     Released {
         task: TaskKey,
-        by: Option<Point>,
+        by: Option<SpanId>,
     },
     Copied {
         worker: WorkerId,
@@ -106,8 +106,8 @@ impl Recorder {
     /// It may take `memory` bytes.
     pub(crate) fn new(memory: usize, workers: usize) -> Arc<Self> {
         // A fault takes no virtual time, and simulated ranks are many.
-        let stock = if simulation::is_on() { Stock::default() } else { Stock::new(memory.min(USUAL_TRACE_MEMORY)) };
-        let contents = Mutex::new(Recording { stock, ..Recording::default() });
+        let arena = if simulation::is_on() { Arena::default() } else { Arena::new(memory.min(USUAL_TRACE_MEMORY)) };
+        let contents = Mutex::new(Recording { arena, ..Recording::default() });
         let dropped = (0..workers).map(|_| CachePadded::default()).collect();
         Arc::new(Self { clock: Clock::new(), room: memory.into(), cut: u64::MAX.into(), dropped, contents })
     }
@@ -147,20 +147,20 @@ impl Recorder {
         count.store(count.load(Relaxed) + 1, Relaxed);
     }
 
-    pub(crate) fn note(&self, note: Note) {
-        let text = if let Note::Resized { context, .. } = &note { context.len() } else { 0 };
+    pub(crate) fn note(&self, note: TraceNote) {
+        let text = if let TraceNote::Resized { context, .. } = &note { context.len() } else { 0 };
         match note {
-            _ if self.reserve(2 * size_of::<(u64, Note)>() + text) => {
+            _ if self.reserve(2 * size_of::<(u64, TraceNote)>() + text) => {
                 self.contents.lock().notes.push((self.ticks(), note));
             }
-            Note::Flew { worker, .. } => self.count_dropped(worker),
+            TraceNote::RanOnDevice { worker, .. } => self.count_dropped(worker),
             _ => {}
         }
     }
 
     /// A number for the task's name, or else its source line.
     pub(crate) fn kind(&self, label: &Label) -> Option<u32> {
-        let name = label.name.as_deref().map_or_else(|| Line(label.location).to_string().into(), Cow::Borrowed);
+        let name = label.name.as_deref().map_or_else(|| SourceLine(label.location).to_string().into(), Cow::Borrowed);
         let kinds = &mut self.contents.lock().kinds;
         kinds.get(&*name).copied().or_else(|| {
             let kind = u32::try_from(kinds.len()).ok().filter(|_| self.reserve(name.len() + 96))?;

@@ -21,7 +21,7 @@ pub(crate) struct AreaKey {
 
 impl AreaKey {
     /// The rectangle isn't empty.
-    pub(crate) fn new(Rectangle { rows, columns }: &Rectangle) -> Self {
+    pub(super) fn new(Rectangle { rows, columns }: &Rectangle) -> Self {
         let class = [rows, columns].map(|range| range.len().next_power_of_two().ilog2());
         Self { class, band: columns.start >> class[1], corners: [rows.start, columns.start, rows.end, columns.end] }
     }
@@ -30,7 +30,7 @@ impl AreaKey {
         (0..2).all(|axis| self.corners[axis] < other.corners[axis + 2] && other.corners[axis] < self.corners[axis + 2])
     }
 
-    pub(crate) fn covers(self, other: Self) -> bool {
+    pub(super) fn covers(self, other: Self) -> bool {
         (0..2)
             .all(|axis| self.corners[axis] <= other.corners[axis] && other.corners[axis + 2] <= self.corners[axis + 2])
     }

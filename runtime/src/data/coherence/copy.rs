@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use smallvec::SmallVec;
 
-use super::{directory::Site, memory::DeviceBlock};
+use super::{directory::Extent, memory::DeviceBlock};
 use crate::base::{Deadline, Error, Mutex, Parker, Wait, WaitStep, block_on};
 
 /// The blocks are shared, so that they are neither evicted nor reused meanwhile.
@@ -18,27 +18,27 @@ pub(crate) struct DeviceCopy(Mutex<CopyState>);
 
 struct CopyState {
     /// Until a courier takes it.
-    order: Option<(Site, CopyRoute)>,
+    order: Option<(Extent, CopyRoute)>,
     is_urgent: bool,
     outcome: Option<Result<(), Error>>,
     parkers: SmallVec<[Arc<Parker<()>>; 1]>,
 }
 
 impl DeviceCopy {
-    pub(crate) fn new(site: Site, route: CopyRoute) -> Arc<Self> {
+    pub(super) fn new(site: Extent, route: CopyRoute) -> Arc<Self> {
         let state = CopyState { order: Some((site, route)), is_urgent: false, outcome: None, parkers: SmallVec::new() };
         Arc::new(Self(Mutex::new(state)))
     }
 
-    pub(crate) fn take_order(&self) -> Option<(Site, CopyRoute)> {
+    pub(super) fn take_order(&self) -> Option<(Extent, CopyRoute)> {
         self.0.lock().order.take()
     }
 
-    pub(crate) fn is_over(&self) -> bool {
+    pub(super) fn is_over(&self) -> bool {
         self.0.lock().outcome.is_some()
     }
 
-    pub(crate) fn complete(&self, outcome: Result<(), Error>) {
+    pub(super) fn complete(&self, outcome: Result<(), Error>) {
         let mut state = self.0.lock();
         state.outcome = Some(outcome);
         state.parkers.drain(..).for_each(|parker| parker.unpark());
@@ -70,7 +70,7 @@ pub(crate) enum Stake {
 }
 
 impl PendingCopies {
-    pub(crate) fn push(&mut self, transfer: Arc<DeviceCopy>, stake: Stake) {
+    pub(super) fn push(&mut self, transfer: Arc<DeviceCopy>, stake: Stake) {
         self.0.push((transfer, stake));
     }
 
@@ -99,7 +99,7 @@ impl PendingCopies {
     }
 
     /// Sleeps until they are over.
-    pub(crate) fn block(self, deadline: Deadline) -> Result<(), Error> {
+    pub(super) fn block(self, deadline: Deadline) -> Result<(), Error> {
         let parker = Arc::new(Parker::new());
         block_on(&mut CopyWait { copies: self, parker: &parker }, &*parker, deadline)
     }

@@ -8,7 +8,7 @@ use tasklane_devices::{Device, Driver, driver};
 
 use super::{
     copy::{CopyRoute, DeviceCopy},
-    directory::Site,
+    directory::Extent,
     memory::{DeviceBlock, DeviceMemory},
 };
 use crate::base::{Direction, Error, ErrorKind, Instant, Mutex, Parker, now};
@@ -43,12 +43,12 @@ impl CopyRoute {
         &block.node
     }
 
-    pub(crate) fn courier(&self) -> &CopyQueue {
+    pub(super) fn courier(&self) -> &CopyQueue {
         if matches!(self, Self::Download(_)) { &self.node().outbound } else { &self.node().inbound }
     }
 
     /// Under the directory's lock. So the transfer is over on return only if it has been refused, and will never land.
-    pub(crate) fn send(self, site: Site) -> Arc<DeviceCopy> {
+    pub(super) fn send(self, site: Extent) -> Arc<DeviceCopy> {
         let (node, is_out) = (self.node().clone(), matches!(self, Self::Download(_)));
         let (courier, transfer) = (if is_out { &node.outbound } else { &node.inbound }, DeviceCopy::new(site, self));
         let mut orders = courier.orders.lock();
@@ -66,14 +66,14 @@ impl CopyRoute {
 
 struct Trip<D: Driver> {
     transfer: Arc<DeviceCopy>,
-    site: Site,
+    site: Extent,
     route: CopyRoute,
     began: Instant,
     event: Result<D::Event, devices::Error>,
 }
 
 impl CopyQueue {
-    pub(crate) fn hurry(&self, transfer: Arc<DeviceCopy>) {
+    pub(super) fn hurry(&self, transfer: Arc<DeviceCopy>) {
         self.orders.lock().urgent.push_back(transfer);
         self.parker.unpark();
     }
@@ -85,7 +85,7 @@ impl CopyQueue {
     }
 
     /// The next order, or else whether more may come.
-    fn next(&self) -> Result<(Arc<DeviceCopy>, Site, CopyRoute), bool> {
+    fn next(&self) -> Result<(Arc<DeviceCopy>, Extent, CopyRoute), bool> {
         loop {
             let mut orders = self.orders.lock();
             let transfer = orders.urgent.pop_front().or_else(|| orders.all.pop_front()).ok_or(!orders.is_closed)?;
@@ -97,7 +97,7 @@ impl CopyQueue {
     }
 
     /// The courier's thread.
-    pub(crate) fn run<D: Driver>(&self, device: &Device<D>) {
+    pub(super) fn run<D: Driver>(&self, device: &Device<D>) {
         let (driver, mut queue, mut trips, mut free_since) = (device.driver(), None, VecDeque::<Trip<D>>::new(), now());
         loop {
             let bytes: usize = trips.iter().map(|trip| trip.site.bytes()).sum();
@@ -125,7 +125,7 @@ impl CopyQueue {
 fn enqueue<D: Driver>(
     driver: &D,
     queue: &D::Queue,
-    site: &Site,
+    site: &Extent,
     route: &CopyRoute,
 ) -> Result<D::Event, devices::Error> {
     fn on_device<D: Driver>(block: &DeviceBlock, bytes: usize) -> (driver::Place<'_, D>, usize) {

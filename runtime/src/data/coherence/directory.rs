@@ -71,7 +71,7 @@ fn write_back(areas: &mut Areas, directory: &Arc<Directory>, key: AreaKey, waits
     }
     let area = areas.get_mut(&key).expect("the caller has found it");
     let source = area.sources().next().expect("rule 1").clone();
-    let transfer = CopyRoute::Download(source).send(Site { directory: directory.clone(), key, host: area.host });
+    let transfer = CopyRoute::Download(source).send(Extent { directory: directory.clone(), key, host: area.host });
     area.leaving = Some(transfer.clone()).filter(|transfer| !transfer.is_over());
     waits.push(transfer, Stake::Needed);
 }
@@ -94,12 +94,12 @@ pub(crate) enum Eviction {
 }
 
 impl Directory {
-    pub(crate) fn is_empty(&self) -> bool {
+    pub(in crate::data) fn is_empty(&self) -> bool {
         self.0.lock().is_empty()
     }
 
     /// Forgets every copy, once no transfer can touch the host's memory. No access may be under way or to come.
-    pub(crate) fn abandon(&self) {
+    pub(in crate::data) fn abandon(&self) {
         loop {
             let (mut waits, mut areas) = (PendingCopies::default(), self.0.lock());
             for area in areas.values() {
@@ -114,7 +114,7 @@ impl Directory {
         }
     }
 
-    pub(crate) fn evict(self: &Arc<Self>, key: AreaKey, node: &DeviceMemory) -> Eviction {
+    pub(super) fn evict(self: &Arc<Self>, key: AreaKey, node: &DeviceMemory) -> Eviction {
         let (areas, mut waits) = (&mut *self.0.lock(), PendingCopies::default());
         let Some(area) = areas.get_mut(&key) else { return Eviction::InUse };
         let Some(Replica { block, is_valid, .. }) = area.on(node) else { return Eviction::InUse };
@@ -134,7 +134,13 @@ impl Directory {
 
 /// The directory of a datum that goes with its memory, and so is dropped before that.
 #[derive(Default)]
-pub(crate) struct OwnDirectory(pub(crate) Arc<Directory>);
+pub(crate) struct OwnDirectory(Arc<Directory>);
+
+impl OwnDirectory {
+    pub(crate) fn get(&self) -> &Arc<Directory> {
+        &self.0
+    }
+}
 
 impl Drop for OwnDirectory {
     fn drop(&mut self) {
@@ -150,14 +156,14 @@ pub(crate) struct BlockLease {
 
 /// A rectangle of a datum, which has at least one byte.
 #[derive(Clone)]
-pub(crate) struct Site {
+pub(crate) struct Extent {
     directory: Arc<Directory>,
     key: AreaKey,
     /// In bytes.
-    pub(crate) host: Region,
+    pub(super) host: Region,
 }
 
-impl Site {
+impl Extent {
     /// # Safety
     ///
     /// The datum lies in `whole`, which has the rectangle, and outlives the directory's areas (rule 4). The site's methods
@@ -202,13 +208,13 @@ impl Site {
         waits
     }
 
-    /// Starts what [`bring_home`](Self::bring_home) would wait for.
-    pub(crate) fn call_home(&self, mode: AccessMode) {
+    /// Starts what [`copy_to_host`](Self::copy_to_host) would wait for.
+    pub(crate) fn start_copy_to_host(&self, mode: AccessMode) {
         _ = self.clear_way(&mut self.directory.0.lock(), mode, false);
     }
 
     /// Readies the host's elements for an access. One that writes leaves no copy.
-    pub(crate) fn bring_home(&self, mode: AccessMode, deadline: Deadline) -> Result<(), Error> {
+    pub(crate) fn copy_to_host(&self, mode: AccessMode, deadline: Deadline) -> Result<(), Error> {
         loop {
             let mut areas = self.directory.0.lock();
             let waits = self.clear_way(&mut areas, mode, false);
@@ -299,7 +305,7 @@ impl Site {
     }
 
     /// Records the end of a transfer.
-    pub(crate) fn land(&self, route: &CopyRoute, succeeded: bool) {
+    pub(super) fn land(&self, route: &CopyRoute, succeeded: bool) {
         edit(&mut self.directory.0.lock(), self.key, |area| match route {
             CopyRoute::Download(_) => {
                 area.is_ahead &= !succeeded || area.is_superseded;

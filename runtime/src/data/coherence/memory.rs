@@ -19,7 +19,7 @@ use super::{
     device::AnyDevice,
     directory::{Directory, Eviction},
 };
-use crate::base::{Deadline, Direction, Error, Mutex, Note, Recorder};
+use crate::base::{Deadline, Direction, Error, Mutex, Recorder, TraceNote};
 
 /// DeviceBlocks are multiples of this, which is also what drivers align them to.
 const GRAIN: usize = 256;
@@ -65,7 +65,7 @@ pub(crate) struct Usage {
     /// In blocks.
     pub(crate) live: usize,
     /// Taken from the driver: the blocks and the spare buffers.
-    pub(crate) held: usize,
+    held: usize,
     pub(crate) peak: usize,
     pub(crate) evictions: u64,
 }
@@ -147,7 +147,7 @@ impl DeviceMemory {
         Error::on_device(format!("{action} {self}: "), cause)
     }
 
-    pub(crate) fn is_linked_to(&self, peer: &Self) -> bool {
+    pub(super) fn is_linked_to(&self, peer: &Self) -> bool {
         !ptr::eq(self, peer) && self.device.is_linked_to(*peer.nothing.view())
     }
 
@@ -155,9 +155,9 @@ impl DeviceMemory {
         &self.traffic[link as usize]
     }
 
-    pub(crate) fn record(&self, link: Direction, bytes: usize, seconds: f64) {
+    pub(super) fn record(&self, link: Direction, bytes: usize, seconds: f64) {
         let traffic = self.traffic(link);
-        self.trace.get().inspect(|trace| trace.note(Note::Copied { worker: self.worker, link, bytes, seconds }));
+        self.trace.get().inspect(|trace| trace.note(TraceNote::Copied { worker: self.worker, link, bytes, seconds }));
         traffic.copies.fetch_add(1, Relaxed);
         traffic.bytes.fetch_add(bytes as u64, Relaxed);
         self.times.record(link, bytes, seconds);
@@ -263,7 +263,7 @@ impl fmt::Display for DeviceMemory {
 /// A buffer of the pool, to which it goes back.
 pub(crate) struct DeviceBlock {
     buffer: Option<Buffer<u8>>,
-    pub(crate) node: Arc<DeviceMemory>,
+    pub(super) node: Arc<DeviceMemory>,
     /// Its key in `recency`, or 0. It changes under the pool's lock.
     tick: AtomicU64,
 }
@@ -273,11 +273,11 @@ impl DeviceBlock {
         self.buffer.as_ref().expect("only dropping takes it").view()
     }
 
-    pub(crate) fn is_on(&self, node: &DeviceMemory) -> bool {
+    pub(super) fn is_on(&self, node: &DeviceMemory) -> bool {
         ptr::eq(&*self.node, node)
     }
 
-    pub(crate) fn touch(&self, directory: &Arc<Directory>, key: AreaKey) {
+    pub(super) fn touch(&self, directory: &Arc<Directory>, key: AreaKey) {
         let pool = &mut *self.node.pool.lock();
         if pool.ticks > 0 && self.tick.load(Relaxed) == pool.ticks {
             return;

@@ -18,7 +18,7 @@ impl<F: FnMut(&mut Key, AccessMode, Option<&dyn Reducer>)> Visit for F {}
 
 /// Users can call a hidden method through the `Access` bound, but can't make one of these, and so can't swap keys.
 #[expect(missing_debug_implementations, reason = "users never see one")]
-pub struct Visitor<F>(pub(crate) F);
+pub struct Visitor<F>(pub(super) F);
 
 impl<F: FnMut(&mut Key, AccessMode, Option<&dyn Reducer>)> Visitor<F> {
     #[inline(always)]

@@ -65,7 +65,7 @@ impl<'s, D: Datum + ?Sized> Bind<'s> for Read<'s, D> {
 
     #[inline(always)]
     fn visit(&mut self, visitor: &mut Visitor<impl Visit>) {
-        (visitor.0)(&mut self.0.key, AccessMode::Read, None);
+        (visitor.0)(self.0.key_mut(), AccessMode::Read, None);
     }
 
     #[inline]
@@ -91,7 +91,7 @@ impl<'s, D: Datum + ?Sized> Bind<'s> for Exclusive<'s, D> {
 
     #[inline(always)]
     fn visit(&mut self, visitor: &mut Visitor<impl Visit>) {
-        (visitor.0)(&mut self.0.key, self.1, None);
+        (visitor.0)(self.0.key_mut(), self.1, None);
     }
 
     #[inline]

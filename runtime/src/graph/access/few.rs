@@ -39,7 +39,7 @@ fn spill<T>(first: [T; 5], rest: impl Iterator<Item = T>) -> Vec<T> {
 
 impl<T> Few<T> {
     #[inline]
-    pub(crate) fn into_small_vec(self) -> SmallVec<[T; 4]> {
+    pub(super) fn into_small_vec(self) -> SmallVec<[T; 4]> {
         match self {
             Self::Zero(items) => SmallVec::from_iter(items),
             Self::One(items) => SmallVec::from_iter(items),

@@ -9,8 +9,8 @@ use tasklane_core::AccessMode;
 
 use super::bind::{Grant, Prepared};
 use crate::{
-    base::{Error, Stash},
-    data::{AnyStash, Datum, Handle, MatrixBuf, Permit, ReadOnly, Record, RecordRef},
+    base::{Error, Spares},
+    data::{AnySpares, Datum, Handle, MatrixBuf, Permit, ReadOnly, Record, RecordRef},
     graph::binder::Binder,
     task::Running,
 };
@@ -27,7 +27,7 @@ impl<D: Datum + ?Sized> ReadGrant<D> {
     #[inline(always)]
     pub(super) fn bind(datum: Handle<'_, D, ReadOnly>, binder: &mut Binder<'_>) -> Option<Self> {
         // SAFETY: the grant goes to the task that the binder has just named this record for.
-        binder.plain::<false, _>(datum.key, AccessMode::Read, |record| {
+        binder.plain::<false, _>(datum.key(), AccessMode::Read, |record| {
             Self(unsafe { RecordRef::new(record) }, PhantomData)
         })
     }
@@ -61,9 +61,9 @@ impl<D: Datum + ?Sized> WriteGrant<D> {
         // SAFETY: the grant goes to the task that the binder has just named this record for.
         let keep = |record: &Record| Self(unsafe { RecordRef::new(record) }, mode, PhantomData);
         if mode == AccessMode::Commute {
-            binder.commute(datum.key).map(keep)
+            binder.commute(datum.key()).map(keep)
         } else {
-            binder.plain::<true, _>(datum.key, mode, keep)
+            binder.plain::<true, _>(datum.key(), mode, keep)
         }
     }
 
@@ -96,7 +96,7 @@ impl<D: ?Sized> Grant for WriteGrant<D> {
 }
 
 /// The spare scratch buffers of one datum.
-pub(super) type SpareBuffers<T> = Arc<Stash<MatrixBuf<T>>>;
+pub(super) type SpareBuffers<T> = Arc<Spares<MatrixBuf<T>>>;
 
 /// A datum's shape, and its spare buffers.
 pub(super) fn scratch_buffers<'s, D: Datum + ?Sized>(
@@ -104,11 +104,11 @@ pub(super) fn scratch_buffers<'s, D: Datum + ?Sized>(
     binder: &mut Binder<'_>,
 ) -> Option<((usize, usize), SpareBuffers<D::Element>)> {
     let workers = binder.settings().workers;
-    let (shape, spares) = binder.scratch(datum.key)?;
+    let (shape, spares) = binder.scratch(datum.key())?;
     let spares = spares.get_or_insert_with(|| {
-        let spares: SpareBuffers<D::Element> = Arc::new(Stash::new(workers));
+        let spares: SpareBuffers<D::Element> = Arc::new(Spares::new(workers));
         // SAFETY: only the lifetime changes. The buffers are dropped with the datum, whose elements have the same type.
-        unsafe { mem::transmute::<Arc<dyn Send + Sync + 's>, AnyStash>(spares) }
+        unsafe { mem::transmute::<Arc<dyn Send + Sync + 's>, AnySpares>(spares) }
     });
     // SAFETY: only this function fills that place, and every handle to one node has the same `D`.
     Some((shape, unsafe { Arc::from_raw(Arc::into_raw(spares.clone()).cast()) }))

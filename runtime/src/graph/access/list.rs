@@ -31,7 +31,14 @@ pub struct List<A>(Few<A>);
 
 /// The views of a list of accesses, in its order.
 #[derive(Debug)]
-pub struct Views<V>(pub(crate) Few<V>);
+pub struct Views<V>(Few<V>);
+
+impl<V> Views<V> {
+    #[inline]
+    pub(crate) fn collect(views: impl Iterator<Item = V>) -> Self {
+        Self(views.collect())
+    }
+}
 
 impl<V> Deref for Views<V> {
     type Target = [V];

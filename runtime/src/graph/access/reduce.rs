@@ -22,8 +22,8 @@ use super::{
     reduction::Reduction,
 };
 use crate::{
-    base::{Deadline, Error, Mutex, Stash, contain},
-    data::{Datum, Handle, Matrix, MatrixBuf, OwnDirectory, Permit, Record, RecordRef, Rectangle, Site},
+    base::{Deadline, Error, Mutex, Spares, contain},
+    data::{Datum, Extent, Handle, Matrix, MatrixBuf, OwnDirectory, Permit, Record, RecordRef, Rectangle},
     graph::{binder::Binder, groups::Merge},
     task::Running,
 };
@@ -54,14 +54,14 @@ struct Accumulator<T> {
 }
 
 impl<T> Accumulator<T> {
-    fn site(&self) -> Option<Site> {
-        let (directory, whole) = (&self.copies.as_ref()?.0, self.buffer.region());
+    fn site(&self) -> Option<Extent> {
+        let (directory, whole) = (self.copies.as_ref()?.get(), self.buffer.region());
         // SAFETY: the buffer outlives the directory, has one holder at a time, and has a directory only if it is plain.
-        unsafe { Site::new(directory, whole, size_of::<T>(), &Rectangle::whole(whole.rows, whole.columns)) }
+        unsafe { Extent::new(directory, whole, size_of::<T>(), &Rectangle::whole(whole.rows, whole.columns)) }
     }
 
-    fn bring_home(&self) -> Result<(), Error> {
-        self.site().map_or(Ok(()), |site| site.bring_home(AccessMode::Update, Deadline::NEVER))
+    fn copy_to_host(&self) -> Result<(), Error> {
+        self.site().map_or(Ok(()), |site| site.copy_to_host(AccessMode::Update, Deadline::NEVER))
     }
 }
 
@@ -72,7 +72,7 @@ struct Accumulators<'s, T> {
     datum: usize,
     /// Only the submitter counts them.
     members: AtomicUsize,
-    unordered: Stash<Accumulator<T>>,
+    unordered: Spares<Accumulator<T>>,
     ordered: Mutex<MergeQueue<T>>,
 }
 
@@ -87,7 +87,7 @@ struct MergeQueue<T> {
 impl<T> Accumulators<'_, T> {
     fn merge(&self, datum: Permit<'_>, part: Accumulator<T>) -> Result<(), Error> {
         assert!(datum.record().key() == self.datum && datum.mode().writes());
-        part.bring_home().and_then(|()| datum.open())?;
+        part.copy_to_host().and_then(|()| datum.open())?;
         drop(part.copies);
         // SAFETY: it is open and ours to change. It is the group's datum, and so is also a matrix of `T`s.
         self.reduction.operator.merge(unsafe { &mut *datum.view::<Matrix<T>>() }, part.buffer);
@@ -168,7 +168,7 @@ impl<'s, D: Datum + ?Sized> Bind<'s> for Reduce<'_, 's, D> {
 
     fn bind(&self, binder: &mut Binder<'_>) -> Option<Self::Grant> {
         let Self(datum, reduction) = *self;
-        let (workers, window) = (binder.settings().seats(), binder.settings().window);
+        let (workers, window) = (binder.settings().all_workers(), binder.settings().window);
         // An ordered group is cut short, or one slow member would keep the results of any number of later ones waiting.
         let (room, stashes) = if reduction.ordered { (window, 0) } else { (usize::MAX, workers) };
         let make = |record: &Record| {
@@ -176,13 +176,13 @@ impl<'s, D: Datum + ?Sized> Bind<'s> for Reduce<'_, 's, D> {
                 reduction: reduction.clone(),
                 datum: record.key(),
                 members: AtomicUsize::new(0),
-                unordered: Stash::new(stashes),
+                unordered: Spares::new(stashes),
                 ordered: Mutex::new(MergeQueue { next: 0, waiting: BTreeMap::new(), fault: None }),
             });
             // SAFETY: only the lifetime changes. The task that closes the group drops them, within the flow's `'s`.
             unsafe { mem::transmute::<Arc<dyn Merge + 's>, Arc<dyn Merge>>(accumulators) }
         };
-        let (record, group) = binder.reduce(datum.key, Arc::as_ptr(&reduction.operator).addr(), room, make)?;
+        let (record, group) = binder.reduce(datum.key(), Arc::as_ptr(&reduction.operator).addr(), room, make)?;
         // SAFETY: the member goes to the task that the binder has just named this record for. An open group keeps its
         // operator alive, so an equal address means this operator, and so accumulators of this type.
         let (record, group) =
@@ -192,7 +192,7 @@ impl<'s, D: Datum + ?Sized> Bind<'s> for Reduce<'_, 's, D> {
 
     #[inline(always)]
     fn visit(&mut self, visitor: &mut Visitor<impl Visit>) {
-        (visitor.0)(&mut self.0.key, AccessMode::Reduce, Some(self.1));
+        (visitor.0)(self.0.key_mut(), AccessMode::Reduce, Some(self.1));
     }
 
     fn view<'a>(grant: &'a mut Self::Grant, _prepared: Prepared<'a>) -> &'a mut D
@@ -233,7 +233,7 @@ impl<T> Member<'_, T> {
     /// # Safety
     ///
     /// The elements are plain, and the site is used only for this member's task.
-    pub(crate) unsafe fn check_out_to_device(&mut self, device: WorkerId) -> Result<Option<Site>, Error> {
+    pub(crate) unsafe fn check_out_to_device(&mut self, device: WorkerId) -> Result<Option<Extent>, Error> {
         let accumulator = self.check_out(device)?;
         accumulator.copies.get_or_insert_default();
         Ok(accumulator.site())

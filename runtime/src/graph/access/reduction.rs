@@ -22,8 +22,8 @@ use crate::{
 /// # Ok::<(), tasklane::Error>(())
 /// ```
 pub struct Reduction<'a, T> {
-    pub(crate) operator: Arc<dyn Operator<T> + 'a>,
-    pub(crate) ordered: bool,
+    pub(super) operator: Arc<dyn Operator<T> + 'a>,
+    pub(super) ordered: bool,
 }
 
 /// The user's two closures, applied to whole buffers so that the loops are compiled around them.

@@ -109,12 +109,12 @@ impl Builder {
         }
         let runtime = first.runtime().clone();
         let contexts = self.contexts.into_iter().map(|(context, limits)| {
-            runtime.scheduler().check_own(&context.state).and_then(|()| limits.check(&context))?;
+            runtime.scheduler().check_own(context.state()).and_then(|()| limits.check(&context))?;
             Managed::new(context, limits)
         });
         let watch = Watch::new(contexts.collect::<Result<_, _>>()?, self.strategy, self.period);
         let (observations, theirs) = (watch.observe()?, watch.clone());
-        let thread = spawn("tasklane-hyper", runtime.scheduler().settings.stack_size, move || theirs.run())
+        let thread = spawn("tasklane-hyper", runtime.scheduler().settings().stack_size, move || theirs.run())
             .map_err(|error| Error::new(ErrorKind::OutOfResources, format!("can't start a thread: {error}")))?;
         Ok(Hypervisor { watch, thread: Some(thread), observations })
     }
@@ -161,7 +161,7 @@ impl Hypervisor {
 
     /// Says how many flops a context has left to do, counting tasks that are yet to be submitted. [`Rate`] needs that.
     pub fn declare(&self, context: &Context, flops: u64) -> Result<(), Error> {
-        context.state.check_open()?;
+        context.state().check_open()?;
         let managed = self.watch.find(context).ok_or_else(|| {
             let message = format!("context {:?} is not one of this hypervisor's; give it to manage()", context.name());
             Error::new(ErrorKind::InvalidArgument, message)

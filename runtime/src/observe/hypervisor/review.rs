@@ -58,8 +58,8 @@ impl fmt::Display for Move {
 }
 
 impl Debt {
-    pub(crate) fn is_owed(&self) -> bool {
-        self.creditor.state.peers(self.worker).is_empty()
+    pub(super) fn is_owed(&self) -> bool {
+        self.creditor.state().members_like(self.worker).is_empty()
     }
 }
 
@@ -69,14 +69,14 @@ pub(crate) struct Damper {
     /// When each worker was last moved, and how often its stay has doubled.
     moves: HashMap<WorkerId, (Instant, u32)>,
     /// The contexts that a move has left with no workers, and that have had none since.
-    pub(crate) debts: Vec<Debt>,
+    pub(super) debts: Vec<Debt>,
 }
 
 /// The last core or the last device of a context, and where it went.
 pub(crate) struct Debt {
-    pub(crate) worker: WorkerId,
-    pub(crate) creditor: Context,
-    pub(crate) debtor: Context,
+    pub(super) worker: WorkerId,
+    pub(super) creditor: Context,
+    pub(super) debtor: Context,
 }
 
 impl Damper {
@@ -103,7 +103,7 @@ pub struct Review<'a> {
 }
 
 impl<'a> Review<'a> {
-    pub(crate) fn new(watch: &'a Watch, damper: &'a mut Damper, loads: Vec<Load>, mark: Option<u32>) -> Self {
+    pub(super) fn new(watch: &'a Watch, damper: &'a mut Damper, loads: Vec<Load>, mark: Option<u32>) -> Self {
         Self { watch, damper, loads, mark }
     }
 
@@ -119,7 +119,7 @@ impl<'a> Review<'a> {
 
     /// How long a worker has had no task of any context. It is none for one that is busy.
     pub fn idle_for(&self, worker: WorkerId) -> Option<Duration> {
-        self.watch.contexts[0].context.scheduler().idleness.idle_for(worker)
+        self.watch.contexts[0].context.scheduler().idle_for(worker)
     }
 
     /// Whether [`move_worker`](Self::move_worker) would agree.
@@ -137,18 +137,19 @@ impl<'a> Review<'a> {
             && giver.workers.len() > least.min
             && taker.workers.len() < most.max
             && !least.fixed.contains(&worker)
-            && !from.state.counts.has_ties(worker)
-            && (self.mark.is_some() || self.damper.allows(worker, self.watch.period, to.state.peers(worker).is_empty()))
+            && !from.state().has_ties(worker)
+            && (self.mark.is_some()
+                || self.damper.allows(worker, self.watch.period, to.state().members_like(worker).is_empty()))
     }
 
     /// Moves a worker and logs the reason, if the [rules](Self::can_move) allow it. Returns whether they did.
     pub fn move_worker(&mut self, worker: WorkerId, from: &Context, to: &Context, reason: impl Into<String>) -> bool {
-        let shift = || from.scheduler().shift(worker, Some(&from.state), Some(&to.state), Ties::Respect);
+        let shift = || from.scheduler().move_worker(worker, Some(from.state()), Some(to.state()), Ties::Respect);
         if !self.can_move(worker, from, to) || !self.watch.record(worker, from, to, reason.into(), shift) {
             return false;
         }
         self.damper.note(worker, self.watch.period);
-        if from.state.peers(worker).is_empty() {
+        if from.state().members_like(worker).is_empty() {
             self.damper.debts.push(Debt { worker, creditor: from.clone(), debtor: to.clone() });
         }
         for load in &mut self.loads {
@@ -169,13 +170,13 @@ impl<'a> Review<'a> {
         self.spare_among(from, to, |_| true)
     }
 
-    pub(crate) fn spare_among(
+    pub(super) fn spare_among(
         &self,
         from: &Context,
         to: &Context,
         suits: impl Fn(WorkerId) -> bool,
     ) -> Option<WorkerId> {
-        let (scheduler, context) = (to.scheduler(), &to.state);
+        let (scheduler, context) = (to.scheduler(), to.state());
         let is_of_use = |worker| match scheduler.device_index(worker) {
             Some(_) => DevicePlacer::of(scheduler).has_work_for(context, worker),
             None => !context.has_offers_off_cores() || DevicePlacer::of(scheduler).has_work_for(context, worker),

@@ -80,7 +80,7 @@ impl Strategy for Idle {
 impl Idle {
     fn give_idle_worker(&self, review: &mut Review<'_>, to: &Context, backlog: u64) -> bool {
         // A context whose own workers of one sort aren't all busy has no use for more.
-        let is_wanted = |worker| to.state.peers(worker).iter().all(|peer| review.idle_for(peer).is_none());
+        let is_wanted = |worker| to.state().members_like(worker).iter().all(|peer| review.idle_for(peer).is_none());
         let offers =
             review.loads().iter().filter(|load| load.ready == 0 || load.workers.len() > 1).filter_map(|load| {
                 let worker = review.spare_among(&load.context, to, is_wanted)?;
@@ -94,7 +94,7 @@ impl Idle {
 
 fn rescue(review: &mut Review<'_>, to: &Context, backlog: u64) -> bool {
     let offers = review.loads().iter().filter_map(|load| {
-        let size = |context: &Context, worker| context.state.peers(worker).iter().count();
+        let size = |context: &Context, worker| context.state().members_like(worker).iter().count();
         let worker =
             review.spare_among(&load.context, to, |worker| size(to, worker) == 0 && size(&load.context, worker) > 1)?;
         Some((size(&load.context, worker), worker, load.context.clone()))

@@ -37,10 +37,10 @@ const LOG_LENGTH: usize = 4096;
 const LULL: u32 = 8;
 
 pub(crate) struct Managed {
-    pub(crate) context: Context,
-    pub(crate) limits: Limits,
+    pub(super) context: Context,
+    pub(super) limits: Limits,
     /// Declared flops that have yet to be done.
-    pub(crate) remaining: AtomicU64,
+    pub(super) remaining: AtomicU64,
     meters: Box<[CachePadded<Meter>]>,
 }
 
@@ -55,12 +55,12 @@ struct Meter {
 }
 
 impl Managed {
-    pub(crate) fn new(context: Context, limits: Limits) -> Result<Self, Error> {
-        if context.state.managed.swap(true, Relaxed) {
+    pub(super) fn new(context: Context, limits: Limits) -> Result<Self, Error> {
+        if context.state().set_managed(true) {
             let message = format!("context {:?} is managed already; give it to one hypervisor, once", context.name());
             return Err(Error::new(ErrorKind::InUse, message));
         }
-        let meters = (0..context.scheduler().settings.seats()).map(|_| CachePadded::default()).collect();
+        let meters = (0..context.scheduler().settings().all_workers()).map(|_| CachePadded::default()).collect();
         Ok(Self { context, limits, remaining: AtomicU64::new(0), meters })
     }
 
@@ -70,12 +70,12 @@ impl Managed {
             self.meters.iter().map(|meter| field(meter).swap(0, Relaxed) as f64).sum()
         };
         pace.add(sum(|meter| &meter.flops), sum(|meter| &meter.busy) / 1e9);
-        let context = &self.context.state;
+        let context = self.context.state();
         Some(Load {
             context: self.context.clone(),
             workers: self.context.workers().ok()?,
             ready: context.ready(),
-            unfinished: context.counts.unfinished(),
+            unfinished: context.unfinished(),
             remaining_flops: self.remaining.load(Relaxed),
             flops_per_second: (pace.flops > 0.0 && pace.seconds > 0.0).then(|| pace.flops / pace.seconds),
         })
@@ -84,7 +84,7 @@ impl Managed {
 
 impl Drop for Managed {
     fn drop(&mut self) {
-        self.context.state.managed.store(false, Relaxed);
+        self.context.state().set_managed(false);
     }
 }
 
@@ -106,8 +106,8 @@ impl Throughput {
 }
 
 pub(crate) struct Watch {
-    pub(crate) contexts: Vec<Managed>,
-    pub(crate) period: Duration,
+    pub(super) contexts: Vec<Managed>,
+    pub(super) period: Duration,
     started: Instant,
     stirred: AtomicBool,
     hurried: AtomicBool,
@@ -130,7 +130,7 @@ struct Mind {
 }
 
 impl Watch {
-    pub(crate) fn new(contexts: Vec<Managed>, strategy: Box<dyn Strategy>, period: Duration) -> Arc<Self> {
+    pub(super) fn new(contexts: Vec<Managed>, strategy: Box<dyn Strategy>, period: Duration) -> Arc<Self> {
         let paces = vec![Throughput::default(); contexts.len()];
         Arc::new(Self {
             contexts,
@@ -147,16 +147,16 @@ impl Watch {
         })
     }
 
-    pub(crate) fn observe(self: &Arc<Self>) -> Result<Vec<Observation>, Error> {
+    pub(super) fn observe(self: &Arc<Self>) -> Result<Vec<Observation>, Error> {
         let probe = |index| Probe { watch: Arc::downgrade(self), index };
         self.contexts.iter().enumerate().map(|(index, managed)| managed.context.observe(probe(index))).collect()
     }
 
-    pub(crate) fn find(&self, context: &Context) -> Option<&Managed> {
+    pub(super) fn find(&self, context: &Context) -> Option<&Managed> {
         self.contexts.iter().find(|managed| managed.context == *context)
     }
 
-    pub(crate) fn stir(&self) {
+    pub(super) fn stir(&self) {
         self.raise(if self.is_uneven.load(Relaxed) { &self.hurried } else { &self.stirred });
     }
 
@@ -173,7 +173,7 @@ impl Watch {
     }
 
     /// The hypervisor's thread.
-    pub(crate) fn run(&self) {
+    pub(super) fn run(&self) {
         let sleep = |until: Option<Instant>, flags: &[&AtomicBool]| {
             let is_woken = || flags.iter().chain([&&self.stopped]).any(|flag| flag.load(Relaxed));
             while !is_woken() && until.is_none_or(|until| now() < until) {
@@ -214,7 +214,7 @@ impl Watch {
         let outcome = catch(|| reviewer.review(&mut review));
 
         // A task is heard of just before it is queued, so one that is unfinished may become ready with no further event.
-        let is_starved = |load: &Load| load.unfinished > 0 && load.context.state.members.is_empty();
+        let is_starved = |load: &Load| load.unfinished > 0 && load.context.state().has_no_cores();
         let has_idlers = |load: &Load| load.workers.iter().any(|&worker| review.idle_for(worker).is_some());
         self.is_uneven.store(review.loads().iter().any(|load| is_starved(load) || has_idlers(load)), Relaxed);
         let is_pending = review.loads().iter().any(|load| is_starved(load) || load.ready > 0);
@@ -227,7 +227,7 @@ impl Watch {
     }
 
     /// None if this thread is inside a review, which then finishes the job.
-    pub(crate) fn stop(&self) -> Option<Result<(), Error>> {
+    pub(super) fn stop(&self) -> Option<Result<(), Error>> {
         self.stopped.store(true, Relaxed);
         self.parker.unpark();
         if *self.reviewer.lock() == Some(thread::current().id()) {
@@ -250,12 +250,17 @@ impl Watch {
             let workers = other.context.workers().unwrap_or_default();
             workers.contains(&worker)
                 && workers.len() > other.limits.min
-                && other.context.state.peers(worker).iter().count() > 1
+                && other.context.state().members_like(worker).iter().count() > 1
                 && !other.limits.fixed.contains(&worker)
         };
         let shift = |from: Option<&Context>| {
             let shift = || {
-                creditor.scheduler().shift(worker, from.map(|from| &*from.state), Some(&creditor.state), Ties::Respect)
+                creditor.scheduler().move_worker(
+                    worker,
+                    from.map(|from| &**from.state()),
+                    Some(creditor.state()),
+                    Ties::Respect,
+                )
             };
             self.record(worker, from.unwrap_or(&debtor), &creditor, "given back".into(), shift)
         };
@@ -265,7 +270,7 @@ impl Watch {
     }
 
     /// Makes a move, and returns whether it was made. It is logged first, so that whoever sees its effect finds it there.
-    pub(crate) fn record(
+    pub(super) fn record(
         &self,
         worker: WorkerId,
         from: &Context,
@@ -285,7 +290,7 @@ impl Watch {
         is_made
     }
 
-    pub(crate) fn log(&self) -> Vec<Move> {
+    pub(super) fn log(&self) -> Vec<Move> {
         self.log.lock().iter().cloned().collect()
     }
 
@@ -303,7 +308,7 @@ struct Probe {
 impl Observer for Probe {
     fn pushed(&self, _task: &TaskInfo) {
         let Some(watch) = self.watch.upgrade() else { return };
-        let is_starved = watch.contexts[self.index].context.state.members.is_empty();
+        let is_starved = watch.contexts[self.index].context.state().has_no_cores();
         if is_starved { watch.hurry() } else { watch.stir() }
     }
 

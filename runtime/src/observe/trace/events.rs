@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::graph::{Run, Step, StepClass, TracedTransfer};
-use crate::base::{Direction, Note};
+use crate::base::{Direction, TraceNote};
 
 /// Each takes two events, and a viewer that has to draw more becomes slow. Every step still lists what it follows.
 const MOST_ARROWS: usize = 200_000;
@@ -137,7 +137,7 @@ pub(crate) fn write(
 
     for &(time, ref note) in &run.notes {
         match *note {
-            Note::Copied { worker, link, bytes, seconds } => {
+            TraceNote::Copied { worker, link, bytes, seconds } => {
                 let name = ["to the device", "from the device", "between devices"][link as usize];
                 let (lane, length) = (
                     COPIES + 2 * worker.index() + usize::from(link == Direction::Out),
@@ -147,7 +147,7 @@ pub(crate) fn write(
                     format_args!(r#""dur":{},"cat":"copy","name":"{name}","args":{{"bytes":{bytes}}}"#, Micros(length));
                 events.event('X', lane, time - length, rest)?;
             }
-            Note::Resized { ref context, workers } => {
+            TraceNote::Resized { ref context, workers } => {
                 let name = quoted(&format!("context {context}"));
                 events.event(
                     'C',
@@ -156,7 +156,7 @@ pub(crate) fn write(
                     format_args!(r#""cat":"resize","name":{name},"args":{{"workers":{workers}}}"#),
                 )?;
             }
-            Note::Opened { .. } | Note::Flew { .. } | Note::Released { .. } => {}
+            TraceNote::Opened { .. } | TraceNote::RanOnDevice { .. } | TraceNote::Released { .. } => {}
         }
     }
 

@@ -35,7 +35,7 @@ pub(crate) struct TraceFile {
 }
 
 impl TraceFile {
-    pub(crate) fn open(path: PathBuf, origin: i64) -> Result<Self, Error> {
+    pub(super) fn open(path: PathBuf, origin: i64) -> Result<Self, Error> {
         static BEGUN: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
         let this = Self { path: path::absolute(&path).unwrap_or(path), origin };
         let mut begun = BEGUN.lock().unwrap_or_else(PoisonError::into_inner);
@@ -68,7 +68,7 @@ impl TraceFile {
     }
 
     /// `write` is given the number of its part, and the file's origin. After a failure the file is as it was.
-    pub(crate) fn append(self, write: impl FnOnce(&mut dyn Write, u32, i64) -> io::Result<()>) -> Result<(), Error> {
+    pub(super) fn append(self, write: impl FnOnce(&mut dyn Write, u32, i64) -> io::Result<()>) -> Result<(), Error> {
         let append = || {
             let (mut file, mut text) = (self.lock()?, String::new());
             _ = (&file).take(HEAD as u64).read_to_string(&mut text);

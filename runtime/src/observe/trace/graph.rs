@@ -1,4 +1,4 @@
-//! The graph of a run, from its tapes.
+//! The graph of a run, from its buffers.
 //!
 //! A *step* is a span of a task, or a point that only orders others: a wait of a submitter, or a join. What is submitted after a
 //! wait follows it. A task that opens a flow or completes an event is several steps, with the flow's or the event's tasks between them.
@@ -11,8 +11,8 @@ use tasklane_core::WorkerId;
 
 use super::history::Histories;
 use crate::{
-    base::{Author, Note, Point, Recording, Span, TaskKey, log},
-    graph::{JournalEntry, Message, journal},
+    base::{Author, Recording, Span, SpanId, TaskKey, TraceNote, log},
+    graph::{JournalEntry, TracedMessage, journal},
 };
 
 pub(crate) type StepId = u32;
@@ -29,38 +29,38 @@ pub(crate) enum StepClass {
 
 /// Times are in nanoseconds.
 pub(crate) struct Step {
-    pub(crate) class: StepClass,
-    pub(crate) kind: u32,
-    pub(crate) worker: Option<WorkerId>,
-    pub(crate) start: u64,
-    pub(crate) end: u64,
-    pub(crate) submitted: u64,
+    pub(super) class: StepClass,
+    pub(super) kind: u32,
+    pub(super) worker: Option<WorkerId>,
+    pub(super) start: u64,
+    pub(super) end: u64,
+    pub(super) submitted: u64,
     /// It isn't its task's first.
-    pub(crate) is_resumed: bool,
-    pub(crate) failed: bool,
-    pub(crate) after: Vec<StepId>,
+    pub(super) is_resumed: bool,
+    pub(super) failed: bool,
+    pub(super) after: Vec<StepId>,
     is_followed: bool,
 }
 
 /// One end of a transfer, with its first and last steps.
 pub(crate) struct TracedTransfer {
-    pub(crate) message: Message,
+    pub(super) message: TracedMessage,
     /// The same at both ends.
-    pub(crate) name: String,
-    pub(crate) steps: [StepId; 2],
+    pub(super) name: String,
+    pub(super) steps: [StepId; 2],
 }
 
 #[derive(Default)]
 pub(crate) struct Run {
-    pub(crate) rank: Option<Rank>,
-    pub(crate) offset: i64,
-    pub(crate) end: u64,
-    pub(crate) kinds: Vec<String>,
-    pub(crate) steps: Vec<Step>,
-    pub(crate) transfers: Vec<TracedTransfer>,
+    pub(super) rank: Option<Rank>,
+    pub(super) offset: i64,
+    pub(super) end: u64,
+    pub(super) kinds: Vec<String>,
+    pub(super) steps: Vec<Step>,
+    pub(super) transfers: Vec<TracedTransfer>,
     /// The copies and the resizes.
-    pub(crate) notes: Vec<(u64, Note)>,
-    pub(crate) dropped: u64,
+    pub(super) notes: Vec<(u64, TraceNote)>,
+    pub(super) dropped: u64,
     /// By task, and then by time.
     spans: Vec<Span>,
     tasks: FxHashMap<TaskKey, Range<StepId>>,
@@ -71,7 +71,7 @@ pub(crate) struct Run {
 /// A flow whose journal is being read.
 struct Reading {
     flow: u64,
-    parent: Option<Point>,
+    parent: Option<SpanId>,
     tag: Option<(u64, Rank)>,
     histories: Histories,
     gate: StepId,
@@ -86,8 +86,8 @@ struct Reading {
 
 impl Run {
     /// `scale` is the nanoseconds in a tick.
-    pub(crate) fn new(
-        Recording { rank, offset, kinds, mut reels, notes, .. }: Recording,
+    pub(super) fn new(
+        Recording { rank, offset, kinds, mut chunks, notes, .. }: Recording,
         scale: f64,
         cut: u64,
         end: u64,
@@ -105,24 +105,24 @@ impl Run {
         let (mut flows, mut landed, mut releases) = (BTreeMap::new(), FxHashMap::default(), Vec::new());
         for (time, note) in notes {
             match note {
-                Note::Opened { flow, parent, previous, tag } => {
+                TraceNote::Opened { flow, parent, previous, tag } => {
                     flows.insert(flow, (nanos(time), parent, previous, tag));
                 }
-                Note::Released { task, by } => releases.push((task, by, nanos(time))),
-                Note::Flew { worker, task, launched, seconds, failed } => {
+                TraceNote::Released { task, by } => releases.push((task, by, nanos(time))),
+                TraceNote::RanOnDevice { worker, task, launched, seconds, failed } => {
                     let start = nanos(launched).max(landed.get(&worker).copied().unwrap_or(0));
                     let end = start.saturating_add((seconds * 1e9) as u64).min(nanos(time)).max(start);
                     landed.insert(worker, end);
-                    run.spans.push(Span { point: Point { task, span: 0 }, worker, start, end, failed });
+                    run.spans.push(Span { point: SpanId { task, span: 0 }, worker, start, end, failed });
                 }
                 note => run.notes.push((nanos(time), note)),
             }
         }
-        reels.sort_by_key(|&(author, _)| author);
+        chunks.sort_by_key(|&(author, _)| author);
         let mut journals = FxHashMap::default();
-        for tape in reels.chunk_by(|one, other| one.0 == other.0) {
-            let words = tape.iter().flat_map(|(_, reel)| reel.words());
-            match tape[0].0 {
+        for buffer in chunks.chunk_by(|one, other| one.0 == other.0) {
+            let words = buffer.iter().flat_map(|(_, chunk)| chunk.words());
+            match buffer[0].0 {
                 Author::Flow(flow) => _ = journals.insert(flow, words),
                 Author::Worker(worker) => {
                     let convert = |span: Span| Span { start: nanos(span.start), end: nanos(span.end), ..span };
@@ -142,7 +142,7 @@ impl Run {
             run.order_turns(reading.turns);
         }
         for (task, by, time) in releases {
-            if let (Some(step), by) = (run.step(Point { task, span: 0 }), by.and_then(|by| run.step(by))) {
+            if let (Some(step), by) = (run.step(SpanId { task, span: 0 }), by.and_then(|by| run.step(by))) {
                 let step = &mut run.steps[step as usize];
                 step.submitted = step.submitted.max(time.min(step.start));
                 step.after.extend(by);
@@ -173,7 +173,7 @@ impl Run {
         self.steps.len() as StepId - 1
     }
 
-    fn step(&self, Point { task, span }: Point) -> Option<StepId> {
+    fn step(&self, SpanId { task, span }: SpanId) -> Option<StepId> {
         self.tasks.get(&task)?.clone().nth(span as usize)
     }
 
@@ -195,7 +195,7 @@ impl Run {
         &mut self,
         flow: u64,
         time: u64,
-        parent: Option<Point>,
+        parent: Option<SpanId>,
         previous: Option<u64>,
         tag: Option<(u64, Rank)>,
     ) -> Reading {
@@ -231,7 +231,7 @@ impl Run {
                 flow.latest = [flow.latest[1], step];
             }
             JournalEntry::Waited { time, span, held } => self.wait(flow, nanos(time), span, held),
-            JournalEntry::Message(message @ Message { peer, is_sent, number, is_large, .. }) => {
+            JournalEntry::Message(message @ TracedMessage { peer, is_sent, number, is_large, .. }) => {
                 let (Some(first), Some(last), Some((tag, me))) =
                     (flow.latest[usize::from(!is_large)], flow.latest[1], flow.tag)
                 else {
@@ -259,7 +259,7 @@ impl Run {
     ) -> Option<StepId> {
         let (task, mut after) = ((flow.flow, sequence), std::mem::take(&mut flow.after));
         let from = self.spans.partition_point(|span| span.point.task < task);
-        let spans = (0..).zip(&self.spans[from..]).take_while(|&(span, logged)| logged.point == Point { task, span });
+        let spans = (0..).zip(&self.spans[from..]).take_while(|&(span, logged)| logged.point == SpanId { task, span });
         let spans = Some(from..from + spans.count()).filter(|spans| !spans.is_empty())?;
         self.precede(&mut flow.histories, uses, &mut after);
         if !after.iter().any(|&step| step > flow.gate && self.steps[step as usize].class != StepClass::Join) {
@@ -294,7 +294,7 @@ impl Run {
         after.push(flow.gate);
         flow.gate = self.push(StepClass::Wait, time, after);
         if let Some(opener) = flow.parent.filter(|opener| span > opener.span)
-            && let Some(resumed) = self.step(Point { span, ..opener })
+            && let Some(resumed) = self.step(SpanId { span, ..opener })
         {
             let start = self.steps[resumed as usize].start;
             self.steps[resumed as usize].after.push(flow.gate);

@@ -63,7 +63,7 @@ fn shortened<'a>(list: &'a mut Vec<StepId>, join: Join<'_>) -> &'a [StepId] {
 }
 
 impl Histories {
-    pub(crate) fn describe(&mut self, node: u32, root: u64, split: u32, rectangle: Rectangle) {
+    pub(super) fn describe(&mut self, node: u32, root: u64, split: u32, rectangle: Rectangle) {
         let (index, Rectangle { rows, columns }) = (self.data.len(), &rectangle);
         let members = &mut self.splits.entry(root).or_default().entry(split).or_default().members;
         if !rows.is_empty() && !columns.is_empty() {
@@ -74,7 +74,7 @@ impl Histories {
         self.nodes.insert(node, index);
     }
 
-    pub(crate) fn datum(&self, node: u32) -> Option<usize> {
+    pub(super) fn datum(&self, node: u32) -> Option<usize> {
         self.nodes.get(&node).copied()
     }
 
@@ -93,7 +93,7 @@ impl Histories {
     }
 
     /// Adds what an access follows to `after`.
-    pub(crate) fn precede(&mut self, (node, usage): (u32, Use), after: &mut Vec<StepId>, join: Join<'_>) {
+    pub(super) fn precede(&mut self, (node, usage): (u32, Use), after: &mut Vec<StepId>, join: Join<'_>) {
         let Some(index) = self.datum(node) else { return };
         let ways = usize::from(usage == Use::Read)..2;
         let mut others = Vec::from_iter(ways.clone().flat_map(|way| self.news(&self.data[index], way)));
@@ -136,7 +136,7 @@ impl Histories {
     }
 
     /// Enters a task, once all that it follows has been found.
-    pub(crate) fn record(&mut self, uses: &[(u32, Use)], task: StepId) {
+    pub(super) fn record(&mut self, uses: &[(u32, Use)], task: StepId) {
         self.now += 1;
         for &(node, usage) in uses {
             let Some(own) = self.nodes.get(&node).map(|&index| &mut self.data[index]) else { continue };

@@ -17,12 +17,12 @@ pub(crate) struct CopyModels {
 }
 
 impl CopyModels {
-    pub(crate) fn new(models: &Models, class: Class) -> Self {
+    pub(in crate::offload) fn new(models: &Models, class: Class) -> Self {
         Self { class, kinds: ["in", "out", "peer"].map(|name| models.link(name)) }
     }
 
     /// A link's latency in seconds, and its seconds for each byte, once it has been used.
-    pub(crate) fn line(&self, direction: Direction) -> Option<(f64, f64)> {
+    pub(in crate::offload) fn line(&self, direction: Direction) -> Option<(f64, f64)> {
         self.kinds[direction as usize].with_curve(self.class, |curve| curve.line(USUAL_SECONDS_PER_BYTE))
     }
 }

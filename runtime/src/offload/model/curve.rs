@@ -20,7 +20,7 @@ struct Sample {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Curve {
-    pub(crate) samples: u64,
+    pub(super) samples: u64,
     /// By rising size.
     points: Vec<Sample>,
 }
@@ -31,14 +31,14 @@ fn bucket(size: f64) -> u32 {
 
 impl Curve {
     /// Whether it could have come from measurements.
-    pub(crate) fn is_sound(&self) -> bool {
+    pub(super) fn is_sound(&self) -> bool {
         let is_possible = |point: &Sample| (1.0..=1e20).contains(&point.size) && (0.0..=1e9).contains(&point.seconds);
         self.points.iter().all(is_possible)
             && self.points.is_sorted_by(|a, b| bucket(a.size) < bucket(b.size))
             && self.points.is_empty() == (self.samples == 0)
     }
 
-    pub(crate) fn record(&mut self, size: f64, seconds: f64) {
+    pub(super) fn record(&mut self, size: f64, seconds: f64) {
         let size = size.max(1.0);
         // The first call may have built a program or warmed a cache. If the second shows that, the first is forgotten.
         if self.samples == 1 {
@@ -58,7 +58,7 @@ impl Curve {
     }
 
     /// Whether the size is far beyond any that has been seen.
-    pub(crate) fn is_far_from(&self, size: f64) -> bool {
+    pub(super) fn is_far_from(&self, size: f64) -> bool {
         self.points.last().is_some_and(|last| size > BASELINE * BASELINE * last.size)
     }
 
@@ -72,11 +72,11 @@ impl Curve {
     }
 
     /// The seconds at no size, and the slope.
-    pub(crate) fn line(&self, usual: f64) -> Option<(f64, f64)> {
+    pub(super) fn line(&self, usual: f64) -> Option<(f64, f64)> {
         Some((self.predict(0.0, usual)?, self.slope(usual)?))
     }
 
-    pub(crate) fn predict(&self, size: f64, usual: f64) -> Option<f64> {
+    pub(super) fn predict(&self, size: f64, usual: f64) -> Option<f64> {
         let (size, slope) = (size.max(1.0), self.slope(usual)?);
         let (below, above) = self.points.split_at(self.points.partition_point(|point| point.size <= size));
         Some(match (below.last(), above.first()) {

@@ -20,9 +20,9 @@ const MOST_BYTES: usize = 16 << 20;
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct ModelKey {
-    pub(crate) kind: String,
-    pub(crate) measure: Measure,
-    pub(crate) worker: String,
+    pub(super) kind: String,
+    pub(super) measure: Measure,
+    pub(super) worker: String,
 }
 
 pub(crate) type Curves = BTreeMap<ModelKey, Curve>;

@@ -17,7 +17,7 @@ use self::{
     curve::Curve,
     file::{Curves, ModelKey},
 };
-use crate::base::{Error, Label, Line, Mutex};
+use crate::base::{Error, Label, Mutex, SourceLine};
 
 /// Past this many names, a task's kind is its source line, so that a name for each task doesn't fill the memory.
 const MOST_NAMES: usize = 4096;
@@ -56,17 +56,17 @@ struct Experience {
 
 pub(crate) struct Forecast {
     /// None until there has been a measurement.
-    pub(crate) seconds: Option<f64>,
+    pub(super) seconds: Option<f64>,
     /// A trial is due if it would cost less than this.
-    pub(crate) trial_budget: f64,
+    pub(super) trial_budget: f64,
 }
 
 impl Kind {
-    pub(crate) fn with_curve<R>(&self, Class(class): Class, look: impl FnOnce(&Curve) -> R) -> R {
+    fn with_curve<R>(&self, Class(class): Class, look: impl FnOnce(&Curve) -> R) -> R {
         look(&self.0.lock()[class].curve)
     }
 
-    pub(crate) fn forecast(&self, class: Class, size: f64) -> Forecast {
+    pub(super) fn forecast(&self, class: Class, size: f64) -> Forecast {
         let Experience { curve, is_on_trial, retrials, elsewhere } = &self.0.lock()[class.0];
         // A core's time scales with the size. A device's small tasks show only its latency.
         let is_ignorant = curve.samples < 2 || class != Class::CPU && curve.is_far_from(size);
@@ -74,7 +74,7 @@ impl Kind {
         Forecast { seconds: curve.predict(size, f64::INFINITY), trial_budget: if *is_on_trial { 0.0 } else { budget } }
     }
 
-    pub(crate) fn record(&self, Class(class): Class, size: f64, seconds: f64) {
+    pub(super) fn record(&self, Class(class): Class, size: f64, seconds: f64) {
         let classes = &mut *self.0.lock();
         classes.iter_mut().for_each(|other| other.elsewhere += seconds);
         let own = &mut classes[class];
@@ -88,7 +88,7 @@ impl Kind {
 pub(crate) struct Trial(Arc<Kind>, Class);
 
 impl Trial {
-    pub(crate) fn begin(kind: &Arc<Kind>, class: Class) -> Self {
+    pub(super) fn begin(kind: &Arc<Kind>, class: Class) -> Self {
         kind.0.lock()[class.0].is_on_trial = true;
         Self(kind.clone(), class)
     }
@@ -119,7 +119,7 @@ struct ModelIndex {
 
 impl Models {
     /// For the CPU and these devices, whose classes are returned too.
-    pub(crate) fn new(
+    pub(super) fn new(
         devices: impl Iterator<Item = String>,
         file: Option<PathBuf>,
     ) -> Result<(Self, Vec<Class>), Error> {
@@ -147,11 +147,11 @@ impl Models {
         kind.clone()
     }
 
-    pub(crate) fn link(&self, name: &'static str) -> Arc<Kind> {
+    fn link(&self, name: &'static str) -> Arc<Kind> {
         self.find(&mut self.kinds.lock(), name.into(), Measure::BytesCopied)
     }
 
-    pub(crate) fn task(&self, label: &Label, measure: Measure) -> Arc<Kind> {
+    pub(super) fn task(&self, label: &Label, measure: Measure) -> Arc<Kind> {
         let kinds = &mut *self.kinds.lock();
         let named = &kinds.named[measure as usize];
         if let Some(name) = label.name.as_ref().filter(|&name| named.len() < MOST_NAMES || named.contains_key(name)) {
@@ -159,13 +159,13 @@ impl Models {
         }
         let line = (std::ptr::from_ref(label.location).addr(), measure as usize);
         kinds.lines.get(&line).cloned().unwrap_or_else(|| {
-            let kind = self.find(kinds, Line(label.location).to_string().into(), measure);
+            let kind = self.find(kinds, SourceLine(label.location).to_string().into(), measure);
             kinds.lines.entry(line).or_insert(kind).clone()
         })
     }
 
     /// Seconds, by flops if that kind has had any, and otherwise by bytes.
-    pub(crate) fn predict(&self, name: &str, class: Class, size: f64) -> Option<f64> {
+    pub(super) fn predict(&self, name: &str, class: Class, size: f64) -> Option<f64> {
         let kinds = self.kinds.lock();
         [Measure::Flops, Measure::Bytes].into_iter().find_map(|measure| match kinds.named[measure as usize].get(name) {
             Some(kind) => kind.forecast(class, size).seconds,
@@ -177,7 +177,7 @@ impl Models {
     }
 
     /// Does nothing without a file.
-    pub(crate) fn save(&self) -> Result<(), Error> {
+    pub(super) fn save(&self) -> Result<(), Error> {
         let Some(path) = &self.file else { return Ok(()) };
         let (kinds, mut fresh) = (self.kinds.lock(), Curves::new());
         for (measure, named) in [Measure::Flops, Measure::Bytes, Measure::BytesCopied].into_iter().zip(&kinds.named) {

@@ -56,7 +56,7 @@ impl ContextBuilder<'_> {
 
     /// Adds every worker of the runtime, its devices too.
     pub fn all_workers(self) -> Self {
-        let all = (0..self.runtime.scheduler().settings.seats() as u16).map(WorkerId::new);
+        let all = (0..self.runtime.scheduler().settings.all_workers() as u16).map(WorkerId::new);
         self.workers(all)
     }
 

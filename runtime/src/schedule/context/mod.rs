@@ -35,7 +35,7 @@ use crate::base::{Error, ErrorKind};
 /// ```
 #[derive(Clone)]
 pub struct Context {
-    pub(crate) state: Arc<ContextState>,
+    state: Arc<ContextState>,
     runtime: Runtime,
 }
 
@@ -91,13 +91,18 @@ impl Context {
         Self { state: context, runtime }
     }
 
+    #[inline]
+    pub(crate) fn state(&self) -> &Arc<ContextState> {
+        &self.state
+    }
+
     pub(crate) fn scheduler(&self) -> &Scheduler {
         self.runtime.scheduler()
     }
 
     /// What it was called. Names needn't be distinct.
     pub fn name(&self) -> &str {
-        &self.state.name
+        &self.state.name()
     }
 
     /// The runtime whose workers it has.
@@ -114,7 +119,7 @@ impl Context {
     pub fn shared_workers(&self, other: &Self) -> Result<Vec<WorkerId>, Error> {
         let (ours, theirs) = (&*self.state, &*other.state);
         self.scheduler().inspect(&[ours, theirs], || {
-            ours.workers().filter(|&worker| theirs.peers(worker).contains(worker)).collect()
+            ours.workers().filter(|&worker| theirs.members_like(worker).contains(worker)).collect()
         })
     }
 
@@ -133,7 +138,7 @@ impl Context {
 
     /// Adds a worker, which stays in its other contexts. Returns false if it is here already.
     pub fn add(&self, worker: WorkerId) -> Result<bool, Error> {
-        self.scheduler().shift(worker, None, Some(&self.state), Ties::Strand)
+        self.scheduler().move_worker(worker, None, Some(&self.state), Ties::Strand)
     }
 
     /// Removes a worker. Returns false if it isn't here.
@@ -142,13 +147,13 @@ impl Context {
     /// tasks go to the remaining workers. Any that are tied to this one wait for its return, and if it was the last, all
     /// wait for the next to be added.
     pub fn remove(&self, worker: WorkerId) -> Result<bool, Error> {
-        self.scheduler().shift(worker, Some(&self.state), None, Ties::Strand)
+        self.scheduler().move_worker(worker, Some(&self.state), None, Ties::Strand)
     }
 
     /// [Removes](Self::remove) a worker and adds it to another context, in one step. Returns false, and changes nothing,
     /// if it isn't here or `to` is this context.
     pub fn move_worker(&self, worker: WorkerId, to: &Self) -> Result<bool, Error> {
-        self.scheduler().shift(worker, Some(&self.state), Some(&to.state), Ties::Strand)
+        self.scheduler().move_worker(worker, Some(&self.state), Some(&to.state), Ties::Strand)
     }
 
     /// Waits until it has no unfinished task, of any flow. Their failures are for their flows to report.
@@ -199,7 +204,7 @@ impl Context {
 
 impl PartialEq for Context {
     fn eq(&self, other: &Self) -> bool {
-        self.state.id == other.state.id
+        self.state.id() == other.state.id()
     }
 }
 
@@ -207,7 +212,7 @@ impl Eq for Context {}
 
 impl Hash for Context {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        self.state.id.hash(state);
+        self.state.id().hash(state);
     }
 }
 

@@ -13,10 +13,10 @@ use crate::{
 /// What a submitter said about a task.
 #[derive(Clone, Debug)]
 pub struct TaskInfo {
-    pub(crate) label: Label,
-    pub(crate) priority: i32,
-    pub(crate) flops: u64,
-    pub(crate) mark: Option<u32>,
+    label: Label,
+    priority: i32,
+    flops: u64,
+    mark: Option<u32>,
 }
 
 impl TaskInfo {
@@ -127,13 +127,13 @@ pub(crate) struct Observers(Mutex<Audience>);
 pub(crate) struct Audience(Arc<[Arc<Attached>]>);
 
 impl Observers {
-    pub(crate) fn audience(&self) -> Audience {
+    pub(in crate::schedule) fn audience(&self) -> Audience {
         self.0.lock().clone()
     }
 }
 
 impl Audience {
-    pub(crate) fn tell(&self, event: impl Fn(&dyn Observer)) {
+    pub(in crate::schedule) fn tell(&self, event: impl Fn(&dyn Observer)) {
         self.0.iter().flat_map(|attached| attached.0.as_deref()).for_each(|observer| {
             _ = catch(|| event(observer));
         });
@@ -169,12 +169,12 @@ impl Drop for Observation {
 
 impl fmt::Debug for Observation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Observation").field(&self.state.name).finish()
+        f.debug_tuple("Observation").field(&self.state.name()).finish()
     }
 }
 
 impl Task {
-    pub(crate) fn info(&self) -> TaskInfo {
+    pub(in crate::schedule) fn info(&self) -> TaskInfo {
         TaskInfo { label: self.label().clone(), priority: self.priority(), flops: self.flops(), mark: self.mark() }
     }
 

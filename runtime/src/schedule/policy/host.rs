@@ -86,22 +86,22 @@ pub struct PolicyHost {
 }
 
 impl PolicyHost {
-    pub(crate) fn new<P: Policy>(policy: P, machine: &Topology) -> Self {
+    pub(super) fn new<P: Policy>(policy: P, machine: &Topology) -> Self {
         let tenant = Box::new(Own { policy, workers: P::Workers::__empty(machine), machine: machine.clone() });
         let (ledger, notices, declined, stuck) = Default::default();
         Self { tenant: Mutex::new(Some(tenant)), ledger, notices, declined, stuck, workers: machine.len() }
     }
 
-    pub(crate) fn len(&self) -> usize {
+    pub(in crate::schedule) fn len(&self) -> usize {
         self.ledger.len()
     }
 
     /// Whether this worker should ask.
-    pub(crate) fn offers(&self, worker: WorkerId) -> bool {
+    pub(in crate::schedule) fn offers(&self, worker: WorkerId) -> bool {
         self.len() > 0 && !self.declined.contains(worker)
     }
 
-    pub(crate) fn is_stuck(&self) -> bool {
+    pub(in crate::schedule) fn is_stuck(&self) -> bool {
         self.stuck.load(Relaxed) && self.len() > 0
     }
 
@@ -111,13 +111,13 @@ impl PolicyHost {
     }
 
     /// Gives the task back if the context has been deleted.
-    pub(crate) fn push(&self, task: Ready) -> Option<Ready> {
+    pub(in crate::schedule) fn push(&self, task: Ready) -> Option<Ready> {
         let refused = self.ledger.enter(task);
         self.reopen();
         refused
     }
 
-    pub(crate) fn pop(&self, worker: WorkerId, members: &WorkerSet) -> Option<Ready> {
+    pub(in crate::schedule) fn pop(&self, worker: WorkerId, members: &WorkerSet) -> Option<Ready> {
         let mut tenant = self.tenant.lock();
         _ = self.declined.insert(worker);
         let tenant = tenant.as_deref_mut()?;
@@ -145,7 +145,7 @@ impl PolicyHost {
     }
 
     /// Under the registry's lock, which orders the notices.
-    pub(crate) fn note(&self, worker: WorkerId, joins: bool) {
+    pub(in crate::schedule) fn note(&self, worker: WorkerId, joins: bool) {
         self.notices.lock().push_back((worker, joins));
     }
 
@@ -156,22 +156,22 @@ impl PolicyHost {
     }
 
     /// Tells the policy of a resize. If a policy is making it, that is left to the next pop.
-    pub(crate) fn catch_up(&self) {
+    pub(in crate::schedule) fn catch_up(&self) {
         let mut tenant = (!INSIDE.get()).then(|| self.tenant.lock());
         tenant.iter_mut().flat_map(|tenant| tenant.as_deref_mut()).for_each(|tenant| self.deliver_notices(tenant));
         self.reopen();
     }
 
-    pub(crate) fn any(&self, test: impl FnMut(&Ready) -> bool) -> bool {
+    pub(in crate::schedule) fn any(&self, test: impl FnMut(&Ready) -> bool) -> bool {
         self.ledger.any(test)
     }
 
-    pub(crate) fn extract(&self, group: &TaskGroup) -> Vec<Ready> {
+    pub(in crate::schedule) fn extract(&self, group: &TaskGroup) -> Vec<Ready> {
         self.ledger.extract(|task| task.owner().id() == group.id())
     }
 
     /// Drops the policy, and returns the tasks that it had.
-    pub(crate) fn close(&self) -> Vec<Ready> {
+    pub(in crate::schedule) fn close(&self) -> Vec<Ready> {
         let tasks = self.ledger.close();
         let tenant = (!INSIDE.get()).then(|| self.tenant.lock().take());
         self.call(|| drop(tenant));

@@ -67,7 +67,7 @@ struct Tokens {
 }
 
 impl TokenTable {
-    pub(crate) fn len(&self) -> usize {
+    pub(super) fn len(&self) -> usize {
         self.len.load(Relaxed)
     }
 
@@ -79,7 +79,7 @@ impl TokenTable {
     }
 
     /// Gives the task back if the ledger is closed.
-    pub(crate) fn enter(&self, task: Ready) -> Option<Ready> {
+    pub(super) fn enter(&self, task: Ready) -> Option<Ready> {
         self.change(|entries| {
             entries.entered += 1;
             if entries.closed { Some(task) } else { entries.tasks.insert(entries.entered, task) }
@@ -87,13 +87,13 @@ impl TokenTable {
     }
 
     /// How many tasks may have yet to get a token.
-    pub(crate) fn unissued(&self) -> u64 {
+    pub(super) fn unissued(&self) -> u64 {
         let entries = self.entries.lock();
         entries.entered - entries.issued
     }
 
     /// The token of the earliest task that has yet to have one.
-    pub(crate) fn issue(self: &Arc<Self>) -> Option<ReadyTask> {
+    pub(super) fn issue(self: &Arc<Self>) -> Option<ReadyTask> {
         let entries = &mut *self.entries.lock();
         (entries.issued + 1..=entries.entered).find_map(|number| {
             entries.issued = number;
@@ -102,7 +102,7 @@ impl TokenTable {
     }
 
     /// The task, if the token is of this ledger and the task hasn't been taken away since.
-    pub(crate) fn redeem(self: &Arc<Self>, mut token: ReadyTask) -> Option<Ready> {
+    pub(super) fn redeem(self: &Arc<Self>, mut token: ReadyTask) -> Option<Ready> {
         if token.ledger.as_ptr() != Arc::as_ptr(self) {
             return None;
         }
@@ -115,22 +115,22 @@ impl TokenTable {
     }
 
     /// Takes tasks away, after which their tokens mean nothing.
-    pub(crate) fn extract(&self, mut test: impl FnMut(&Ready) -> bool) -> Vec<Ready> {
+    pub(super) fn extract(&self, mut test: impl FnMut(&Ready) -> bool) -> Vec<Ready> {
         self.change(|entries| entries.tasks.extract_if(|_, task| test(task)).map(|(_, task)| task).collect())
     }
 
     /// Takes away those for which tokens are out.
-    pub(crate) fn recall(&self) -> Vec<Ready> {
+    pub(super) fn recall(&self) -> Vec<Ready> {
         self.change(|Tokens { tasks, issued, .. }| {
             tasks.extract_if(|number, _| number <= issued).map(|(_, task)| task).collect()
         })
     }
 
-    pub(crate) fn any(&self, test: impl FnMut(&Ready) -> bool) -> bool {
+    pub(super) fn any(&self, test: impl FnMut(&Ready) -> bool) -> bool {
         self.entries.lock().tasks.values().any(test)
     }
 
-    pub(crate) fn close(&self) -> Vec<Ready> {
+    pub(super) fn close(&self) -> Vec<Ready> {
         self.change(|entries| {
             entries.closed = true;
             mem::take(&mut entries.tasks).into_values().collect()

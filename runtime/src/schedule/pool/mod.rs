@@ -90,8 +90,8 @@ pub(crate) enum Claimant {
 
 /// The seats that would do: the members of a context, one given worker, or either.
 pub(crate) struct Want {
-    pub(crate) among: Option<Arc<dyn AsRef<WorkerSet> + Send + Sync>>,
-    pub(crate) or: Option<WorkerId>,
+    pub(super) among: Option<Arc<dyn AsRef<WorkerSet> + Send + Sync>>,
+    pub(super) or: Option<WorkerId>,
 }
 
 impl Want {
@@ -106,11 +106,11 @@ pub(crate) struct WakeEpoch(u64);
 
 /// A seat that was handed out when no thread was idle. It is in the parker, on which a new thread must start.
 #[must_use]
-pub(crate) struct Unstaffed<S>(pub(crate) Arc<Parker<S>>);
+pub(crate) struct Unstaffed<S>(pub(super) Arc<Parker<S>>);
 
 impl<S> Pool<S> {
     /// The seats are in the order of their workers.
-    pub(crate) fn new(seats: Vec<S>) -> Self {
+    pub(super) fn new(seats: Vec<S>) -> Self {
         let (idle, claims, blocked, free): (_, _, _, WorkerSet) = Default::default();
         (0..seats.len() as u16).for_each(|worker| _ = free.insert(WorkerId::new(worker)));
         let calls = seats.iter().map(|_| AtomicU8::new(0)).collect();
@@ -149,42 +149,42 @@ impl<S> Pool<S> {
     }
 
     #[inline]
-    pub(crate) fn is_paused(&self) -> bool {
+    pub(super) fn is_paused(&self) -> bool {
         self.signals(PAUSED) != 0
     }
 
     /// Whether a pool thread should give up this seat.
     #[inline]
-    pub(crate) fn wants_back(&self, worker: WorkerId) -> bool {
+    pub(super) fn wants_back(&self, worker: WorkerId) -> bool {
         self.signals(PAUSED | CLAIMS) != 0 && (self.is_paused() || self.calls[worker.index()].load(Relaxed) != 0)
     }
 
     #[inline]
-    pub(crate) fn is_claimed_by_task(&self, worker: WorkerId) -> bool {
+    pub(super) fn is_claimed_by_task(&self, worker: WorkerId) -> bool {
         self.signals(CLAIMS) != 0 && self.calls[worker.index()].load(Relaxed) & Claimant::Task as u8 != 0
     }
 
     /// The members that have nothing to do.
-    pub(crate) fn spare(&self, members: &WorkerSet) -> impl Iterator<Item = WorkerId> {
+    pub(super) fn spare(&self, members: &WorkerSet) -> impl Iterator<Item = WorkerId> {
         [&self.free, &self.searching].into_iter().flat_map(|set| set.intersection_within(members, self.workers()))
     }
 
     /// The protocol's fence, and its quick way out.
     #[inline]
-    pub(crate) fn has_free_seat(&self) -> bool {
+    pub(super) fn has_free_seat(&self) -> bool {
         fence(SeqCst);
         self.signals(SEAT_FREE | PAUSED) == SEAT_FREE
     }
 
     /// A free member that is `suitable`, unless one is searching. It must come after [`has_free_seat`](Self::has_free_seat).
     #[inline]
-    pub(crate) fn needs_waking(&self, members: &WorkerSet, suitable: impl Fn(WorkerId) -> bool) -> Option<WorkerId> {
+    pub(super) fn needs_waking(&self, members: &WorkerSet, suitable: impl Fn(WorkerId) -> bool) -> Option<WorkerId> {
         let first = |set: &WorkerSet| set.intersection_within(members, self.workers()).find(|&worker| suitable(worker));
         first(&self.free).filter(|_| first(&self.searching).is_none())
     }
 
     /// Sets a thread searching on such a member, unless there is no longer a need.
-    pub(crate) fn wake(&self, members: &WorkerSet, suitable: impl Fn(WorkerId) -> bool) -> Option<Unstaffed<S>> {
+    pub(super) fn wake(&self, members: &WorkerSet, suitable: impl Fn(WorkerId) -> bool) -> Option<Unstaffed<S>> {
         let mut state = self.state.lock();
         let worker = self.needs_waking(members, suitable).filter(|_| !state.paused)?;
         self.start_searching(worker);
@@ -214,17 +214,17 @@ impl<S> Pool<S> {
         sleeper.into_iter().for_each(PendingWake::wake);
     }
 
-    pub(crate) fn start_searching(&self, worker: WorkerId) {
+    pub(super) fn start_searching(&self, worker: WorkerId) {
         _ = self.searching.insert(worker);
     }
 
-    pub(crate) fn stop_searching(&self, worker: WorkerId) {
+    pub(super) fn stop_searching(&self, worker: WorkerId) {
         self.searching.remove(worker);
     }
 
     /// Frees a seat, or passes it to a claimant, and ends its search. A pool `thread` becomes idle in the same step, so
     /// that the seat never looks as if it needed a new one.
-    pub(crate) fn release(&self, worker: WorkerId, seat: S, thread: Option<&Arc<Parker<S>>>) {
+    pub(super) fn release(&self, worker: WorkerId, seat: S, thread: Option<&Arc<Parker<S>>>) {
         let mut state = self.state.lock();
         self.stop_searching(worker);
         state.idle.extend(thread.map(|thread| (thread.clone(), worker)));
@@ -240,7 +240,7 @@ impl<S> Pool<S> {
     }
 
     /// Must follow a change of members, which changes what the claims want.
-    pub(crate) fn review_claims(&self) {
+    pub(super) fn review_claims(&self) {
         loop {
             let mut state = self.state.lock();
             let met = state.claims.iter().enumerate().find_map(|(at, claim)| Some((at, self.find_free(&claim.want)?)));
@@ -256,7 +256,7 @@ impl<S> Pool<S> {
     }
 
     /// Lists a thread that is yet to start as idle.
-    pub(crate) fn enlist(&self, worker: WorkerId) -> Arc<Parker<S>> {
+    pub(super) fn enlist(&self, worker: WorkerId) -> Arc<Parker<S>> {
         let thread = Arc::new(Parker::new());
         self.state.lock().idle.push((thread.clone(), worker));
         thread
@@ -264,7 +264,7 @@ impl<S> Pool<S> {
 
     /// Sleeps as an idle thread until it is given a seat. With none, the pool has closed or the deadline has passed,
     /// and the thread is no longer listed.
-    pub(crate) fn await_seat(&self, thread: &Arc<Parker<S>>, deadline: Option<Instant>) -> Option<S> {
+    pub(super) fn await_seat(&self, thread: &Arc<Parker<S>>, deadline: Option<Instant>) -> Option<S> {
         if !self.state.lock().closed {
             thread.park(deadline);
         }
@@ -275,7 +275,7 @@ impl<S> Pool<S> {
     }
 
     /// Takes a free seat.
-    pub(crate) fn take(&self, want: &Want) -> Option<S> {
+    pub(super) fn take(&self, want: &Want) -> Option<S> {
         self.find_free(want)?;
         let mut state = self.state.lock();
         let seat = self.remove_free(&mut state, self.find_free(want)?);
@@ -284,7 +284,7 @@ impl<S> Pool<S> {
     }
 
     /// Takes a free seat, or else has the next one that is released delivered to `parker`.
-    pub(crate) fn claim(&self, parker: &Arc<Parker<S>>, claimant: Claimant, want: Want) -> Option<S> {
+    pub(super) fn claim(&self, parker: &Arc<Parker<S>>, claimant: Claimant, want: Want) -> Option<S> {
         let mut state = self.state.lock();
         let seat = self.find_free(&want).map(|worker| self.remove_free(&mut state, worker));
         if seat.is_none() {
@@ -296,7 +296,7 @@ impl<S> Pool<S> {
     }
 
     /// Ends a claim, and returns the seat if one has come.
-    pub(crate) fn withdraw(&self, parker: &Arc<Parker<S>>) -> Option<S> {
+    pub(super) fn withdraw(&self, parker: &Arc<Parker<S>>) -> Option<S> {
         let mut state = self.state.lock();
         state.claims.retain(|claim| !Arc::ptr_eq(&claim.parker, parker));
         self.publish(&state);
@@ -304,12 +304,12 @@ impl<S> Pool<S> {
     }
 
     /// Whoever reads this sees all that came before the waiters were last roused.
-    pub(crate) fn wake_epoch(&self) -> WakeEpoch {
+    pub(super) fn wake_epoch(&self) -> WakeEpoch {
         WakeEpoch(self.wake_epoch.load(Acquire))
     }
 
     /// Sleeps as a waiter, unless the waiters have been roused since the caller read the `wake_epoch`.
-    pub(crate) fn block(&self, parker: &Arc<Parker<S>>, wake_epoch: WakeEpoch, deadline: Option<Instant>) {
+    pub(super) fn block(&self, parker: &Arc<Parker<S>>, wake_epoch: WakeEpoch, deadline: Option<Instant>) {
         let mut state = self.state.lock();
         if self.wake_epoch() == wake_epoch {
             state.blocked.push(parker.clone());
@@ -319,13 +319,13 @@ impl<S> Pool<S> {
         }
     }
 
-    pub(crate) fn wake_waiters(&self) {
+    pub(super) fn wake_waiters(&self) {
         let state = self.state.lock();
         self.wake_epoch.fetch_add(1, Release);
         state.blocked.iter().for_each(|parker| parker.unpark());
     }
 
-    pub(crate) fn set_paused(&self, paused: bool) {
+    pub(super) fn set_paused(&self, paused: bool) {
         let mut state = self.state.lock();
         state.paused = paused;
         self.publish(&state);
@@ -333,7 +333,7 @@ impl<S> Pool<S> {
         self.wake_waiters();
     }
 
-    pub(crate) fn close(&self) {
+    pub(super) fn close(&self) {
         let mut state = self.state.lock();
         (state.closed, state.paused) = (true, true);
         self.publish(&state);

@@ -1,4 +1,4 @@
-//! Memory for tapes. It is faulted in before the run, where that would cost as much as all the rest of recording, and show as gaps.
+//! Memory for buffers. It is faulted in before the run, where that would cost as much as all the rest of recording, and show as gaps.
 
 use std::{ops::Deref, sync::atomic::AtomicU64};
 
@@ -24,19 +24,19 @@ pub(crate) enum Words {
 
 /// The latest block, and how many of its words have been given out. Once there is none, words come from the heap.
 #[derive(Default)]
-pub(crate) struct Stock(#[cfg(target_os = "linux")] Option<(Arc<Atomics>, usize)>);
+pub(crate) struct Arena(#[cfg(target_os = "linux")] Option<(Arc<Atomics>, usize)>);
 
 #[cfg(target_os = "linux")]
-impl Stock {
+impl Arena {
     /// Only one recorder at a time gets any, since a process may have a thousand ranks.
-    pub(crate) fn new(bytes: usize) -> Self {
+    pub(super) fn new(bytes: usize) -> Self {
         static TAKEN: Mutex<Weak<Atomics>> = Mutex::new(Weak::new());
         let Some(mut taken) = TAKEN.try_lock().ok().filter(|taken| taken.strong_count() == 0) else {
             return Self(None);
         };
-        let stock = Self::block(bytes);
-        stock.0.iter().for_each(|(block, _)| *taken = Arc::downgrade(block));
-        stock
+        let arena = Self::block(bytes);
+        arena.0.iter().for_each(|(block, _)| *taken = Arc::downgrade(block));
+        arena
     }
 
     fn block(bytes: usize) -> Self {
@@ -44,7 +44,7 @@ impl Stock {
         Self(builder.prefault(true).create().ok().map(|block| (Arc::new(Atomics::new(block)), 0)))
     }
 
-    pub(crate) fn take(&mut self, len: usize) -> Words {
+    pub(super) fn take(&mut self, len: usize) -> Words {
         if self.0.as_ref().is_some_and(|(block, used)| used + len > block.len()) {
             *self = Self::block(HugePage::Mib2.bytes().max(8 * len));
         }
@@ -55,12 +55,12 @@ impl Stock {
 }
 
 #[cfg(not(target_os = "linux"))]
-impl Stock {
-    pub(crate) fn new(_bytes: usize) -> Self {
+impl Arena {
+    fn new(_bytes: usize) -> Self {
         Self()
     }
 
-    pub(crate) fn take(&mut self, len: usize) -> Words {
+    fn take(&mut self, len: usize) -> Words {
         Words::new(len)
     }
 }

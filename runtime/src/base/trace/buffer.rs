@@ -8,50 +8,55 @@ use std::sync::{
     },
 };
 
-use super::{Author, Recorder, stock::Words};
+use super::{Author, Recorder, arena::Words};
 
-/// In words. Each reel is twice the last, so that a short flow takes little.
-const FIRST_REEL: usize = 16;
-const LARGEST_REEL: usize = 8192;
-/// What a reel takes besides its words.
+/// In words. Each chunk is twice the last, so that a short flow takes little.
+const FIRST_CHUNK_WORDS: usize = 16;
+const LARGEST_CHUNK_WORDS: usize = 8192;
+/// What a chunk takes besides its words.
 const OVERHEAD: usize = 320;
 
 /// It has cache lines of its own, since its length is written for every record.
 #[derive(Default)]
 #[repr(align(128))]
-pub(crate) struct Reel {
+pub(crate) struct Chunk {
     words: Words,
     /// Only whole records are counted.
     len: AtomicUsize,
 }
 
-impl Reel {
+impl Chunk {
     pub(crate) fn words(&self) -> impl Iterator<Item = u64> {
         self.words[..self.len.load(Acquire)].iter().map(|word| word.load(Relaxed))
     }
 }
 
-pub(crate) struct Tape {
-    pub(crate) recorder: Arc<Recorder>,
+pub(crate) struct TraceBuffer {
+    recorder: Arc<Recorder>,
     author: Author,
-    reel: Arc<Reel>,
+    chunk: Arc<Chunk>,
 }
 
-impl Tape {
+impl TraceBuffer {
     pub(crate) fn new(recorder: &Arc<Recorder>, author: Author) -> Self {
-        Self { recorder: recorder.clone(), author, reel: Arc::default() }
+        Self { recorder: recorder.clone(), author, chunk: Arc::default() }
+    }
+
+    #[inline]
+    pub(crate) fn recorder(&self) -> &Recorder {
+        &self.recorder
     }
 
     /// Appends a record of `len` words. Once there has been no room for one, there is none for any.
     #[inline(always)]
     pub(crate) fn record(&mut self, len: usize, fill: impl FnOnce(&[AtomicU64])) -> bool {
         loop {
-            let used = self.reel.len.load(Relaxed);
-            if let Some(room) = self.reel.words.get(used..used + len) {
+            let used = self.chunk.len.load(Relaxed);
+            if let Some(room) = self.chunk.words.get(used..used + len) {
                 fill(room);
-                self.reel.len.store(used + len, Release);
+                self.chunk.len.store(used + len, Release);
                 return true;
-            } else if !self.change_reel(len) {
+            } else if !self.start_chunk(len) {
                 return false;
             }
         }
@@ -63,22 +68,22 @@ impl Tape {
     }
 
     #[cold]
-    fn change_reel(&mut self, least: usize) -> bool {
-        let len = (2 * self.reel.words.len()).clamp(FIRST_REEL, LARGEST_REEL).max(least);
+    fn start_chunk(&mut self, least: usize) -> bool {
+        let len = (2 * self.chunk.words.len()).clamp(FIRST_CHUNK_WORDS, LARGEST_CHUNK_WORDS).max(least);
         if !self.recorder.reserve(8 * len + OVERHEAD) {
             self.stop();
             return false;
         }
         let contents = &mut *self.recorder.contents.lock();
-        self.reel = Arc::new(Reel { words: contents.stock.take(len), len: AtomicUsize::new(0) });
-        contents.reels.push((self.author, self.reel.clone()));
+        self.chunk = Arc::new(Chunk { words: contents.arena.take(len), len: AtomicUsize::new(0) });
+        contents.chunks.push((self.author, self.chunk.clone()));
         true
     }
 
     /// For when the recorder is full.
     pub(crate) fn stop(&mut self) {
-        if !self.reel.words.is_empty() {
-            self.reel = Arc::default();
+        if !self.chunk.words.is_empty() {
+            self.chunk = Arc::default();
         }
     }
 }
