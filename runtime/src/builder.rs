@@ -1,4 +1,4 @@
-//! A runtime's settings: from the builder, else from the environment, else the default.
+//! Building a runtime. Each setting comes from the builder, else from the environment, else from its default.
 
 use std::{env, ffi::OsString, ops::RangeInclusive, path::PathBuf, sync::Arc, time::Duration};
 
@@ -157,9 +157,11 @@ impl Builder {
         // Before the ranks meet, so that none empties the file after another has written to it.
         let claimed = self.trace_file().map(TraceWriter::claim).transpose();
         let runtime = Self { share: Some(Share::agree(comm)?), ..self }.build();
-        claimed
-            .and(runtime)
-            .inspect(|runtime| runtime.scheduler().trace().iter().for_each(|trace| trace.name(comm.rank())))
+        let runtime = claimed.and(runtime)?;
+        if let Some(trace) = runtime.scheduler().trace() {
+            trace.name(comm.rank());
+        }
+        Ok(runtime)
     }
 
     /// Starts the runtime. In a simulation its workers are the host's cores, and it has no devices, pinning or saved models.

@@ -8,7 +8,7 @@ mod parker;
 mod policy;
 mod settings;
 pub(crate) mod simulation;
-mod stash;
+mod spares;
 pub(crate) mod sync;
 mod thread;
 mod trace;
@@ -22,7 +22,7 @@ pub(crate) use self::{
     label::{Label, SourceLine, TaskCount},
     parker::{Parker, PendingWake},
     settings::{MAX_WORKERS, Settings},
-    stash::Spares,
+    spares::Spares,
     sync::{Mutex, MutexGuard},
     thread::{Instant, JoinHandle, Locals, after, now, spawn},
     trace::{

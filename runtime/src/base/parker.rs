@@ -1,4 +1,4 @@
-//! What one thread sleeps on. A ring is remembered, so it doesn't matter whether it comes before the sleep or after.
+//! What one thread sleeps on. An unpark is remembered, so it doesn't matter whether it comes before the sleep or after.
 
 use super::{
     sync::Mutex,
@@ -8,50 +8,55 @@ use super::{
 /// A wake-up, which may bring a seat `S` with it.
 pub(crate) struct Parker<S> {
     state: Mutex<ParkState<S>>,
-    sound: Condvar,
+    condvar: Condvar,
 }
 
 struct ParkState<S> {
-    rung: bool,
-    /// Saves a system call when nobody is listening.
-    sleeping: bool,
+    is_unparked: bool,
+    /// This saves a system call when nobody is asleep.
+    is_parked: bool,
     seat: Option<S>,
 }
 
 impl<S> Parker<S> {
     pub(crate) fn new() -> Self {
-        Self { state: Mutex::new(ParkState { rung: false, sleeping: false, seat: None }), sound: Condvar::default() }
+        Self {
+            state: Mutex::new(ParkState { is_unparked: false, is_parked: false, seat: None }),
+            condvar: Condvar::default(),
+        }
     }
 
     pub(crate) fn unpark(&self) {
-        self.deliver(None).into_iter().for_each(PendingWake::wake);
+        if let Some(sleeper) = self.deliver(None) {
+            sleeper.wake();
+        }
     }
 
-    /// Rings, and leaves waking the sleeper to the caller, who may have a lock to let go of first.
+    /// Unparks, but leaves the system call that wakes the sleeper to the caller, who may have a lock to let go of first.
     pub(crate) fn deliver(&self, seat: Option<S>) -> Option<PendingWake<'_>> {
         let mut state = self.state.lock();
-        state.rung = true;
+        state.is_unparked = true;
         if seat.is_some() {
             assert!(state.seat.is_none(), "a thread asks for one seat at a time");
             state.seat = seat;
         }
-        state.sleeping.then_some(PendingWake(&self.sound))
+        state.is_parked.then_some(PendingWake(&self.condvar))
     }
 
-    /// Sleeps until a ring or the deadline.
+    /// Sleeps until an unpark or the deadline.
     pub(crate) fn park(&self, deadline: Option<Instant>) {
         let mut state = self.state.lock();
-        let mut has_dozed = false;
-        while !state.rung && !has_dozed && deadline.is_none_or(|deadline| now() < deadline) {
-            state.sleeping = true;
-            (state, has_dozed) = self.sound.wait(&self.state, state, deadline);
+        let mut has_woken_early = false;
+        while !state.is_unparked && !has_woken_early && deadline.is_none_or(|deadline| now() < deadline) {
+            state.is_parked = true;
+            (state, has_woken_early) = self.condvar.wait(&self.state, state, deadline);
         }
-        (state.rung, state.sleeping) = (false, false);
+        (state.is_unparked, state.is_parked) = (false, false);
     }
 
-    /// The deadline for a sleeper that wants to look around by `until`, although no ring should be missing.
+    /// The deadline for a sleeper that wants to check again by `until` just in case, although no unpark should be missing.
     pub(crate) fn soft_deadline(&self, until: Option<Instant>) -> Option<Instant> {
-        self.sound.soft_deadline(until)
+        self.condvar.soft_deadline(until)
     }
 
     pub(crate) fn take_seat(&self) -> Option<S> {

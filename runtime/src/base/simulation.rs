@@ -49,19 +49,25 @@ pub(crate) fn note_location(place: Option<&'static Location<'static>>) {
 #[inline]
 pub(crate) fn explain_sleep(state: impl FnOnce() -> String) {
     #[cfg(feature = "sim")]
-    Actor::current().inspect(|actor| actor.explain(state));
+    if let Some(actor) = Actor::current() {
+        actor.explain(state);
+    }
 }
 
 /// Fails the simulation, whose times would be wrong.
 pub(crate) fn refuse(cause: &str) {
     #[cfg(feature = "sim")]
-    Actor::current().inspect(|actor| actor.refuse(cause));
+    if let Some(actor) = Actor::current() {
+        actor.refuse(cause);
+    }
 }
 
 /// Notes how many workers the rank has.
 pub(crate) fn set_worker_count(workers: usize) {
     #[cfg(feature = "sim")]
-    Actor::current().inspect(|actor| actor.employ(workers));
+    if let Some(actor) = Actor::current() {
+        actor.employ(workers);
+    }
 }
 
 /// Runs a task, whose effects then show only when its time has passed.

@@ -76,7 +76,9 @@ impl JoinHandle {
     pub(crate) fn join(self) {
         if self.handle.thread().id() != thread::current().id() {
             #[cfg(feature = "sim")]
-            Actor::current().zip(self.actor).inspect(|(this, other)| this.join(other));
+            if let Some((this, other)) = Actor::current().zip(self.actor) {
+                this.join(&other);
+            }
             drop(self.handle.join());
         }
     }
@@ -86,7 +88,7 @@ impl JoinHandle {
 #[derive(Debug, Default)]
 pub(crate) struct Condvar {
     real: sync::SystemCondvar,
-    /// The sleeper, and when it is to doze until.
+    /// The sleeper, and its soft deadline.
     #[cfg(feature = "sim")]
     simulated: Mutex<(Option<Actor>, Option<Instant>)>,
 }
@@ -111,7 +113,7 @@ impl Condvar {
         until
     }
 
-    /// Blocks until notified or until the deadline, or less. Also says whether this was a doze, which isn't to be resumed.
+    /// Blocks until notified or until the deadline, or less. Also says whether it had a soft deadline, in which case the caller must not wait again.
     pub(super) fn wait<'a, T>(
         &self,
         #[cfg_attr(not(feature = "sim"), expect(unused_variables))] mutex: &'a Mutex<T>,

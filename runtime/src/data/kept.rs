@@ -38,7 +38,7 @@ const EXCLUSIVE: u64 = 1 << 63;
 /// A datum that the runtime keeps across flows, made by [`Runtime::keep`](crate::Runtime::keep) and its like. Clones
 /// name the same datum, which lives until the last clone and the last loan are gone.
 ///
-/// Its copies on devices stay there from flow to flow, and a guard brings it home.
+/// Its copies on devices stay there from flow to flow, and a guard copies it back to the host.
 ///
 /// One flow may borrow it to change it, or any number to read it. Anything else is an error, not a wait.
 ///

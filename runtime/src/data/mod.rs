@@ -1,4 +1,7 @@
-//! Data: their types and shapes, where they lie, and their parts.
+//! Where a datum lies, which of its parts overlap, and which memories hold it.
+//!
+//! Users name a [`datum`] by a [`handle`], and [`split`] it into parts. The submitter finds those in a [`tree`]. Workers see a
+//! [`record`], whose memory is its [`source`]'s, and reach its elements with a [`Permit`]. Copies on devices are in [`coherence`].
 
 mod coherence;
 mod datum;

@@ -5,8 +5,8 @@
 //! 2. Its region is written once, under `placed`, before any view is made. After that it is reached only through
 //!    views, under the same rules as the elements.
 //! 3. The memory belongs to the root's [`Source`], and is valid for elements of the datum's type until that is dropped.
-//! 4. A datum *roams* from the submission of its first task that may go to a device. From then on it and all its parts ask
-//!    the root's directory before the host touches them. Earlier tasks are ordered before any copy that concerns them.
+//! 4. A datum may be on a device from the submission of its first task that may go to one. From then on it and all its
+//!    parts ask the root's directory before the host touches them. Earlier tasks are ordered before any copy that concerns them.
 
 use std::{
     cell::UnsafeCell,
@@ -182,12 +182,12 @@ impl<'a> Permit<'a> {
     #[cold]
     pub(crate) fn open_by(self, deadline: Deadline) -> Result<(), Error> {
         self.record.materialise()?;
-        self.host_site().map_or(Ok(()), |site| site.copy_to_host(self.mode, deadline))
+        self.host_extent().map_or(Ok(()), |site| site.copy_to_host(self.mode, deadline))
     }
 
     /// Starts the copies that [`open`](Self::open) would wait for.
     pub(crate) fn prefetch(self) {
-        if let Some(site) = self.host_site() {
+        if let Some(site) = self.host_extent() {
             site.start_copy_to_host(self.mode);
         }
     }
@@ -203,7 +203,7 @@ impl<'a> Permit<'a> {
     pub(crate) fn let_go(self) -> Result<(), Error> {
         assert!(self.record.is_root() && self.mode.writes());
         let source = self.record.source();
-        let site = self.host_site().filter(|_| source.is_borrowed());
+        let site = self.host_extent().filter(|_| source.is_borrowed());
         let outcome = site.map_or(Ok(()), |site| site.copy_to_host(AccessMode::Read, Deadline::NEVER));
         source.abandon_copies();
         outcome.map_err(|error| {
@@ -211,12 +211,12 @@ impl<'a> Permit<'a> {
         })
     }
 
-    fn host_site(self) -> Option<Extent> {
+    fn host_extent(self) -> Option<Extent> {
         // SAFETY: the callers only bring elements to the host, for this access, before they return.
         unsafe { self.site() }
     }
 
-    /// Its place in the directory. It has none unless it roams, has been made and has bytes.
+    /// Its place in the directory. It has none unless it may be on a device, has been made and has bytes.
     ///
     /// # Safety
     ///

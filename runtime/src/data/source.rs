@@ -111,9 +111,15 @@ impl Source {
         element_size: usize,
         location: &'static Location<'static>,
     ) -> Self {
-        let (directory, memory) = Default::default();
         let making = Some(Arc::new(Making(Mutex::new(MakingState::NotBegun(initialiser)))));
-        Self { ownership: Ownership::Owned, directory, element_size, memory, making, location }
+        Self {
+            ownership: Ownership::Owned,
+            directory: OnceLock::new(),
+            element_size,
+            memory: OnceLock::new(),
+            making,
+            location,
+        }
     }
 
     pub(super) fn element_size(&self) -> usize {

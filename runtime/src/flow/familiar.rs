@@ -1,4 +1,4 @@
-//! Which tasks a submitter at its bound dares to run.
+//! Which tasks a submitter at a full window dares to run.
 //!
 //! While it runs one it submits nothing, so a slow one would stop the stream. It can't know which are slow, but the odd
 //! one out is the likeliest: it leaves the first task that it meets from each place in the source to the other workers.

@@ -147,7 +147,7 @@ impl Graph {
         self.tasks.follow_explicitly(slot, sequence)
     }
 
-    /// Lets a node and all its relatives [roam](Record).
+    /// From now on a node and all its relatives may have copies on devices.
     pub(crate) fn allow_on_devices(&mut self, id: NodeId) {
         if !self.data[id].needs.any_of(Needs::PREFETCH) {
             for member in self.data.family(self.data.root(id)) {

@@ -9,7 +9,7 @@ use super::{block::Task, job::Owner, ready::Done};
 use crate::base::{
     Mutex,
     sync::atomic::{
-        AtomicUsize,
+        AtomicU64, AtomicUsize,
         Ordering::{Acquire, Relaxed, Release},
     },
 };
@@ -110,8 +110,8 @@ impl<O: Owner> Retired<O> {
 pub(crate) struct Completions {
     /// How many finished tasks a worker may keep before it gives them back.
     batch: AtomicUsize,
-    submitted: CachePadded<std::sync::atomic::AtomicU64>,
-    finished: CachePadded<std::sync::atomic::AtomicU64>,
+    submitted: CachePadded<AtomicU64>,
+    finished: CachePadded<AtomicU64>,
     returns: CachePadded<Returns>,
 }
 
@@ -131,8 +131,12 @@ struct ReturnedSlots {
 
 impl Completions {
     pub(crate) fn new(batch: usize) -> Self {
-        let (submitted, finished, returns) = Default::default();
-        Self { batch: AtomicUsize::new(batch), submitted, finished, returns }
+        Self {
+            batch: AtomicUsize::new(batch),
+            submitted: CachePadded::default(),
+            finished: CachePadded::default(),
+            returns: CachePadded::default(),
+        }
     }
 
     /// Makes workers give back each task at once.

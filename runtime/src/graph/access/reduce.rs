@@ -3,7 +3,7 @@
 //! Unordered members reuse their worker's accumulator, and the task that closes the group merges those. Ordered members
 //! each have a fresh one, and whichever finds the next in line merges it, so few wait at any time.
 //!
-//! An accumulator on a device is a datum like any other: it starts on the host, and comes home to be merged.
+//! An accumulator on a device is a datum like any other: it starts on the host, and is copied back to be merged.
 
 use std::{
     collections::BTreeMap,
@@ -170,13 +170,13 @@ impl<'s, D: Datum + ?Sized> Bind<'s> for Reduce<'_, 's, D> {
         let Self(datum, reduction) = *self;
         let (workers, window) = (binder.settings().all_workers(), binder.settings().window);
         // An ordered group is cut short, or one slow member would keep the results of any number of later ones waiting.
-        let (room, stashes) = if reduction.ordered { (window, 0) } else { (usize::MAX, workers) };
+        let (room, spare_lists) = if reduction.ordered { (window, 0) } else { (usize::MAX, workers) };
         let make = |record: &Record| {
             let accumulators = Arc::new(Accumulators {
                 reduction: reduction.clone(),
                 datum: record.key(),
                 members: AtomicUsize::new(0),
-                unordered: Spares::new(stashes),
+                unordered: Spares::new(spare_lists),
                 ordered: Mutex::new(MergeQueue { next: 0, waiting: BTreeMap::new(), fault: None }),
             });
             // SAFETY: only the lifetime changes. The task that closes the group drops them, within the flow's `'s`.

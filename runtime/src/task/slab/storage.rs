@@ -69,8 +69,15 @@ unsafe impl<O: Owner, N: Send> Send for Storage<O, N> {}
 
 impl<O: Owner, N: Default> Storage<O, N> {
     pub(super) fn new(owner: Arc<O>) -> Self {
-        let (chunks, slots, free, returned) = Default::default();
-        Self { owner, chunks, slots, free, returned, live: 0, first_generation: 1 }
+        Self {
+            owner,
+            chunks: Vec::new(),
+            slots: Vec::new(),
+            free: Vec::new(),
+            returned: Vec::new(),
+            live: 0,
+            first_generation: 1,
+        }
     }
 
     #[inline]
