@@ -7,7 +7,7 @@ use tasklane_core::Backoff;
 use crate::base::{Instant, now, simulation};
 
 /// Tasks that take less than this, cache misses and all, cost more to hand over one by one than to run.
-const BRISK: Duration = Duration::from_nanos(700);
+const TINY_TASK: Duration = Duration::from_nanos(700);
 /// Time for a submitter to get a hundred or so tasks ahead. Tuned on `graph` with empty tasks.
 const LEAD: Duration = Duration::from_micros(20);
 
@@ -37,12 +37,12 @@ impl IdleBackoff {
 
 /// The tasks that a worker has run since it last had none of its own.
 #[derive(Default)]
-pub(crate) struct Stint {
+pub(crate) struct BusyPeriod {
     began: Option<Instant>,
     tasks: u32,
 }
 
-impl Stint {
+impl BusyPeriod {
     #[inline]
     pub(super) fn count_task(&mut self) {
         self.began.get_or_insert_with(now);
@@ -50,24 +50,24 @@ impl Stint {
     }
 
     /// Ends the stint, and says whether it had tasks and they were tiny.
-    pub(super) fn end_was_brisk(&mut self) -> bool {
+    pub(super) fn end_had_tiny_tasks(&mut self) -> bool {
         let Self { began, tasks } = std::mem::take(self);
-        began.is_some_and(|began| now() - began < BRISK * tasks)
+        began.is_some_and(|began| now() - began < TINY_TASK * tasks)
     }
 }
 
 /// Stays away from the queues for a moment. A worker right on a submitter's heels takes every cache line that the
 /// submitter is about to write, which halves the speed of both.
 pub(crate) fn let_submitter_lead(limit: Duration) {
-    let mut patience = IdleBackoff::default();
-    while patience.pause(LEAD.min(limit)) {}
+    let mut backoff = IdleBackoff::default();
+    while backoff.pause(LEAD.min(limit)) {}
 }
 
 /// Waits until a queue has stopped growing, for a millisecond at most.
-pub(crate) fn await_lull(len: impl Fn() -> usize) {
+pub(crate) fn await_end_of_growth(len: impl Fn() -> usize) {
     for _ in 0..10 {
-        let (before, mut patience) = (len(), IdleBackoff::default());
-        while patience.pause(Duration::from_micros(100)) {}
+        let (before, mut backoff) = (len(), IdleBackoff::default());
+        while backoff.pause(Duration::from_micros(100)) {}
         if len() <= before {
             return;
         }

@@ -14,7 +14,7 @@ use std::{
 use rustc_hash::FxHashMap;
 
 use super::{
-    context_state::ContextState,
+    context::state::ContextState,
     group::{Hold, TaskGroup},
     running,
 };
@@ -66,7 +66,7 @@ impl Event {
 
     /// Keeps a task back until the event is over.
     pub(crate) fn detain(&self, group: &TaskGroup, context: &ContextState, hold: Hold) {
-        context.note_gated(group);
+        context.note_event_group(group);
         let mut state = self.0.state.lock();
         match &mut *state {
             &mut EventState::Over { abandoned, by } => {
@@ -75,16 +75,16 @@ impl Event {
                 group.release([hold], abandoned);
             }
             EventState::Pending(groups) => {
-                let mut gates = group.gates.0.lock();
-                let gate = gates.entry(self.0.id).or_insert_with(|| {
+                let mut by_event = group.event_holds.0.lock();
+                let held = by_event.entry(self.0.id).or_insert_with(|| {
                     groups.retain(|other| other.strong_count() > 0 && !ptr::eq(other.as_ptr(), group));
                     groups.push(group.downgrade());
                     Vec::new()
                 });
-                gate.push(hold);
-                drop((gates, state));
-                group.open_gates_if_cancelled();
-                group.open_gates_if_ended(context);
+                held.push(hold);
+                drop((by_event, state));
+                group.release_holds_if_cancelled();
+                group.release_holds_if_ended(context);
             }
         }
     }
@@ -97,7 +97,7 @@ impl Event {
         *state = EventState::Over { abandoned, by };
         drop(state);
         for group in groups.iter().filter_map(Weak::upgrade) {
-            let holds = group.gates.0.lock().remove(&self.0.id);
+            let holds = group.event_holds.0.lock().remove(&self.0.id);
             group.release(holds.into_iter().flatten().inspect(|hold| group.note_release(hold, by)), abandoned);
         }
     }
@@ -124,17 +124,17 @@ impl Drop for Trigger {
 
 /// A flow's tasks that wait for events, by event.
 #[derive(Default)]
-pub(crate) struct Gates(Mutex<FxHashMap<u64, Vec<Hold>>>);
+pub(crate) struct EventHolds(Mutex<FxHashMap<u64, Vec<Hold>>>);
 
 impl TaskGroup {
     /// Whether any of its tasks waits for an event.
     pub(crate) fn awaits_events(&self) -> bool {
-        !self.gates.0.lock().is_empty()
+        !self.event_holds.0.lock().is_empty()
     }
 
     /// Whether this task waits for an event.
     pub(crate) fn awaits_event(&self, sequence: u64) -> bool {
-        self.gates.0.lock().values().flatten().any(|hold| hold.sequence() == sequence)
+        self.event_holds.0.lock().values().flatten().any(|hold| hold.sequence() == sequence)
     }
 
     fn note_release(&self, hold: &Hold, by: Option<SpanId>) {
@@ -152,24 +152,24 @@ impl TaskGroup {
     }
 
     /// Lets go of the tasks of a context that has been deleted, which will only be cancelled.
-    pub(super) fn open_gates_if_ended(&self, context: &ContextState) {
+    pub(super) fn release_holds_if_ended(&self, context: &ContextState) {
         if context.has_ended() {
-            let (mut gates, mut holds) = (self.gates.0.lock(), Vec::new());
-            gates.retain(|_, gate| {
-                holds.extend(gate.extract_if(.., |hold| ptr::eq(hold.context(), context)));
-                !gate.is_empty()
+            let (mut by_event, mut holds) = (self.event_holds.0.lock(), Vec::new());
+            by_event.retain(|_, held| {
+                holds.extend(held.extract_if(.., |hold| ptr::eq(hold.context(), context)));
+                !held.is_empty()
             });
-            drop(gates);
+            drop(by_event);
             self.release(holds, false);
         }
     }
 
-    pub(super) fn open_gates_if_cancelled(&self) {
-        let mut gates = self.gates.0.lock();
+    pub(super) fn release_holds_if_cancelled(&self) {
+        let mut by_event = self.event_holds.0.lock();
         // Under the lock, or a wait could clear the flag and new tasks arrive, which would then run without their event.
         if self.is_cancelled() {
-            let holds = mem::take(&mut *gates);
-            drop(gates);
+            let holds = mem::take(&mut *by_event);
+            drop(by_event);
             self.release(holds.into_values().flatten(), false);
         }
     }

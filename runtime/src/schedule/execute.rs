@@ -6,7 +6,7 @@ use tasklane_core::WorkerId;
 
 use super::{
     Seat,
-    context_state::ContextState,
+    context::state::ContextState,
     group::{Ready, Task, TaskGroup},
     hooks::Placement,
     running,
@@ -77,7 +77,7 @@ impl Ready {
                     Some(worker) if task.is_plain() && task.owner().is_plain() && task.context().is_plain() => {
                         task.run(&mut job, worker)
                     }
-                    _ => task.run_with_care(&mut job, worker),
+                    _ => task.run_slow_path(&mut job, worker),
                 };
                 let Err(error) = catch(|| drop(job)) else { return failed };
                 if !failed {
@@ -121,13 +121,13 @@ impl Task {
 
     /// Returns whether it failed or was skipped.
     #[inline(never)]
-    fn run_with_care(&self, job: &mut OwnedJob<'_, TaskGroup>, worker: Option<WorkerId>) -> bool {
+    fn run_slow_path(&self, job: &mut OwnedJob<'_, TaskGroup>, worker: Option<WorkerId>) -> bool {
         let (group, context) = (self.owner(), self.context());
         let observed = worker.filter(|_| context.is_observed() && !self.is_chore());
-        let observed = observed.map(|worker| (context.observers.audience(), worker, self.info()));
+        let observed = observed.map(|worker| (context.observers.list(), worker, self.info()));
         let is_launched = self.placement() == Placement::Launched;
-        if let Some((audience, worker, info)) = observed.as_ref().filter(|_| !is_launched) {
-            audience.tell(|observer| observer.popped(*worker, info));
+        if let Some((list, worker, info)) = observed.as_ref().filter(|_| !is_launched) {
+            list.notify(|observer| observer.popped(*worker, info));
         }
 
         // A launched task is past cancelling, but it was adopted in vain if a predecessor has failed since.
@@ -143,8 +143,8 @@ impl Task {
             self.run_special(job, worker)
         };
 
-        if let Some((audience, worker, info)) = &observed {
-            audience.tell(|observer| observer.finished(*worker, info));
+        if let Some((list, worker, info)) = &observed {
+            list.notify(|observer| observer.finished(*worker, info));
         }
         if let Some(worker) = self.tie() {
             context.counts.untie(worker);

@@ -10,9 +10,8 @@ use std::{
 
 use super::{
     Scheduler, Seat,
-    context::current,
-    context_state::ContextState,
-    event::Gates,
+    context::{current, state::ContextState},
+    event::EventHolds,
     hooks::{ProgressSource, Supervisor},
     running,
 };
@@ -49,7 +48,7 @@ pub(crate) struct TaskGroup {
     pub(super) locals: Locals,
     completions: Completions,
     parker: Arc<Parker<Seat>>,
-    pub(super) gates: Gates,
+    pub(super) event_holds: EventHolds,
     /// The sequence numbers of its running tasks that are waiting for tasks which a pause holds back.
     held_back: Mutex<Vec<u64>>,
     supervisor: Box<dyn Supervisor>,
@@ -111,7 +110,7 @@ impl TaskGroup {
             locals,
             completions: Completions::new(batch.clamp(1, BATCH)),
             parker: Arc::new(Parker::new()),
-            gates: Gates::default(),
+            event_holds: EventHolds::default(),
             held_back: Mutex::default(),
             supervisor,
             progress,
@@ -203,7 +202,7 @@ impl TaskGroup {
     /// Raises a flag, and releases the tasks that wait for events. Tasks then drain in their usual order, without running.
     pub(crate) fn cancel(&self) {
         self.state.fetch_or(CANCELLED, Relaxed);
-        self.open_gates_if_cancelled();
+        self.release_holds_if_cancelled();
         // Where no worker can come, its waiter and those of the groups nested in it must drop the tasks themselves.
         self.wake();
         self.scheduler.wake_waiters();

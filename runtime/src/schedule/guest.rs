@@ -13,13 +13,12 @@ use tasklane_core::WorkerId;
 use super::{
     Scheduler, Seat,
     backoff::IdleBackoff,
-    context_state::ContextState,
+    context::state::ContextState,
     group::{Ready, TaskGroup},
     pool::{Claimant, Want},
     running,
-    seat::WorkerState,
+    seat::{WorkerState, work::STREAK},
     shelf::{Shelf, Stamp},
-    worker::STREAK,
 };
 use crate::base::{
     Instant, Parker, after, now,
@@ -40,11 +39,11 @@ const LAST_PERIOD: Duration = Duration::from_micros(1600);
 const BURST: u32 = 32;
 /// How long a thread stays off the seats once it has found other groups in need of them. A guest runs only its own
 /// tasks, whereas the pool's threads serve every group in turn.
-const SHYNESS: Duration = Duration::from_millis(10);
+const SUSPENSION: Duration = Duration::from_millis(10);
 
 thread_local! {
     static LEASE: Cell<Option<Lease>> = const { Cell::new(None) };
-    static SHY_UNTIL: Cell<Option<Instant>> = const { Cell::new(None) };
+    static SUSPENDED_UNTIL: Cell<Option<Instant>> = const { Cell::new(None) };
 }
 
 #[derive(Clone, Copy)]
@@ -75,7 +74,7 @@ impl Lending {
     }
 
     #[cold]
-    fn open(&self, seat: &mut Seat) {
+    fn begin_loan(&self, seat: &mut Seat) {
         seat.lent = self.lent.insert(seat.worker).is_ok();
         fence(SeqCst);
         if self.dormant.load(Relaxed) {
@@ -88,7 +87,7 @@ impl Lending {
     }
 
     /// Ends the loan of a seat, if it is on one.
-    pub(super) fn settle(&self, seat: &mut Seat) {
+    pub(super) fn end_loan(&self, seat: &mut Seat) {
         if std::mem::take(&mut seat.lent) {
             self.lent.remove(seat.worker);
         }
@@ -113,7 +112,7 @@ pub(crate) struct SubmissionPace {
 impl SubmissionPace {
     /// A group tries for a seat at once, and after that only at the end of a quick burst. Returns how many spare workers
     /// its context must have: until it has shown its pace it leaves one, so that a lone task starts without the watcher.
-    fn deserves_seat(&mut self, submissions: u32) -> Option<usize> {
+    fn spare_workers_needed(&mut self, submissions: u32) -> Option<usize> {
         self.seatless += submissions;
         if self.last_try.is_some() && self.seatless < BURST {
             return None;
@@ -121,16 +120,16 @@ impl SubmissionPace {
         let allowed = SLOWEST_PACE * std::mem::take(&mut self.seatless);
         let now = now();
         let needed = self.last_try.replace(now).map_or(Some(2), |last| (now - last < allowed).then_some(1));
-        needed.filter(|_| !is_shy())
+        needed.filter(|_| !is_borrowing_suspended())
     }
 }
 
-pub(crate) fn is_shy() -> bool {
-    SHY_UNTIL.get().is_some_and(|until| now() < until)
+pub(crate) fn is_borrowing_suspended() -> bool {
+    SUSPENDED_UNTIL.get().is_some_and(|until| now() < until)
 }
 
-pub(crate) fn become_shy() {
-    SHY_UNTIL.set(after(SHYNESS));
+pub(crate) fn suspend_borrowing() {
+    SUSPENDED_UNTIL.set(after(SUSPENSION));
 }
 
 impl Scheduler {
@@ -172,7 +171,7 @@ impl Scheduler {
         if !group.home().members.contains(seat.worker) {
             return ready.drain(..).for_each(|task| self.queue(task));
         }
-        self.visit(seat, group.home());
+        self.serve(seat, group.home());
         let mut queued = false;
         for task in ready.drain(..) {
             if task.is_plain_in(group.home()) {
@@ -189,7 +188,7 @@ impl Scheduler {
 
     #[inline(never)]
     fn borrow_seat(&self, group: &TaskGroup, pace: &mut SubmissionPace, progress: u32) -> Option<Seat> {
-        let needed = pace.deserves_seat(progress).filter(|_| !group.defers_to_policy())?;
+        let needed = pace.spare_workers_needed(progress).filter(|_| !group.defers_to_policy())?;
         let spare = || self.pool.spare(&group.home().members);
         let worker = spare().nth(needed - 1).and(spare().next())?;
         let want = Want { among: None, or: Some(worker) };
@@ -200,9 +199,9 @@ impl Scheduler {
     }
 
     fn ask_for_seat(&self, want: Want) -> Option<Seat> {
-        let (parker, mut patience) = (Arc::new(Parker::new()), IdleBackoff::default());
+        let (parker, mut backoff) = (Arc::new(Parker::new()), IdleBackoff::default());
         let mut seat = self.pool.claim(&parker, Claimant::Guest, want);
-        while seat.is_none() && patience.pause(SLOWEST_PACE) {
+        while seat.is_none() && backoff.pause(SLOWEST_PACE) {
             seat = parker.take_seat();
         }
         seat.or_else(|| self.pool.withdraw(&parker))
@@ -219,7 +218,7 @@ impl Scheduler {
                 self.is_contested(seat)
             }
         {
-            become_shy();
+            suspend_borrowing();
             return false;
         }
         group.home().members.contains(seat.worker) && !group.defers_to_policy()
@@ -240,7 +239,7 @@ impl Scheduler {
             if self.settings.simulated.is_some() {
                 return self.release(seat);
             }
-            self.lending.open(&mut seat);
+            self.lending.begin_loan(&mut seat);
         }
         let worker = seat.worker;
         // SAFETY: each worker has one seat, and one shelf.

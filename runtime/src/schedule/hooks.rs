@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 use super::{
     Scheduler,
-    context_state::ContextState,
+    context::state::ContextState,
     group::{Ready, Task, TaskGroup},
 };
 use crate::{base::Error, task::Job};

@@ -13,9 +13,6 @@
 mod backlog;
 mod backoff;
 mod context;
-mod context_state;
-mod counts;
-mod ending;
 mod event;
 mod execute;
 mod group;
@@ -28,7 +25,6 @@ mod per_worker;
 pub mod policy;
 mod pool;
 mod queues;
-mod registry;
 mod route;
 pub(crate) mod running;
 mod runtime;
@@ -38,7 +34,6 @@ mod stalls;
 mod threads;
 mod topology;
 mod waiter;
-mod worker;
 
 use std::{
     any::Any,
@@ -55,17 +50,29 @@ use tasklane_core::WorkerId;
 
 pub(crate) use self::{
     backlog::{Filter, draw},
-    context_state::ContextState,
-    counts::Shard,
+    context::{
+        counts::Shard,
+        registry::{ContextList, HomeGuard, Ties},
+        state::ContextState,
+    },
     group::{Hold, Parent, Ready, Task, TaskGroup},
     guest::SubmissionPace,
     hooks::{Outstanding, PROGRESS_SPIN, Placement, Placer, ProgressSource, Service, Supervisor, URGENT},
     obstacle::{Obstacle, POLL_PERIOD},
-    registry::{ContextList, HomeGuard, Ties},
     running::SeatRelease,
     runtime::RuntimeParts,
     stalls::{StallRegistration, StallTracker, StallWatch, report_stall},
     waiter::{Goal, Waiter},
+};
+use self::{
+    context::registry::Registry,
+    guest::Lending,
+    idle::IdleClocks,
+    pool::{Claimant, Pool, WakeEpoch, Want},
+    runtime::WeakRuntime,
+    seat::WorkerState,
+    threads::Threads,
+    topology::Topology,
 };
 pub use self::{
     context::{
@@ -78,16 +85,6 @@ pub use self::{
     per_worker::PerWorker,
     running::current_worker,
     runtime::{Pause, Runtime},
-};
-use self::{
-    guest::Lending,
-    idle::IdleClocks,
-    pool::{Claimant, Pool, WakeEpoch, Want},
-    registry::Registry,
-    runtime::WeakRuntime,
-    seat::WorkerState,
-    threads::Threads,
-    topology::Topology,
 };
 use crate::base::{Affinity, Locals, Mutex, Parker, Recorder, Settings, WorkerLog};
 
@@ -109,9 +106,9 @@ pub(crate) struct Scheduler {
     /// It is kept only for the watchdog.
     stalls: Option<StallTracker>,
     registry: Registry,
-    house: OnceLock<Arc<ContextState>>,
+    chore_context: OnceLock<Arc<ContextState>>,
     pool: Pool<Seat>,
-    idleness: IdleClocks,
+    idle_clocks: IdleClocks,
     lending: Lending,
     threads: Threads,
     topology: Box<Topology>,
@@ -150,10 +147,10 @@ impl Scheduler {
             placer,
             services,
             trace,
-            stalls: settings.watchdog.map(|patience| StallTracker::new(patience, settings.all_workers())),
-            house: OnceLock::new(),
+            stalls: settings.watchdog.map(|threshold| StallTracker::new(threshold, settings.all_workers())),
+            chore_context: OnceLock::new(),
             pool,
-            idleness: IdleClocks::new(settings.all_workers()),
+            idle_clocks: IdleClocks::new(settings.all_workers()),
             lending: Lending::new(settings.workers),
             threads: Threads::default(),
             topology,
@@ -197,12 +194,12 @@ impl Scheduler {
 
     /// Notes whether a device has nothing to do. Returns whether that changed anything.
     pub(crate) fn set_idle(&self, device: WorkerId, is_idle: bool) -> bool {
-        self.idleness.set_idle(device, is_idle)
+        self.idle_clocks.set_idle(device, is_idle)
     }
 
     /// Returns none for a worker that is busy.
     pub(crate) fn idle_for(&self, worker: WorkerId) -> Option<Duration> {
-        self.idleness.idle_for(worker)
+        self.idle_clocks.idle_for(worker)
     }
 
     /// Which of the devices a worker is, if it is beyond the cores.
@@ -223,7 +220,7 @@ impl Scheduler {
 
     /// Must come before this thread runs a task on a seat that it has just taken.
     #[inline]
-    fn sit(&self, seat: &Seat) {
+    fn pin_thread(&self, seat: &Seat) {
         if self.settings.pin {
             self.cpu(seat.worker).into_iter().for_each(Affinity::pin);
         }
@@ -231,7 +228,7 @@ impl Scheduler {
 
     /// Notes that a seat has come to a thread that isn't the pool's.
     fn occupy(&self, seat: Seat) -> Seat {
-        self.idleness.set_idle(seat.worker, false);
+        self.idle_clocks.set_idle(seat.worker, false);
         seat
     }
 
@@ -249,12 +246,12 @@ impl Scheduler {
     }
 
     /// Notes that a worker has nothing to do.
-    fn rest(&self, seat: &mut WorkerState) {
-        seat.stop_charging();
-        if self.idleness.set_idle(seat.worker, true) {
+    fn become_idle(&self, seat: &mut WorkerState) {
+        seat.stop_timing();
+        if self.idle_clocks.set_idle(seat.worker, true) {
             let observed =
                 seat.contexts().filter(|context| context.is_observed() && context.members.contains(seat.worker));
-            observed.for_each(|context| context.observers.audience().tell(|observer| observer.idle(seat.worker)));
+            observed.for_each(|context| context.observers.list().notify(|observer| observer.idle(seat.worker)));
         }
     }
 
@@ -267,11 +264,11 @@ impl Scheduler {
     fn vacate(&self, mut seat: Seat, thread: Option<&Arc<Parker<Seat>>>) {
         self.leave_context(&mut seat);
         seat.retired.clear();
-        self.lending.settle(&mut seat);
+        self.lending.end_loan(&mut seat);
         self.refresh(&mut seat);
-        self.rest(&mut seat);
+        self.become_idle(&mut seat);
         self.pool.release(seat.worker, seat, thread);
-        self.look_back();
+        self.recheck_queues();
     }
 
     fn pause(&self) {
@@ -288,7 +285,7 @@ impl Scheduler {
         self.pool.set_paused(!pausers.is_empty());
         drop(pausers);
         self.placer.resume();
-        self.look_back();
+        self.recheck_queues();
     }
 
     pub(crate) fn is_paused(&self) -> bool {

@@ -4,7 +4,7 @@ use std::{fmt, ptr, sync::Arc, time::Duration};
 
 use tasklane_core::WorkerId;
 
-use super::{Scheduler, context_state::ContextState, group::TaskGroup, hooks::Placement, loan, waiter::Goal};
+use super::{Scheduler, context::state::ContextState, group::TaskGroup, hooks::Placement, loan, waiter::Goal};
 use crate::task::{Retired, Unfinished};
 
 /// How often a waiter looks again when an obstacle means that no worker may wake it.
@@ -62,7 +62,7 @@ impl Scheduler {
         } else if able.all(|worker| loan::includes(self, worker)) {
             Some(Obstacle::Lent)
         } else {
-            context.host.as_ref().filter(|host| tie.is_none() && host.is_stuck()).map(|_| Obstacle::Policy)
+            context.user_policy.as_ref().filter(|policy| tie.is_none() && policy.is_stuck()).map(|_| Obstacle::Policy)
         }
     }
 
@@ -83,7 +83,7 @@ impl Scheduler {
         let listed = self.registry.listed();
         let found =
             listed.iter().any(|context| context.any_queued(|task| task.owner().is_within(group) && goal.needs(task)));
-        self.look_back();
+        self.recheck_queues();
         found
     }
 
@@ -102,6 +102,6 @@ impl Scheduler {
         }
         contexts.iter().for_each(|context| self.notify_waiters(context));
         retired.flush();
-        self.look_back();
+        self.recheck_queues();
     }
 }

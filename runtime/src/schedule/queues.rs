@@ -21,13 +21,13 @@ pub(crate) struct Deque {
     worker: WorkerId,
     /// Made at the first use, since most workers never serve most contexts.
     tasks: Option<Worker<Ready>>,
-    /// Whether it is in `Queues::stocked`.
-    stocked: bool,
+    /// Whether it is in `Queues::active`.
+    active: bool,
 }
 
 impl Deque {
     pub(super) fn new(worker: WorkerId) -> Self {
-        Self { worker, tasks: None, stocked: false }
+        Self { worker, tasks: None, active: false }
     }
 
     #[inline]
@@ -40,7 +40,7 @@ pub(crate) struct Queues {
     pub(super) backlog: Backlog,
     stealers: Box<[OnceLock<Stealer<Ready>>]>,
     /// The workers whose deques may have tasks, so that a mostly idle machine is quick to search.
-    stocked: WorkerSet,
+    active: WorkerSet,
     /// The tasks that are tied to each worker.
     tied: Box<[OnceLock<Box<Backlog>>]>,
     ever_tied: AtomicBool,
@@ -56,7 +56,7 @@ impl Queues {
             placed: (0..placed).map(|_| Backlog::new(placed_order)).collect(),
             backlog: Backlog::new(order),
             stealers: (0..workers).map(|_| OnceLock::new()).collect(),
-            stocked: WorkerSet::new(),
+            active: WorkerSet::new(),
             tied: (0..workers).map(|_| OnceLock::new()).collect(),
             ever_tied: AtomicBool::new(false),
         }
@@ -66,21 +66,21 @@ impl Queues {
     /// deleted context.
     #[inline]
     fn open<'d>(&self, deque: &'d mut Deque) -> Option<&'d Worker<Ready>> {
-        if !deque.stocked {
-            self.stock(deque);
+        if !deque.active {
+            self.activate(deque);
         }
         deque.tasks.as_ref()
     }
 
     #[inline(never)]
-    fn stock(&self, deque: &mut Deque) {
+    fn activate(&self, deque: &mut Deque) {
         self.stealers[deque.worker.index()].get_or_init(|| deque.tasks.insert(Worker::new_lifo()).stealer());
-        deque.stocked = self.stocked.insert(deque.worker).is_ok();
+        deque.active = self.active.insert(deque.worker).is_ok();
     }
 
     pub(super) fn close(&self, deque: &mut Deque) {
-        if deque.stocked && deque.tasks.as_ref().is_none_or(Worker::is_empty) {
-            deque.stocked = !self.stocked.remove(deque.worker);
+        if deque.active && deque.tasks.as_ref().is_none_or(Worker::is_empty) {
+            deque.active = !self.active.remove(deque.worker);
         }
     }
 
@@ -125,18 +125,18 @@ impl Queues {
     }
 
     #[inline]
-    fn stocked(&self) -> impl Iterator<Item = &Stealer<Ready>> {
-        self.stocked.iter_within(self.stealers.len()).filter_map(|worker| self.stealers[worker.index()].get())
+    fn active(&self) -> impl Iterator<Item = &Stealer<Ready>> {
+        self.active.iter_within(self.stealers.len()).filter_map(|worker| self.stealers[worker.index()].get())
     }
 
     /// Whether there is a task that any member may take.
     #[inline]
     pub(super) fn any_work(&self) -> bool {
-        self.backlog.has_tasks() || self.stocked().any(|stealer| !stealer.is_empty())
+        self.backlog.has_tasks() || self.active().any(|stealer| !stealer.is_empty())
     }
 
     pub(super) fn len(&self) -> usize {
-        self.backlogs().map(Backlog::len).chain(self.stocked().map(Stealer::len)).sum()
+        self.backlogs().map(Backlog::len).chain(self.active().map(Stealer::len)).sum()
     }
 
     /// The oldest task of this worker.
@@ -146,17 +146,17 @@ impl Queues {
 
     /// A task of at least this priority from the backlog. More may land on the deque.
     #[inline(always)]
-    pub(super) fn draw(
+    pub(super) fn take_from_backlog(
         &self,
         deque: &mut Deque,
         filter: &mut Filter<'_, impl FnMut(&Ready) -> bool>,
         priority: i32,
     ) -> Option<Ready> {
-        self.backlog.reaches(priority).then(|| self.draw_batch(deque, filter, priority))?
+        self.backlog.reaches(priority).then(|| self.take_batch(deque, filter, priority))?
     }
 
     #[inline(never)]
-    fn draw_batch(
+    fn take_batch(
         &self,
         deque: &mut Deque,
         filter: &mut Filter<'_, impl FnMut(&Ready) -> bool>,
@@ -170,7 +170,7 @@ impl Queues {
 
     /// A task from the first of the `victims` that has any. More may land on the deque.
     pub(super) fn steal(&self, deque: &mut Deque, victims: &[WorkerId]) -> Option<Ready> {
-        let victims = victims.iter().filter(|&&victim| self.stocked.contains(victim));
+        let victims = victims.iter().filter(|&&victim| self.active.contains(victim));
         let stealers = victims.filter_map(|victim| self.stealers[victim.index()].get());
         stealers.filter(|stealer| !stealer.is_empty()).find_map(|stealer| match self.open(deque) {
             Some(tasks) => stealer.steal_batch_and_pop(tasks).success(),
@@ -180,7 +180,7 @@ impl Queues {
 
     /// Moves every task from the deques to the backlog.
     pub(super) fn sweep(&self) {
-        for stealer in self.stocked() {
+        for stealer in self.active() {
             loop {
                 match stealer.steal() {
                     Steal::Success(task) => self.backlog.push(task),

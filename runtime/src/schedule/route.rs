@@ -2,7 +2,7 @@
 
 use std::ptr;
 
-use super::{Scheduler, context_state::ContextState, group::Ready, seat::LocalQueue};
+use super::{Scheduler, context::state::ContextState, group::Ready, seat::LocalQueue};
 use crate::{
     base::Builtin,
     task::{Fate, Needs},
@@ -27,15 +27,15 @@ impl Scheduler {
         };
         // A context that is being drained may have only devices, and can't be given a core.
         let needs_no_member = task.is_chore() || task.has_fate(Fate::Unrunnable);
-        let is_homeless = (needs_no_member || task.context().is_closed()) && task.context().members.is_empty();
-        let task = if is_homeless && !needs_no_member { task.with_fate(Fate::ContextDeleted) } else { task };
-        let context = &*if is_homeless { self.house().clone() } else { task.share_context() };
+        let has_no_runner = (needs_no_member || task.context().is_closed()) && task.context().members.is_empty();
+        let task = if has_no_runner && !needs_no_member { task.with_fate(Fate::ContextDeleted) } else { task };
+        let context = &*if has_no_runner { self.chore_context().clone() } else { task.share_context() };
         if let Some(worker) = task.tie().filter(|&worker| self.device_index(worker).is_none()) {
             context.queues.push_tied(worker, task);
-            self.look_back_in([context]);
-        } else if let Some(host) = context.host.as_ref().filter(|_| task.obeys_policy()) {
-            host.push(task).into_iter().for_each(|refused| context.queues.backlog.push(refused));
-            self.look_back_in([context]);
+            self.recheck_queues_of([context]);
+        } else if let Some(user_policy) = context.user_policy.as_ref().filter(|_| task.obeys_policy()) {
+            user_policy.push(task).into_iter().for_each(|refused| context.queues.backlog.push(refused));
+            self.recheck_queues_of([context]);
         } else {
             let steals = context.order == Builtin::WorkStealing && task.priority() == 0 && !task.needs(Needs::PLACER);
             match local.filter(|local| steals && ptr::eq(&*local.context, context)) {
@@ -65,15 +65,15 @@ impl Scheduler {
     }
 
     /// Must follow giving up a seat or a search, in case an announcement counted on this thread.
-    pub(super) fn look_back(&self) {
+    pub(super) fn recheck_queues(&self) {
         if self.pool.has_free_seat() {
             self.wake_for_work(self.registry.listed().iter().map(|context| &**context));
         }
     }
 
-    /// [`look_back`](Self::look_back), where only these contexts can be concerned.
+    /// [`recheck_queues`](Self::recheck_queues), where only these contexts can be concerned.
     #[inline]
-    pub(super) fn look_back_in<'a>(&self, contexts: impl IntoIterator<Item = &'a ContextState>) {
+    pub(super) fn recheck_queues_of<'a>(&self, contexts: impl IntoIterator<Item = &'a ContextState>) {
         if self.pool.has_free_seat() {
             self.wake_for_work(contexts);
         }
@@ -82,8 +82,8 @@ impl Scheduler {
     pub(super) fn wake_for_work<'a>(&self, contexts: impl IntoIterator<Item = &'a ContextState>) {
         for context in contexts {
             // Ties and a user's policy make it a question for each worker.
-            if context.queues.all_tied().next().is_some() || context.host.is_some() {
-                self.wake(context, |worker| context.offers(worker));
+            if context.queues.all_tied().next().is_some() || context.user_policy.is_some() {
+                self.wake(context, |worker| context.has_task_for(worker));
             } else if context.queues.any_work() {
                 self.wake(context, |_| true);
             }
@@ -93,9 +93,9 @@ impl Scheduler {
     #[inline(never)]
     fn wake(&self, context: &ContextState, suitable: impl Fn(tasklane_core::WorkerId) -> bool) {
         if self.pool.needs_waking(&context.members, &suitable).is_some()
-            && let Some(unstaffed) = self.pool.wake(&context.members, suitable)
+            && let Some(seat) = self.pool.wake(&context.members, suitable)
         {
-            self.spawn_spare(unstaffed);
+            self.spawn_spare(seat);
         }
     }
 }

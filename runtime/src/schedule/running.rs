@@ -7,7 +7,7 @@ use tasklane_core::WorkerId;
 
 use super::{
     Scheduler, Seat,
-    context_state::ContextState,
+    context::state::ContextState,
     group::{Task, TaskGroup},
     pool::Want,
 };
@@ -96,7 +96,7 @@ pub(crate) fn is_device() -> bool {
 /// ```
 /// # let runtime = tasklane::Runtime::new()?;
 /// runtime.scope(|flow| {
-///     group.task(()).run(|()| assert!(tasklane::current_worker().unwrap().index() < runtime.workers()));
+///     flow.task(()).run(|()| assert!(tasklane::current_worker().unwrap().index() < runtime.workers()));
 /// })?;
 /// assert_eq!(tasklane::current_worker(), None);
 /// # Ok::<(), tasklane::Error>(())
@@ -182,7 +182,7 @@ pub(crate) fn resume(scheduler: &Scheduler, mut seat: Option<Seat>, origin: Work
         seat = Some(scheduler.await_seat(Want { among, or: Some(origin) }));
     }
     if let Some(mut seat) = seat {
-        scheduler.sit(&seat);
+        scheduler.pin_thread(&seat);
         with_innermost(|frame, _| seat.log.as_mut().map(|log| frame.begin_span(log)));
         put_seat(seat);
     }

@@ -18,7 +18,7 @@ use crate::base::{Instant, Label, Mutex, after, now, warn};
 type Begun = FxHashMap<usize, (Label, Instant)>;
 
 pub(crate) struct StallTracker {
-    patience: Duration,
+    threshold: Duration,
     running: Box<[Mutex<Begun>]>,
     /// By id.
     groups: Mutex<FxHashMap<u64, WatchedGroup>>,
@@ -40,10 +40,10 @@ struct Stall {
 
 impl WatchedGroup {
     /// How long the group has been stalled, if it is time to say so.
-    fn look(&mut self, patience: Duration) -> Option<Duration> {
+    fn look(&mut self, threshold: Duration) -> Option<Duration> {
         let finished = self.group.completions().finished();
         self.stall.take_if(|stall| stall.finished != finished);
-        let stall = self.stall.get_or_insert(Stall { finished, since: now(), allowed: patience });
+        let stall = self.stall.get_or_insert(Stall { finished, since: now(), allowed: threshold });
         let time = Some(now() - stall.since).filter(|&time| time >= stall.allowed)?;
         stall.allowed = time.saturating_mul(2);
         Some(time)
@@ -86,10 +86,10 @@ impl<'a> StallWatch<'a> {
 
     /// Prints the `rest` of a sentence if it is time to, and returns when to look again.
     pub(crate) fn look(&self, rest: impl FnOnce() -> String) -> Option<Instant> {
-        if let Some(time) = self.with(|watch| watch.look(self.tracker.patience)).flatten() {
+        if let Some(time) = self.with(|watch| watch.look(self.tracker.threshold)).flatten() {
             report_stall(&self.group.title(), time, &rest());
         }
-        after(self.tracker.patience / 4)
+        after(self.tracker.threshold / 4)
     }
 
     /// The wait has got what it wanted.
@@ -109,8 +109,8 @@ pub(crate) fn report_stall(title: &str, time: Duration, rest: &str) {
 }
 
 impl StallTracker {
-    pub(super) fn new(patience: Duration, seats: usize) -> Self {
-        Self { patience, running: (0..seats).map(|_| Mutex::default()).collect(), groups: Mutex::default() }
+    pub(super) fn new(threshold: Duration, seats: usize) -> Self {
+        Self { threshold, running: (0..seats).map(|_| Mutex::default()).collect(), groups: Mutex::default() }
     }
 
     /// Lists a task as running meanwhile. `run` doesn't unwind.
@@ -127,7 +127,7 @@ impl StallTracker {
         let stalls = groups.values_mut().filter(|watch| watch.watches == 0).filter_map(|watch| {
             let unfinished = watch.group.completions().unfinished();
             watch.stall.take_if(|_| unfinished == 0);
-            (unfinished > 0).then(|| Some((watch.look(self.patience)?, watch.group.title(), unfinished)))?
+            (unfinished > 0).then(|| Some((watch.look(self.threshold)?, watch.group.title(), unfinished)))?
         });
         stalls.max()
     }

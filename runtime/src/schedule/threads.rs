@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use super::{Scheduler, Seat, pool::Unstaffed};
+use super::{Scheduler, Seat, pool::SeatWithoutThread};
 use crate::base::{Error, ErrorKind, JoinHandle, Mutex, Parker, after, simulation, spawn};
 
 /// How long a spare thread stays idle before it ends.
@@ -40,7 +40,7 @@ impl Scheduler {
             let message = "workers can't be pinned, since this system doesn't say which CPUs it has; turn pinning off";
             return Err(Error::new(ErrorKind::InvalidSetting, message));
         }
-        let workers = self.workers().try_for_each(|worker| self.spawn_worker(self.pool.enlist(worker), None));
+        let workers = self.workers().try_for_each(|worker| self.spawn_worker(self.pool.add_idle_thread(worker), None));
 
         simulation::set_worker_count(self.settings.workers);
         self.note_size(&self.default);
@@ -73,7 +73,7 @@ impl Scheduler {
         _ = if waits { self.threads.waiting.fetch_add(1, Relaxed) } else { self.threads.waiting.fetch_sub(1, Relaxed) };
     }
 
-    pub(super) fn spawn_spare(&self, Unstaffed(parker): Unstaffed<Seat>) {
+    pub(super) fn spawn_spare(&self, SeatWithoutThread(parker): SeatWithoutThread<Seat>) {
         let refused = self.spawn_worker(parker.clone(), Some(SPARE_LIFE)).is_err();
         self.threads.short.store(refused, Relaxed);
         if refused {

@@ -18,7 +18,7 @@ use super::{
     obstacle::POLL_PERIOD,
     pool::{Claimant, WakeEpoch, Want},
     running::{self, SeatRelease},
-    worker::STREAK,
+    seat::work::STREAK,
 };
 use crate::base::{Affinity, Instant, after};
 
@@ -53,7 +53,7 @@ enum Stop {
     Reached,
     Idle,
     /// Other groups need the seat.
-    Crowded,
+    Contested,
 }
 
 impl<'a> Waiter<'a> {
@@ -63,7 +63,7 @@ impl<'a> Waiter<'a> {
         let (origin, _released) = (own.as_ref().map(|seat| seat.worker), SeatRelease::begin());
         let (seat, helps) =
             (own.or_else(|| group.scheduler().unshelve()), helps && !group.defers_to_policy() && !loan::is_held());
-        let eager = helps && origin.is_none() && !guest::is_shy();
+        let eager = helps && origin.is_none() && !guest::is_borrowing_suspended();
         Self {
             group,
             seat,
@@ -84,8 +84,8 @@ impl<'a> Waiter<'a> {
     /// Runs tasks for as long as it can. Returns true, keeping its seat, if that reached the goal.
     fn run_tasks(&mut self, goal: &impl Goal) -> bool {
         let scheduler = &**self.group.scheduler();
-        if let Some(stranger) = self.seat.take_if(|seat| !self.group.home().members.contains(seat.worker)) {
-            scheduler.release(stranger);
+        if let Some(outsider) = self.seat.take_if(|seat| !self.group.home().members.contains(seat.worker)) {
+            scheduler.release(outsider);
         }
         if self.seat.is_none() && self.helps && (self.eager || scheduler.threads.are_short()) {
             self.seat = scheduler.pool.take(&self.want()).map(|seat| scheduler.occupy(seat));
@@ -99,8 +99,8 @@ impl<'a> Waiter<'a> {
                 self.seat = Some(seat);
                 return true;
             }
-            Stop::Crowded if self.origin.is_none() => guest::become_shy(),
-            Stop::Crowded | Stop::Idle => {}
+            Stop::Contested if self.origin.is_none() => guest::suspend_borrowing(),
+            Stop::Contested | Stop::Idle => {}
         }
         scheduler.release(seat);
         false
@@ -111,28 +111,28 @@ impl<'a> Waiter<'a> {
         if is_guest && scheduler.settings.pin {
             self.affinity.get_or_insert_with(Affinity::save);
         }
-        scheduler.sit(&seat);
-        scheduler.visit(&mut seat, group.home());
+        scheduler.pin_thread(&seat);
+        scheduler.serve(&mut seat, group.home());
         let (home, backlog) = (&**group.home(), &group.home().queues.backlog);
         let has_others =
             |seat: &Seat| backlog.has_tasks_besides_those_of(group) || home.queues.tied_to(seat.worker).is_some();
         let mut filter = Filter { group: Some(group), overtakes: !is_guest, wanted: |task: &Ready| goal.needs(task) };
-        let (mut patience, mut next) = (None, None);
+        let (mut backoff, mut next) = (None, None);
         let stop = loop {
             if goal.is_reached(seat.retired.len_for(group), false) {
                 break Stop::Reached;
             }
             // A guest has to share with all comers. A task does so only with other contexts, as its worker would.
-            if !is_guest && let Some(rival) = scheduler.rival_of_task(&mut seat) {
+            if !is_guest && let Some(other) = scheduler.context_to_yield_to(&mut seat) {
                 next.take().into_iter().for_each(|task| scheduler.requeue(Some(&mut seat.local), task));
-                scheduler.switch_context(&mut seat, rival);
-                break Stop::Crowded;
+                scheduler.switch_context(&mut seat, other);
+                break Stop::Contested;
             } else if is_guest && scheduler.is_contested(&mut seat) {
-                break Stop::Crowded;
+                break Stop::Contested;
             } else if is_guest && seat.streak >= STREAK {
                 seat.streak = 0;
                 if has_others(&seat) {
-                    break Stop::Crowded;
+                    break Stop::Contested;
                 }
                 // The oldest task is left to a spare worker if there is one, in case it is slow.
                 if scheduler.pool.spare(&home.members).next().is_none() {
@@ -148,13 +148,13 @@ impl<'a> Waiter<'a> {
             match task {
                 Some(task) if task.owner().is_within(group) && goal.needs(&task) => {
                     (seat, next) = scheduler.run(seat, task);
-                    patience = None;
+                    backoff = None;
                 }
                 Some(task) => {
                     let foreign = !task.owner().is_within(group);
                     scheduler.queue_again(task);
                     if foreign && !backlog.has_tasks_of(group) {
-                        break Stop::Crowded;
+                        break Stop::Contested;
                     }
                 }
                 None => {
@@ -166,7 +166,7 @@ impl<'a> Waiter<'a> {
                     } else if !seat.is_member() {
                         break Stop::Idle;
                     } else if scheduler.is_contested(&mut seat) || has_others(&seat) {
-                        break Stop::Crowded;
+                        break Stop::Contested;
                     }
                     // With tasks queued that it won't run, it stays only for the first short spins.
                     let spin = scheduler.settings.spin.max(if group.progress().is_some() {
@@ -175,7 +175,7 @@ impl<'a> Waiter<'a> {
                         Duration::ZERO
                     });
                     let limit = if had_tasks { Duration::ZERO } else { spin };
-                    if !patience.get_or_insert_with(IdleBackoff::default).pause(limit) {
+                    if !backoff.get_or_insert_with(IdleBackoff::default).pause(limit) {
                         break Stop::Idle;
                     }
                 }

@@ -5,10 +5,10 @@
 
 use std::{cell::RefCell, iter, mem::ManuallyDrop, ptr, rc::Rc, sync::Arc};
 
-use super::Context;
+use super::{Context, state::ContextState};
 use crate::{
     base::Error,
-    schedule::{Scheduler, context_state::ContextState, running},
+    schedule::{Scheduler, running},
 };
 
 struct Entered {

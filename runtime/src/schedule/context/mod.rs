@@ -1,8 +1,12 @@
 //! Contexts as users see them. The scheduler's side of one is a [`ContextState`].
 
 pub(super) mod builder;
+pub(super) mod counts;
 pub(super) mod current;
 pub(super) mod observer;
+pub(super) mod registry;
+pub(super) mod state;
+mod wait;
 
 use std::{
     fmt,
@@ -13,7 +17,8 @@ use std::{
 
 use tasklane_core::WorkerId;
 
-use super::{Scheduler, context_state::ContextState, registry::Ties, runtime::Runtime};
+use self::{registry::Ties, state::ContextState};
+use super::{Scheduler, runtime::Runtime};
 use crate::base::{Error, ErrorKind};
 
 /// A named set of workers with its own policy. Its tasks run on those workers and no others.
@@ -125,9 +130,9 @@ impl Context {
 
     /// Its counters.
     pub fn counters(&self) -> Result<Counters, Error> {
-        let (idle, tally) = (self.scheduler().idle_time(&self.state)?, &self.state.counts);
-        let (submitted, finished) = tally.totals();
-        Ok(Counters { submitted, ready: self.state.ready(), finished, flops: tally.flops(), idle })
+        let (idle, counts) = (self.scheduler().idle_time(&self.state)?, &self.state.counts);
+        let (submitted, finished) = counts.totals();
+        Ok(Counters { submitted, ready: self.state.ready(), finished, flops: counts.flops(), idle })
     }
 
     /// How many of its tasks a worker has finished, whether they ran, failed or were skipped.

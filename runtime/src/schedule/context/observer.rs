@@ -4,10 +4,10 @@ use std::{fmt, mem, panic::Location, sync::Arc};
 
 use tasklane_core::WorkerId;
 
-use super::Context;
+use super::{Context, state::ContextState};
 use crate::{
     base::{Error, Label, Mutex, catch, drop_quietly},
-    schedule::{context_state::ContextState, group::Task},
+    schedule::group::Task,
 };
 
 /// What a submitter said about a task.
@@ -121,19 +121,19 @@ impl Drop for Attached {
 
 /// A list that is replaced whole, so that no lock is held while an observer runs.
 #[derive(Default)]
-pub(crate) struct Observers(Mutex<Audience>);
+pub(crate) struct Observers(Mutex<ObserverList>);
 
 #[derive(Clone, Default)]
-pub(crate) struct Audience(Arc<[Arc<Attached>]>);
+pub(crate) struct ObserverList(Arc<[Arc<Attached>]>);
 
 impl Observers {
-    pub(in crate::schedule) fn audience(&self) -> Audience {
+    pub(in crate::schedule) fn list(&self) -> ObserverList {
         self.0.lock().clone()
     }
 }
 
-impl Audience {
-    pub(in crate::schedule) fn tell(&self, event: impl Fn(&dyn Observer)) {
+impl ObserverList {
+    pub(in crate::schedule) fn notify(&self, event: impl Fn(&dyn Observer)) {
         self.0.iter().flat_map(|attached| attached.0.as_deref()).for_each(|observer| {
             _ = catch(|| event(observer));
         });
@@ -142,12 +142,12 @@ impl Audience {
 
 impl ContextState {
     fn change_observers(&self, change: impl FnOnce(&mut Vec<Arc<Attached>>)) {
-        let mut audience = self.observers.0.lock();
-        let mut observers = audience.0.to_vec();
+        let mut list = self.observers.0.lock();
+        let mut observers = list.0.to_vec();
         change(&mut observers);
         self.set_observed(!observers.is_empty());
-        let former = mem::replace(&mut audience.0, observers.into());
-        drop((audience, former));
+        let former = mem::replace(&mut list.0, observers.into());
+        drop((list, former));
     }
 }
 
@@ -182,7 +182,7 @@ impl Task {
     pub(crate) fn report_pushed(&self) {
         if self.context().is_observed() && !self.is_chore() {
             let info = self.info();
-            self.context().observers.audience().tell(|observer| observer.pushed(&info));
+            self.context().observers.list().notify(|observer| observer.pushed(&info));
         }
     }
 
@@ -190,7 +190,7 @@ impl Task {
     pub(crate) fn report_popped(&self, worker: WorkerId) {
         if self.context().is_observed() {
             let info = self.info();
-            self.context().observers.audience().tell(|observer| observer.popped(worker, &info));
+            self.context().observers.list().notify(|observer| observer.popped(worker, &info));
         }
     }
 }

@@ -3,13 +3,13 @@
 //! Give [`ContextBuilder::policy`](crate::ContextBuilder::policy) a [`Builtin`] or a [`Policy`] of your own. None of them
 //! can change a program's result, since they see only tasks that are ready.
 
-pub(super) mod host;
+pub(super) mod adapter;
 mod token;
 
 use tasklane_collections::{TopologyTree, WorkerCollection, WorkerList, WorkerSet};
 use tasklane_core::WorkerId;
 
-use self::host::PolicyHost;
+use self::adapter::PolicyAdapter;
 use super::topology::Topology;
 use crate::base::MAX_WORKERS;
 
@@ -92,10 +92,10 @@ mod sealed {
 
     pub enum PolicyChoice {
         Builtin(Builtin),
-        Own(MakeHost),
+        Own(MakeAdapter),
     }
 
-    pub type MakeHost = Box<dyn FnOnce(&Topology) -> PolicyHost + Send>;
+    pub type MakeAdapter = Box<dyn FnOnce(&Topology) -> PolicyAdapter + Send>;
 
     pub trait IntoPolicy {
         fn __choose(self) -> PolicyChoice;
@@ -109,7 +109,7 @@ mod sealed {
 
     impl<P: Policy> IntoPolicy for P {
         fn __choose(self) -> PolicyChoice {
-            PolicyChoice::Own(Box::new(|machine| PolicyHost::new(self, machine)))
+            PolicyChoice::Own(Box::new(|machine| PolicyAdapter::new(self, machine)))
         }
     }
 

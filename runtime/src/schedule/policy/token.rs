@@ -21,7 +21,7 @@ use crate::{
 /// to a worker of another context.
 #[must_use = "dropping it fails its task"]
 pub struct ReadyTask {
-    ledger: Weak<TokenTable>,
+    table: Weak<TokenTable>,
     number: u64,
     info: TaskInfo,
 }
@@ -41,12 +41,12 @@ impl fmt::Debug for ReadyTask {
 
 impl Drop for ReadyTask {
     fn drop(&mut self) {
-        self.ledger.upgrade().and_then(|ledger| ledger.remove(self.number)).into_iter().for_each(forfeit);
+        self.table.upgrade().and_then(|table| table.remove(self.number)).into_iter().for_each(fail_as_lost);
     }
 }
 
 /// Queues a task to fail, past the policy.
-pub(crate) fn forfeit(task: Ready) {
+pub(crate) fn fail_as_lost(task: Ready) {
     task.share_owner().scheduler().queue_again(task.with_fate(Fate::LostByPolicy));
 }
 
@@ -97,16 +97,16 @@ impl TokenTable {
         let entries = &mut *self.entries.lock();
         (entries.issued + 1..=entries.entered).find_map(|number| {
             entries.issued = number;
-            Some(ReadyTask { info: entries.tasks.get(&number)?.info(), ledger: Arc::downgrade(self), number })
+            Some(ReadyTask { info: entries.tasks.get(&number)?.info(), table: Arc::downgrade(self), number })
         })
     }
 
     /// The task, if the token is of this ledger and the task hasn't been taken away since.
     pub(super) fn redeem(self: &Arc<Self>, mut token: ReadyTask) -> Option<Ready> {
-        if token.ledger.as_ptr() != Arc::as_ptr(self) {
+        if token.table.as_ptr() != Arc::as_ptr(self) {
             return None;
         }
-        token.ledger = Weak::new();
+        token.table = Weak::new();
         self.remove(token.number)
     }
 

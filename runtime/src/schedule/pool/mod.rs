@@ -55,7 +55,7 @@ pub(crate) struct Pool<S> {
     signals: CachePadded<AtomicU8>,
     free: CachePadded<WorkerSet>,
     /// For each worker, the [`Claimant`] bits of the claims that want it.
-    calls: Box<[AtomicU8]>,
+    wanted_by: Box<[AtomicU8]>,
     wake_epoch: AtomicU64,
     searching: CachePadded<WorkerSet>,
     state: Mutex<PoolState<S>>,
@@ -106,19 +106,19 @@ pub(crate) struct WakeEpoch(u64);
 
 /// A seat that was handed out when no thread was idle. It is in the parker, on which a new thread must start.
 #[must_use]
-pub(crate) struct Unstaffed<S>(pub(super) Arc<Parker<S>>);
+pub(crate) struct SeatWithoutThread<S>(pub(super) Arc<Parker<S>>);
 
 impl<S> Pool<S> {
     /// The seats are in the order of their workers.
     pub(super) fn new(seats: Vec<S>) -> Self {
         let (idle, claims, blocked, free): (_, _, _, WorkerSet) = Default::default();
         (0..seats.len() as u16).for_each(|worker| _ = free.insert(WorkerId::new(worker)));
-        let calls = seats.iter().map(|_| AtomicU8::new(0)).collect();
+        let wanted_by = seats.iter().map(|_| AtomicU8::new(0)).collect();
         let seats = seats.into_iter().map(Some).collect();
         Self {
             signals: AtomicU8::new(SEAT_FREE).into(),
             free: free.into(),
-            calls,
+            wanted_by,
             wake_epoch: AtomicU64::new(0),
             searching: CachePadded::default(),
             state: Mutex::new(PoolState { seats, idle, claims, blocked, paused: false, closed: false }),
@@ -127,14 +127,14 @@ impl<S> Pool<S> {
 
     #[inline]
     fn workers(&self) -> usize {
-        self.calls.len()
+        self.wanted_by.len()
     }
 
     fn publish(&self, state: &PoolState<S>) {
         if self.signals(CLAIMS) != 0 || !state.claims.is_empty() {
-            for (worker, call) in (0..).map(WorkerId::new).zip(&self.calls) {
+            for (worker, bits) in (0..).map(WorkerId::new).zip(&self.wanted_by) {
                 let wanting = state.claims.iter().filter(|claim| claim.want.admits(worker));
-                call.store(wanting.fold(0, |call, claim| call | claim.claimant as u8), Relaxed);
+                bits.store(wanting.fold(0, |bits, claim| bits | claim.claimant as u8), Relaxed);
             }
         }
         let bit = |on: bool, bit: u8| if on { bit } else { 0 };
@@ -156,12 +156,12 @@ impl<S> Pool<S> {
     /// Whether a pool thread should give up this seat.
     #[inline]
     pub(super) fn wants_back(&self, worker: WorkerId) -> bool {
-        self.signals(PAUSED | CLAIMS) != 0 && (self.is_paused() || self.calls[worker.index()].load(Relaxed) != 0)
+        self.signals(PAUSED | CLAIMS) != 0 && (self.is_paused() || self.wanted_by[worker.index()].load(Relaxed) != 0)
     }
 
     #[inline]
     pub(super) fn is_claimed_by_task(&self, worker: WorkerId) -> bool {
-        self.signals(CLAIMS) != 0 && self.calls[worker.index()].load(Relaxed) & Claimant::Task as u8 != 0
+        self.signals(CLAIMS) != 0 && self.wanted_by[worker.index()].load(Relaxed) & Claimant::Task as u8 != 0
     }
 
     /// The members that have nothing to do.
@@ -184,7 +184,11 @@ impl<S> Pool<S> {
     }
 
     /// Sets a thread searching on such a member, unless there is no longer a need.
-    pub(super) fn wake(&self, members: &WorkerSet, suitable: impl Fn(WorkerId) -> bool) -> Option<Unstaffed<S>> {
+    pub(super) fn wake(
+        &self,
+        members: &WorkerSet,
+        suitable: impl Fn(WorkerId) -> bool,
+    ) -> Option<SeatWithoutThread<S>> {
         let mut state = self.state.lock();
         let worker = self.needs_waking(members, suitable).filter(|_| !state.paused)?;
         self.start_searching(worker);
@@ -193,7 +197,7 @@ impl<S> Pool<S> {
         let index = state.idle.iter().rposition(|&(_, last)| last == worker).or(state.idle.len().checked_sub(1));
         let parker = index.map_or_else(|| Arc::new(Parker::new()), |index| state.idle.remove(index).0);
         self.hand_over(state, seat, &parker);
-        index.is_none().then(|| Unstaffed(parker))
+        index.is_none().then(|| SeatWithoutThread(parker))
     }
 
     fn remove_free(&self, state: &mut PoolState<S>, worker: WorkerId) -> S {
@@ -256,7 +260,7 @@ impl<S> Pool<S> {
     }
 
     /// Lists a thread that is yet to start as idle.
-    pub(super) fn enlist(&self, worker: WorkerId) -> Arc<Parker<S>> {
+    pub(super) fn add_idle_thread(&self, worker: WorkerId) -> Arc<Parker<S>> {
         let thread = Arc::new(Parker::new());
         self.state.lock().idle.push((thread.clone(), worker));
         thread

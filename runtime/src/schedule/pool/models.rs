@@ -39,7 +39,7 @@ impl Model {
                 Arc::new(Model { pool, members: WorkerSet::new(), queued, started, runners, tasks, all_started });
             members.iter().for_each(|&worker| assert_eq!(model.members.insert(worker), Ok(true)));
             let threads = (0..seats).map(WorkerId::new).map(|worker| {
-                let (model, parker) = (model.clone(), model.pool.enlist(worker));
+                let (model, parker) = (model.clone(), model.pool.add_idle_thread(worker));
                 thread::spawn(move || model.serve(&parker))
             });
             let threads: Vec<_> = threads.collect();
@@ -63,7 +63,7 @@ impl Model {
         self.wake_if(|| true);
     }
 
-    fn look_back(&self) {
+    fn recheck_queues(&self) {
         self.wake_if(|| self.queued.load(Relaxed) > 0);
     }
 
@@ -89,7 +89,7 @@ impl Model {
             } else {
                 self.pool.release(worker, worker, Some(parker));
             }
-            self.look_back();
+            self.recheck_queues();
             if found {
                 self.runners.fetch_or(1 << worker.index(), Relaxed);
                 if self.started.fetch_add(1, Relaxed) + 1 == self.tasks {
@@ -104,7 +104,7 @@ impl Model {
         joining.into_iter().for_each(|worker| _ = self.members.insert(worker));
         leaving.into_iter().for_each(|worker| _ = self.members.remove(worker));
         self.pool.review_claims();
-        self.look_back();
+        self.recheck_queues();
     }
 }
 
@@ -132,7 +132,7 @@ fn a_claim_racing_with_a_release_loses_neither_the_seat_nor_the_task() {
         let (parker, want) = (Arc::new(Parker::new()), Want { among: Some(model.clone()), or: None });
         if let Some(seat) = model.pool.claim(&parker, Claimant::Guest, want).or_else(|| model.pool.withdraw(&parker)) {
             model.pool.release(seat, seat, None);
-            model.look_back();
+            model.recheck_queues();
         }
         0b1
     });
@@ -144,7 +144,7 @@ fn a_task_pushed_before_a_pause_runs_after_it() {
         model.push();
         model.pool.set_paused(true);
         model.pool.set_paused(false);
-        model.look_back();
+        model.recheck_queues();
         0b1
     });
 }

@@ -17,8 +17,11 @@ use std::{
 use crossbeam_utils::CachePadded;
 use tasklane_core::WorkerId;
 
-use super::{Scheduler, context_state::ContextState, counts::Shard, policy::PolicyChoice, running};
-use crate::base::{Builtin, Error, ErrorKind, Mutex, MutexGuard, TraceNote};
+use super::{counts::Shard, state::ContextState};
+use crate::{
+    base::{Builtin, Error, ErrorKind, Mutex, MutexGuard, TraceNote},
+    schedule::{Scheduler, policy::PolicyChoice, running},
+};
 
 /// A worker that has run out of work looks into each of its contexts, so there can't be any number.
 const MAX_CONTEXTS: usize = 1024;
@@ -32,24 +35,24 @@ pub(crate) struct Registry {
 }
 
 impl Registry {
-    pub(super) fn new(default: &Arc<ContextState>) -> Self {
+    pub(in crate::schedule) fn new(default: &Arc<ContextState>) -> Self {
         Self { epoch: AtomicU64::new(0).into(), listed: Mutex::new(Arc::new([default.clone()])) }
     }
 
     #[inline]
-    pub(super) fn epoch(&self) -> u64 {
+    pub(in crate::schedule) fn epoch(&self) -> u64 {
         self.epoch.load(Acquire)
     }
 
-    pub(super) fn listed(&self) -> ContextList {
+    pub(in crate::schedule) fn listed(&self) -> ContextList {
         self.listed.lock().clone()
     }
 
-    pub(super) fn lock(&self) -> MutexGuard<'_, ContextList> {
+    pub(in crate::schedule) fn lock(&self) -> MutexGuard<'_, ContextList> {
         self.listed.lock()
     }
 
-    pub(super) fn note_change(&self) {
+    pub(in crate::schedule) fn note_change(&self) {
         self.epoch.fetch_add(1, Release);
     }
 
@@ -59,8 +62,8 @@ impl Registry {
     }
 
     /// Forgets a context that has ended, if nothing depends on it any more.
-    pub(super) fn unlist_if_unused(&self, context: &ContextState) {
-        let is_unused = || context.watch.tenants.load(SeqCst) == 0 && context.counts.unfinished() == 0;
+    pub(in crate::schedule) fn unlist_if_unused(&self, context: &ContextState) {
+        let is_unused = || context.dependents.home_groups.load(SeqCst) == 0 && context.counts.unfinished() == 0;
         if context.has_ended() && is_unused() {
             let mut listed = self.lock();
             if is_unused() {
@@ -80,7 +83,7 @@ impl HomeGuard {
         if Arc::ptr_eq(context, &scheduler.default) {
             return None;
         }
-        context.watch.tenants.fetch_add(1, SeqCst);
+        context.dependents.home_groups.fetch_add(1, SeqCst);
         if context.is_closed() {
             let mut listed = scheduler.registry.lock();
             if listed.iter().all(|other| other.id() != context.id()) {
@@ -93,7 +96,7 @@ impl HomeGuard {
 
 impl Drop for HomeGuard {
     fn drop(&mut self) {
-        self.1.watch.tenants.fetch_sub(1, SeqCst);
+        self.1.dependents.home_groups.fetch_sub(1, SeqCst);
         self.0.notify_waiters(&self.1);
     }
 }
@@ -107,7 +110,7 @@ pub(crate) enum Ties {
 
 impl Scheduler {
     /// The contexts that haven't been deleted, oldest first.
-    pub(super) fn contexts(&self) -> Vec<Arc<ContextState>> {
+    pub(in crate::schedule) fn contexts(&self) -> Vec<Arc<ContextState>> {
         self.registry.lock().iter().filter(|context| !context.is_closed()).cloned().collect()
     }
 
@@ -130,57 +133,61 @@ impl Scheduler {
         Err(Error::new(ErrorKind::StaleHandle, message))
     }
 
-    pub(super) fn create(
+    pub(in crate::schedule) fn create(
         &self,
         name: String,
         policy: PolicyChoice,
         workers: &[WorkerId],
     ) -> Result<Arc<ContextState>, Error> {
         workers.iter().try_for_each(|&worker| self.check_worker(worker))?;
-        let (order, host) = match policy {
+        let (order, user_policy) = match policy {
             PolicyChoice::Builtin(order) => (order, None),
             PolicyChoice::Own(make) => (Builtin::EarliestFinish, Some(make(&self.topology))),
         };
-        let context = ContextState::new(self.id, &self.settings, name, order, host);
+        let context = ContextState::new(self.id, &self.settings, name, order, user_policy);
         let mut listed = self.registry.lock();
         if listed.iter().filter(|other| !other.is_closed()).count() == MAX_CONTEXTS {
             let message = format!("a runtime has at most {MAX_CONTEXTS} contexts at once; delete one first");
             return Err(Error::new(ErrorKind::OutOfResources, message));
         }
-        let now = self.idleness.now();
-        workers.iter().for_each(|&worker| _ = self.enrol(&context, worker, now));
+        let now = self.idle_clocks.now();
+        workers.iter().for_each(|&worker| _ = self.add_member(&context, worker, now));
         self.registry.list(&mut listed, &context);
         drop(listed);
-        context.host.iter().for_each(|host| host.catch_up());
+        context.user_policy.iter().for_each(|policy| policy.catch_up());
         self.note_size(&context);
         Ok(context)
     }
 
     /// Where the chores of a group go while its home has no workers, since its tasks may all be in other contexts. It is
     /// like a deleted context that is never forgotten.
-    pub(super) fn house(&self) -> &Arc<ContextState> {
-        self.house.get_or_init(|| {
-            let house = ContextState::new(self.id, &self.settings, "chores".into(), Builtin::Central, None);
-            house.watch.tenants.store(1, SeqCst);
-            house.close();
-            house.end(self.workers());
-            self.registry.list(&mut self.registry.lock(), &house);
-            house
+    pub(in crate::schedule) fn chore_context(&self) -> &Arc<ContextState> {
+        self.chore_context.get_or_init(|| {
+            let chore_context = ContextState::new(self.id, &self.settings, "chores".into(), Builtin::Central, None);
+            chore_context.dependents.home_groups.store(1, SeqCst);
+            chore_context.close();
+            chore_context.end(self.workers());
+            self.registry.list(&mut self.registry.lock(), &chore_context);
+            chore_context
         })
     }
 
     /// Adds a member, under the lock. Returns false if it is one already.
-    pub(super) fn enrol(&self, context: &ContextState, worker: WorkerId, now: i64) -> bool {
+    pub(in crate::schedule) fn add_member(&self, context: &ContextState, worker: WorkerId, now: i64) -> bool {
         if context.members_like(worker).contains(worker) {
             return false;
         }
-        context.idle_base.fetch_sub(self.idleness.total(worker, now), Relaxed);
+        context.idle_base.fetch_sub(self.idle_clocks.total(worker, now), Relaxed);
         self.tell_host(context, worker, true);
         context.members_like(worker).insert(worker).is_ok()
     }
 
     fn tell_host(&self, context: &ContextState, worker: WorkerId, joins: bool) {
-        context.host.iter().filter(|_| self.device_index(worker).is_none()).for_each(|host| host.note(worker, joins));
+        context
+            .user_policy
+            .iter()
+            .filter(|_| self.device_index(worker).is_none())
+            .for_each(|policy| policy.note_resize(worker, joins));
     }
 
     /// Takes a worker out of one context, puts it into another, or both. Returns false, and changes nothing, if it isn't
@@ -202,14 +209,14 @@ impl Scheduler {
                 || to.is_some_and(|to| to.id() == from.id())
                 || ties == Ties::Respect && from.counts.has_ties(worker)
         };
-        let now = self.idleness.now();
-        if from.is_some_and(stays) || !to.is_some_and(|to| self.enrol(to, worker, now)) && from.is_none() {
+        let now = self.idle_clocks.now();
+        if from.is_some_and(stays) || !to.is_some_and(|to| self.add_member(to, worker, now)) && from.is_none() {
             return Ok(false);
         }
         if let Some(from) = from {
             from.members_like(worker).remove(worker);
             self.tell_host(from, worker, false);
-            from.idle_base.fetch_add(self.idleness.total(worker, now), Relaxed);
+            from.idle_base.fetch_add(self.idle_clocks.total(worker, now), Relaxed);
         }
         self.registry.note_change();
         drop(listed);
@@ -223,15 +230,15 @@ impl Scheduler {
     }
 
     /// Must follow every change of members, once the lock is free.
-    pub(super) fn follow_resize<'a>(&self, contexts: impl Iterator<Item = &'a ContextState> + Clone) {
-        contexts.clone().flat_map(|context| &context.host).for_each(|host| host.catch_up());
+    pub(in crate::schedule) fn follow_resize<'a>(&self, contexts: impl Iterator<Item = &'a ContextState> + Clone) {
+        contexts.clone().flat_map(|context| &context.user_policy).for_each(|policy| policy.catch_up());
         contexts.clone().for_each(|context| self.note_size(context));
         self.pool.review_claims();
         contexts.clone().for_each(|context| self.placer.replan(self, context));
-        self.look_back_in(contexts);
+        self.recheck_queues_of(contexts);
     }
 
-    pub(super) fn note_size(&self, context: &ContextState) {
+    pub(in crate::schedule) fn note_size(&self, context: &ContextState) {
         if let Some(trace) = &self.trace {
             // So that the last note has the last size.
             let _listed = self.registry.lock();
@@ -272,17 +279,21 @@ impl Scheduler {
     }
 
     /// Looks at open contexts, whose members don't change meanwhile.
-    pub(super) fn inspect<R>(&self, contexts: &[&ContextState], look: impl FnOnce() -> R) -> Result<R, Error> {
+    pub(in crate::schedule) fn inspect<R>(
+        &self,
+        contexts: &[&ContextState],
+        look: impl FnOnce() -> R,
+    ) -> Result<R, Error> {
         let _listed = self.registry.lock();
         contexts.iter().try_for_each(|context| self.check_own(context).and_then(|()| context.check_open()))?;
         Ok(look())
     }
 
     /// How long a context's workers have had nothing to do, while they were its.
-    pub(super) fn idle_time(&self, context: &ContextState) -> Result<Duration, Error> {
+    pub(in crate::schedule) fn idle_time(&self, context: &ContextState) -> Result<Duration, Error> {
         self.inspect(&[context], || {
-            let now = self.idleness.now();
-            let clocks: i64 = context.workers().map(|worker| self.idleness.total(worker, now)).sum();
+            let now = self.idle_clocks.now();
+            let clocks: i64 = context.workers().map(|worker| self.idle_clocks.total(worker, now)).sum();
             Duration::from_nanos((context.idle_base.load(Relaxed) + clocks).max(0) as u64)
         })
     }

@@ -1,10 +1,12 @@
 //! What goes with a seat, and how a worker that has several contexts divides its time among them.
 
+pub(super) mod work;
+
 use std::{mem, ptr, sync::Arc, time::Duration};
 
 use tasklane_core::WorkerId;
 
-use super::{Scheduler, context_state::ContextState, group::TaskGroup, queues::Deque};
+use super::{Scheduler, context::state::ContextState, group::TaskGroup, queues::Deque};
 use crate::{
     base::{Instant, WorkerLog, now},
     task::Retired,
@@ -25,21 +27,21 @@ pub(crate) struct WorkerState {
     /// Tasks run since the holder last looked beyond its newest work.
     pub(super) streak: u32,
     /// Whether it has finished a task since it last told the context's waiters.
-    pub(super) has_news: bool,
+    pub(super) has_unreported_tasks: bool,
     /// Whether a tied task goes before the next untied one of its priority. They take turns.
     pub(super) favours_ties: bool,
     /// Whether the watcher knows that a guest has it.
     pub(super) lent: bool,
     /// The other workers, nearest first.
     pub(super) victims: Box<[WorkerId]>,
-    /// The other listed contexts, as of the registry's `epoch`. It was a member of the first `rivals`.
+    /// The other listed contexts, as of the registry's `epoch`. It was a member of the first `memberships`.
     others: Vec<LocalQueue>,
-    rivals: usize,
+    memberships: usize,
     epoch: u64,
     /// The rival to look into next.
     cursor: usize,
     /// While contexts compete for it: when its time was last charged.
-    charged: Option<Instant>,
+    timed_since: Option<Instant>,
     /// What a context that has had no work is deemed to have used, so that it can't save up.
     floor: Duration,
 }
@@ -58,7 +60,7 @@ impl LocalQueue {
     }
 
     fn has_work(&self, worker: WorkerId) -> bool {
-        self.context.members.contains(worker) && self.context.offers(worker)
+        self.context.members.contains(worker) && self.context.has_task_for(worker)
     }
 }
 
@@ -76,15 +78,15 @@ impl WorkerState {
             retired,
             log,
             streak: 0,
-            has_news: false,
+            has_unreported_tasks: false,
             favours_ties: true,
             lent: false,
             victims,
             others,
-            rivals: 0,
+            memberships: 0,
             epoch: 0,
             cursor: 0,
-            charged: None,
+            timed_since: None,
             floor,
         }
     }
@@ -96,57 +98,57 @@ impl WorkerState {
     }
 
     #[inline]
-    pub(super) fn has_rivals(&self) -> bool {
-        self.rivals > 0
+    pub(super) fn has_other_contexts(&self) -> bool {
+        self.memberships > 0
     }
 
     /// Its contexts, and perhaps one that it has just left.
     pub(super) fn contexts(&self) -> impl Iterator<Item = &ContextState> {
-        self.others[..self.rivals].iter().chain([&self.local]).map(|local| &*local.context)
+        self.others[..self.memberships].iter().chain([&self.local]).map(|local| &*local.context)
     }
 
-    fn sort_rivals(&mut self) {
-        self.rivals = 0;
+    fn partition_others(&mut self) {
+        self.memberships = 0;
         for index in 0..self.others.len() {
             if self.others[index].context.members.contains(self.worker) {
-                self.others.swap(index, self.rivals);
-                self.rivals += 1;
+                self.others.swap(index, self.memberships);
+                self.memberships += 1;
             }
         }
     }
 
     /// The other context with work that has had the least of this worker's time.
-    fn neediest(&mut self, probes: usize) -> Option<usize> {
-        let (start, probes) = (self.cursor, probes.min(self.rivals));
-        self.cursor = if probes < self.rivals { (start + probes) % self.rivals } else { 0 };
-        let indices =
-            (start..start + probes).map(|index| if index < self.rivals { index } else { index % self.rivals });
+    fn least_served(&mut self, probes: usize) -> Option<usize> {
+        let (start, probes) = (self.cursor, probes.min(self.memberships));
+        self.cursor = if probes < self.memberships { (start + probes) % self.memberships } else { 0 };
+        let indices = (start..start + probes)
+            .map(|index| if index < self.memberships { index } else { index % self.memberships });
         indices.filter(|&index| self.others[index].has_work(self.worker)).min_by_key(|&index| self.others[index].used)
     }
 
     /// The context that is due this worker's next task, if that isn't the present one.
     pub(super) fn due(&mut self) -> Option<usize> {
-        let Some(index) = self.neediest(if self.charged.is_some() { usize::MAX } else { PROBES }) else {
-            self.charged = None;
+        let Some(index) = self.least_served(if self.timed_since.is_some() { usize::MAX } else { PROBES }) else {
+            self.timed_since = None;
             return None;
         };
-        let (now, rival) = (now(), &mut self.others[index]);
-        rival.used = rival.used.max(self.floor);
+        let (now, other) = (now(), &mut self.others[index]);
+        other.used = other.used.max(self.floor);
         // What came before the first sight of a rival wasn't timed, and counts as one slice.
-        self.local.used += self.charged.replace(now).map_or(SLICE, |charged| now - charged);
-        (rival.used + SLICE <= self.local.used).then_some(index)
+        self.local.used += self.timed_since.replace(now).map_or(SLICE, |timed_since| now - timed_since);
+        (other.used + SLICE <= self.local.used).then_some(index)
     }
 
     /// Another context with work, for a worker that has run out.
     pub(super) fn alternative(&mut self) -> Option<usize> {
-        if let Some(charged) = self.charged.take() {
-            self.local.used += now() - charged;
+        if let Some(timed_since) = self.timed_since.take() {
+            self.local.used += now() - timed_since;
         }
-        self.neediest(usize::MAX)
+        self.least_served(usize::MAX)
     }
 
-    pub(super) fn stop_charging(&mut self) {
-        self.charged = None;
+    pub(super) fn stop_timing(&mut self) {
+        self.timed_since = None;
     }
 }
 
@@ -168,12 +170,12 @@ impl Scheduler {
             seat.others
                 .push(index.map_or_else(|| LocalQueue::new(context, seat.worker), |index| known.swap_remove(index)));
         }
-        seat.sort_rivals();
+        seat.partition_others();
     }
 
     /// Turns a seat to a context, which is listed.
     #[inline]
-    pub(super) fn visit(&self, seat: &mut WorkerState, context: &ContextState) {
+    pub(super) fn serve(&self, seat: &mut WorkerState, context: &ContextState) {
         if !ptr::eq(&*seat.local.context, context) {
             self.seek(seat, context);
         }
@@ -195,8 +197,8 @@ impl Scheduler {
         mem::swap(&mut seat.local, &mut seat.others[index]);
         seat.floor = seat.floor.max(seat.local.used);
         seat.local.used = seat.floor;
-        if index >= seat.rivals || !seat.others[index].context.members.contains(seat.worker) {
-            seat.sort_rivals();
+        if index >= seat.memberships || !seat.others[index].context.members.contains(seat.worker) {
+            seat.partition_others();
         }
     }
 
@@ -209,7 +211,7 @@ impl Scheduler {
     /// another context or leaves its seat.
     pub(super) fn flush(&self, seat: &mut WorkerState) {
         seat.retired.flush();
-        if mem::take(&mut seat.has_news) {
+        if mem::take(&mut seat.has_unreported_tasks) {
             self.notify_waiters(&seat.local.context);
         }
     }
@@ -218,20 +220,20 @@ impl Scheduler {
     #[inline]
     pub(super) fn is_contested(&self, seat: &mut WorkerState) -> bool {
         self.refresh(seat);
-        self.pool.is_claimed_by_task(seat.worker) || seat.has_rivals() && self.has_needy_rival(seat)
+        self.pool.is_claimed_by_task(seat.worker) || seat.has_other_contexts() && self.is_needed_elsewhere(seat)
     }
 
     /// The context to which a task that is helping a nested group should leave its seat. That takes another thread.
     #[inline]
-    pub(super) fn rival_of_task(&self, seat: &mut WorkerState) -> Option<usize> {
+    pub(super) fn context_to_yield_to(&self, seat: &mut WorkerState) -> Option<usize> {
         self.refresh(seat);
-        seat.has_rivals().then(|| seat.due())?.filter(|_| !self.is_short_of_spares())
+        seat.has_other_contexts().then(|| seat.due())?.filter(|_| !self.is_short_of_spares())
     }
 
-    fn has_needy_rival(&self, seat: &mut WorkerState) -> bool {
-        seat.neediest(PROBES).is_some_and(|index| {
-            let rival = &seat.others[index].context;
-            !rival.queues.any_work() || self.pool.spare(&rival.members).next().is_none()
+    fn is_needed_elsewhere(&self, seat: &mut WorkerState) -> bool {
+        seat.least_served(PROBES).is_some_and(|index| {
+            let other = &seat.others[index].context;
+            !other.queues.any_work() || self.pool.spare(&other.members).next().is_none()
         })
     }
 }

@@ -39,74 +39,74 @@ struct WorkerCounts {
 
 pub(crate) struct TaskCounts {
     submitted: [CachePadded<AtomicU64>; SHARDS],
-    outputs: Box<[CachePadded<WorkerCounts>]>,
+    by_worker: Box<[CachePadded<WorkerCounts>]>,
     /// Tasks that were dropped by a thread without a seat.
     discarded: AtomicU64,
 }
 
 impl TaskCounts {
-    pub(super) fn new(workers: usize) -> Self {
-        let outputs = (0..workers).map(|_| CachePadded::default()).collect();
-        Self { submitted: Default::default(), outputs, discarded: AtomicU64::new(0) }
+    pub(in crate::schedule) fn new(workers: usize) -> Self {
+        let by_worker = (0..workers).map(|_| CachePadded::default()).collect();
+        Self { submitted: Default::default(), by_worker, discarded: AtomicU64::new(0) }
     }
 
     /// Counts a task. If this returns false the tally is closed, and the caller may [`retract`](Self::retract) it.
     #[inline(always)]
-    pub(super) fn submit(&self, Shard(shard): Shard) -> bool {
+    pub(in crate::schedule) fn submit(&self, Shard(shard): Shard) -> bool {
         self.submitted[shard % SHARDS].fetch_add(ONE_TASK, Relaxed) & CLOSED == 0
     }
 
-    pub(super) fn retract(&self, Shard(shard): Shard) {
+    pub(in crate::schedule) fn retract(&self, Shard(shard): Shard) {
         self.submitted[shard % SHARDS].fetch_sub(ONE_TASK, Relaxed);
     }
 
-    pub(super) fn close(&self) {
+    pub(in crate::schedule) fn close(&self) {
         self.submitted.iter().for_each(|shard| _ = shard.fetch_or(CLOSED, AcqRel));
     }
 
     /// Counts a task that is over, on the seat of `worker` if it had one.
     #[inline(always)]
-    pub(super) fn finish(&self, worker: Option<WorkerId>, flops: u64) {
+    pub(in crate::schedule) fn finish(&self, worker: Option<WorkerId>, flops: u64) {
         let Some(worker) = worker else {
             self.discarded.fetch_add(1, Release);
             return;
         };
-        let output = &self.outputs[worker.index()];
+        let counts = &self.by_worker[worker.index()];
         if flops != 0 {
-            output.flops.store(output.flops.load(Relaxed).saturating_add(flops), Relaxed);
+            counts.flops.store(counts.flops.load(Relaxed).saturating_add(flops), Relaxed);
         }
-        output.tasks.store(output.tasks.load(Relaxed) + 1, Release);
+        counts.tasks.store(counts.tasks.load(Relaxed) + 1, Release);
     }
 
-    pub(super) fn tie(&self, worker: WorkerId) {
-        self.outputs[worker.index()].ties.fetch_add(1, Relaxed);
+    pub(in crate::schedule) fn tie(&self, worker: WorkerId) {
+        self.by_worker[worker.index()].ties.fetch_add(1, Relaxed);
     }
 
-    pub(super) fn untie(&self, worker: WorkerId) {
-        self.outputs[worker.index()].ties.fetch_sub(1, Relaxed);
+    pub(in crate::schedule) fn untie(&self, worker: WorkerId) {
+        self.by_worker[worker.index()].ties.fetch_sub(1, Relaxed);
     }
 
-    pub(super) fn has_ties(&self, worker: WorkerId) -> bool {
-        self.outputs[worker.index()].ties.load(Relaxed) != 0
+    pub(in crate::schedule) fn has_ties(&self, worker: WorkerId) -> bool {
+        self.by_worker[worker.index()].ties.load(Relaxed) != 0
     }
 
     /// The tasks submitted, and those finished.
-    pub(super) fn totals(&self) -> (u64, u64) {
-        let counts = self.outputs.iter().map(|output| &output.tasks).chain([&self.discarded]);
+    pub(in crate::schedule) fn totals(&self) -> (u64, u64) {
+        let counts = self.by_worker.iter().map(|counts| &counts.tasks).chain([&self.discarded]);
         let finished = counts.map(|count| count.load(Acquire)).sum();
         (self.submitted.iter().map(|shard| shard.load(Relaxed) / ONE_TASK).sum(), finished)
     }
 
-    pub(super) fn finished_by(&self, worker: WorkerId) -> u64 {
-        self.outputs[worker.index()].tasks.load(Acquire)
+    pub(in crate::schedule) fn finished_by(&self, worker: WorkerId) -> u64 {
+        self.by_worker[worker.index()].tasks.load(Acquire)
     }
 
-    pub(super) fn unfinished(&self) -> u64 {
+    pub(in crate::schedule) fn unfinished(&self) -> u64 {
         let (submitted, finished) = self.totals();
         submitted - finished
     }
 
-    pub(super) fn flops(&self) -> u64 {
-        self.outputs.iter().fold(0, |total, output| total.saturating_add(output.flops.load(Relaxed)))
+    pub(in crate::schedule) fn flops(&self) -> u64 {
+        self.by_worker.iter().fold(0, |total, counts| total.saturating_add(counts.flops.load(Relaxed)))
     }
 }

@@ -14,48 +14,53 @@ use std::{
     time::Duration,
 };
 
-use super::{
-    Scheduler,
-    context::Deletion,
-    context_state::ContextState,
-    group::Ready,
-    hooks::Placement,
-    obstacle::{Obstacle, POLL_PERIOD},
-    running::{self, SeatRelease},
+use super::{Deletion, state::ContextState};
+use crate::{
+    base::{Deadline, Error, ErrorKind, Parker, TaskCount, Wait, WaitStep, after, block_on},
+    schedule::{
+        Scheduler,
+        group::Ready,
+        hooks::Placement,
+        obstacle::{Obstacle, POLL_PERIOD},
+        running::{self, SeatRelease},
+    },
 };
-use crate::base::{Deadline, Error, ErrorKind, Parker, TaskCount, Wait, WaitStep, after, block_on};
 
 impl Scheduler {
     /// Must follow any step that may have left a context with nothing to wait for.
     pub(crate) fn notify_waiters(&self, context: &ContextState) {
         fence(SeqCst);
-        if context.watch.waiting.load(Relaxed) != 0 && context.counts.unfinished() == 0 {
-            context.watch.waiters.lock().iter().for_each(|parker| parker.unpark());
+        if context.dependents.waiting.load(Relaxed) != 0 && context.counts.unfinished() == 0 {
+            context.dependents.waiters.lock().iter().for_each(|parker| parker.unpark());
         }
         self.registry.unlist_if_unused(context);
     }
 
     /// Waits until a context has no unfinished task.
-    pub(super) fn await_context(&self, context: &ContextState, limit: Option<Duration>) -> Result<(), Error> {
+    pub(in crate::schedule) fn await_context(
+        &self,
+        context: &ContextState,
+        limit: Option<Duration>,
+    ) -> Result<(), Error> {
         check_outside(context)?;
         self.return_borrowed_seat();
         if context.counts.unfinished() == 0 {
             return Ok(());
         }
-        let (_released, parker, watch) = (SeatRelease::begin(), Arc::new(Parker::new()), &context.watch);
-        watch.waiters.lock().push(parker.clone());
-        watch.waiting.fetch_add(1, Relaxed);
+        let (_released, parker, dependents) = (SeatRelease::begin(), Arc::new(Parker::new()), &context.dependents);
+        dependents.waiters.lock().push(parker.clone());
+        dependents.waiting.fetch_add(1, Relaxed);
         fence(SeqCst);
 
         let deadline = Deadline::after(limit);
         let outcome = block_on(&mut ContextWait { scheduler: self, context, deadline }, &*parker, deadline);
-        watch.waiting.fetch_sub(1, Relaxed);
-        watch.waiters.lock().retain(|other| !Arc::ptr_eq(other, &parker));
+        dependents.waiting.fetch_sub(1, Relaxed);
+        dependents.waiters.lock().retain(|other| !Arc::ptr_eq(other, &parker));
         outcome
     }
 
     /// The error for a wait that this very thread keeps from ending.
-    fn self_inflicted(&self, context: &ContextState) -> Option<Error> {
+    fn self_deadlock(&self, context: &ContextState) -> Option<Error> {
         let needs_cores =
             || context.devices.is_empty() || context.queues.backlogs().any(|backlog| backlog.any(is_for_cores));
         let is_lent = |tie| self.obstacle(context, tie) == Some(Obstacle::Lent) && needs_cores();
@@ -87,7 +92,7 @@ impl Scheduler {
         message
     }
 
-    pub(super) fn delete(
+    pub(in crate::schedule) fn delete(
         &self,
         context: &ContextState,
         deletion: Deletion,
@@ -99,20 +104,20 @@ impl Scheduler {
             // Offers that no member can run are cancelled now.
             self.registry.note_change();
             self.placer.replan(self, context);
-            self.look_back_in([context]);
+            self.recheck_queues_of([context]);
             _ = self.await_context(context, None);
         }
 
         let listed = self.registry.lock();
-        let (heir, now) = (if inheritor.is_closed() { &*self.default } else { inheritor }, self.idleness.now());
-        context.workers().for_each(|worker| _ = self.enrol(heir, worker, now));
+        let (inheritor, now) = (if inheritor.is_closed() { &*self.default } else { inheritor }, self.idle_clocks.now());
+        context.workers().for_each(|worker| _ = self.add_member(inheritor, worker, now));
         context.end(self.workers());
         self.registry.note_change();
         drop(listed);
 
-        context.host.iter().flat_map(|host| host.close()).for_each(|task| context.queues.backlog.push(task));
-        context.take_gated().for_each(|group| group.open_gates_if_ended(context));
-        self.follow_resize([context, heir].into_iter());
+        context.user_policy.iter().flat_map(|policy| policy.close()).for_each(|task| context.queues.backlog.push(task));
+        context.take_event_groups().for_each(|group| group.release_holds_if_ended(context));
+        self.follow_resize([context, inheritor].into_iter());
         self.notify_waiters(context);
         Ok(())
     }
@@ -120,7 +125,7 @@ impl Scheduler {
     /// Makes a context's handles stale, unless its deletion is a mistake.
     fn close(&self, context: &ContextState, deletion: Deletion, inheritor: &ContextState) -> Result<(), Error> {
         let refuse = |kind, fault| Err(Error::new(kind, format!("can't delete context {:?}: {fault}", context.name())));
-        let blocked = self.self_inflicted(context);
+        let blocked = self.self_deadlock(context);
         self.inspect(&[context, inheritor], || {
             if context.id() == self.default.id() {
                 return refuse(ErrorKind::InvalidArgument, "it is the default; remove its workers instead");
@@ -172,7 +177,7 @@ impl Wait for ContextWait<'_> {
             return Ok(WaitStep::Done(()));
         } else if self.deadline.is_set() {
             return Ok(WaitStep::Pending(None));
-        } else if let Some(deadlock) = self.scheduler.self_inflicted(self.context) {
+        } else if let Some(deadlock) = self.scheduler.self_deadlock(self.context) {
             return Err(deadlock);
         }
         // Nothing tells a thread that has lent workers when a task comes to need them.

@@ -21,7 +21,7 @@ use tasklane_core::WorkerId;
 
 use super::{
     Policy,
-    token::{ReadyTask, TokenTable, forfeit},
+    token::{ReadyTask, TokenTable, fail_as_lost},
 };
 use crate::{
     base::{Mutex, catch},
@@ -40,20 +40,20 @@ thread_local! {
 }
 
 /// A policy with its collection of workers.
-trait Tenant: Send {
-    fn hear(&mut self, worker: WorkerId, joins: bool);
+trait ErasedPolicy: Send {
+    fn resize(&mut self, worker: WorkerId, joins: bool);
     fn push(&mut self, task: ReadyTask);
     fn pop(&mut self, worker: WorkerId) -> Option<ReadyTask>;
 }
 
-struct Own<P: Policy> {
+struct PolicyAndWorkers<P: Policy> {
     policy: P,
     workers: P::Workers,
     machine: Topology,
 }
 
-impl<P: Policy> Tenant for Own<P> {
-    fn hear(&mut self, worker: WorkerId, joins: bool) {
+impl<P: Policy> ErasedPolicy for PolicyAndWorkers<P> {
+    fn resize(&mut self, worker: WorkerId, joins: bool) {
         if joins {
             self.workers.__add(worker, &self.machine);
             self.policy.joined(worker, &self.workers);
@@ -73,31 +73,32 @@ impl<P: Policy> Tenant for Own<P> {
 }
 
 #[expect(missing_debug_implementations, reason = "users never see one")]
-pub struct PolicyHost {
+pub struct PolicyAdapter {
     /// None once the context has been deleted.
-    tenant: Mutex<Option<Box<dyn Tenant>>>,
-    ledger: Arc<TokenTable>,
+    policy: Mutex<Option<Box<dyn ErasedPolicy>>>,
+    table: Arc<TokenTable>,
     /// Workers that have joined or left, of which the policy has yet to hear.
-    notices: Mutex<VecDeque<(WorkerId, bool)>>,
+    resizes: Mutex<VecDeque<(WorkerId, bool)>>,
     declined: WorkerSet,
     /// Every member has been declined, although there are tasks.
     stuck: AtomicBool,
     workers: usize,
 }
 
-impl PolicyHost {
+impl PolicyAdapter {
     pub(super) fn new<P: Policy>(policy: P, machine: &Topology) -> Self {
-        let tenant = Box::new(Own { policy, workers: P::Workers::__empty(machine), machine: machine.clone() });
-        let (ledger, notices, declined, stuck) = Default::default();
-        Self { tenant: Mutex::new(Some(tenant)), ledger, notices, declined, stuck, workers: machine.len() }
+        let policy =
+            Box::new(PolicyAndWorkers { policy, workers: P::Workers::__empty(machine), machine: machine.clone() });
+        let (table, resizes, declined, stuck) = Default::default();
+        Self { policy: Mutex::new(Some(policy)), table, resizes, declined, stuck, workers: machine.len() }
     }
 
     pub(in crate::schedule) fn len(&self) -> usize {
-        self.ledger.len()
+        self.table.len()
     }
 
     /// Whether this worker should ask.
-    pub(in crate::schedule) fn offers(&self, worker: WorkerId) -> bool {
+    pub(in crate::schedule) fn may_have_task_for(&self, worker: WorkerId) -> bool {
         self.len() > 0 && !self.declined.contains(worker)
     }
 
@@ -112,23 +113,23 @@ impl PolicyHost {
 
     /// Gives the task back if the context has been deleted.
     pub(in crate::schedule) fn push(&self, task: Ready) -> Option<Ready> {
-        let refused = self.ledger.enter(task);
+        let refused = self.table.enter(task);
         self.reopen();
         refused
     }
 
     pub(in crate::schedule) fn pop(&self, worker: WorkerId, members: &WorkerSet) -> Option<Ready> {
-        let mut tenant = self.tenant.lock();
+        let mut policy = self.policy.lock();
         _ = self.declined.insert(worker);
-        let tenant = tenant.as_deref_mut()?;
-        self.deliver_notices(tenant);
+        let policy = policy.as_deref_mut()?;
+        self.deliver_resizes(policy);
         // No more than are here now, or a quick submitter could keep this worker from ever popping.
-        for token in (0..self.ledger.unissued()).map_while(|_| self.ledger.issue()) {
-            self.call(|| tenant.push(token));
+        for token in (0..self.table.unissued()).map_while(|_| self.table.issue()) {
+            self.call(|| policy.push(token));
         }
-        while let Some(token) = self.call(|| tenant.pop(worker)).flatten() {
+        while let Some(token) = self.call(|| policy.pop(worker)).flatten() {
             self.reopen();
-            if let Some(task) = self.ledger.redeem(token) {
+            if let Some(task) = self.table.redeem(token) {
                 return Some(task);
             }
         }
@@ -141,48 +142,48 @@ impl PolicyHost {
         let outer = INSIDE.replace(true);
         let outcome = catch(method);
         INSIDE.set(outer);
-        outcome.inspect_err(|_| self.ledger.recall().into_iter().for_each(forfeit)).ok()
+        outcome.inspect_err(|_| self.table.recall().into_iter().for_each(fail_as_lost)).ok()
     }
 
     /// Under the registry's lock, which orders the notices.
-    pub(in crate::schedule) fn note(&self, worker: WorkerId, joins: bool) {
-        self.notices.lock().push_back((worker, joins));
+    pub(in crate::schedule) fn note_resize(&self, worker: WorkerId, joins: bool) {
+        self.resizes.lock().push_back((worker, joins));
     }
 
-    fn deliver_notices(&self, tenant: &mut dyn Tenant) {
-        while let Some((worker, joins)) = { self.notices.lock().pop_front() } {
-            self.call(|| tenant.hear(worker, joins));
+    fn deliver_resizes(&self, policy: &mut dyn ErasedPolicy) {
+        while let Some((worker, joins)) = { self.resizes.lock().pop_front() } {
+            self.call(|| policy.resize(worker, joins));
         }
     }
 
     /// Tells the policy of a resize. If a policy is making it, that is left to the next pop.
     pub(in crate::schedule) fn catch_up(&self) {
-        let mut tenant = (!INSIDE.get()).then(|| self.tenant.lock());
-        tenant.iter_mut().flat_map(|tenant| tenant.as_deref_mut()).for_each(|tenant| self.deliver_notices(tenant));
+        let mut policy = (!INSIDE.get()).then(|| self.policy.lock());
+        policy.iter_mut().flat_map(|policy| policy.as_deref_mut()).for_each(|policy| self.deliver_resizes(policy));
         self.reopen();
     }
 
     pub(in crate::schedule) fn any(&self, test: impl FnMut(&Ready) -> bool) -> bool {
-        self.ledger.any(test)
+        self.table.any(test)
     }
 
     pub(in crate::schedule) fn extract(&self, group: &TaskGroup) -> Vec<Ready> {
-        self.ledger.extract(|task| task.owner().id() == group.id())
+        self.table.extract(|task| task.owner().id() == group.id())
     }
 
     /// Drops the policy, and returns the tasks that it had.
     pub(in crate::schedule) fn close(&self) -> Vec<Ready> {
-        let tasks = self.ledger.close();
-        let tenant = (!INSIDE.get()).then(|| self.tenant.lock().take());
-        self.call(|| drop(tenant));
+        let tasks = self.table.close();
+        let policy = (!INSIDE.get()).then(|| self.policy.lock().take());
+        self.call(|| drop(policy));
         tasks
     }
 }
 
 /// A worker may have the last reference, and must outlive a destructor that panics.
-impl Drop for PolicyHost {
+impl Drop for PolicyAdapter {
     fn drop(&mut self) {
-        let tenant = self.tenant.lock().take();
-        self.call(|| drop(tenant));
+        let policy = self.policy.lock().take();
+        self.call(|| drop(policy));
     }
 }

@@ -21,15 +21,16 @@ use rustc_hash::FxHashMap;
 use tasklane_collections::WorkerSet;
 use tasklane_core::WorkerId;
 
-use super::{
-    backlog::{Backlog, Filter},
-    context::observer::Observers,
-    counts::TaskCounts,
-    group::{Ready, TaskGroup},
-    policy::host::PolicyHost,
-    queues::Queues,
+use super::{counts::TaskCounts, observer::Observers};
+use crate::{
+    base::{Builtin, Error, ErrorKind, Mutex, Parker, Settings},
+    schedule::{
+        backlog::{Backlog, Filter},
+        group::{Ready, TaskGroup},
+        policy::adapter::PolicyAdapter,
+        queues::Queues,
+    },
 };
-use crate::base::{Builtin, Error, ErrorKind, Mutex, Parker, Settings};
 
 /// Bits of `ContextState::state`. With none, its tasks take the quick paths.
 const NO_STEALING: u8 = 1;
@@ -40,40 +41,40 @@ const ENDED: u8 = 8;
 pub(crate) struct ContextState {
     state: AtomicU8,
     /// Its cores. Its devices are apart, since only offers concern them.
-    pub(super) members: WorkerSet,
-    pub(super) devices: WorkerSet,
+    pub(in crate::schedule) members: WorkerSet,
+    pub(in crate::schedule) devices: WorkerSet,
     /// The number of the runtime's first device.
     first_device: usize,
-    pub(super) queues: Queues,
-    pub(super) counts: TaskCounts,
+    pub(in crate::schedule) queues: Queues,
+    pub(in crate::schedule) counts: TaskCounts,
     /// The user's policy, if it has one.
-    pub(super) host: Option<PolicyHost>,
-    pub(super) order: Builtin,
+    pub(in crate::schedule) user_policy: Option<PolicyAdapter>,
+    pub(in crate::schedule) order: Builtin,
     /// The policy that it was given, by which the placer goes.
     policy: Builtin,
     placer_state: OnceLock<Box<dyn Any + Send + Sync>>,
     /// Tells it from any other, past or present.
     id: u64,
-    pub(super) scheduler: u64,
+    pub(in crate::schedule) scheduler: u64,
     name: String,
-    pub(super) observers: Observers,
+    pub(in crate::schedule) observers: Observers,
     /// Whether a hypervisor has it.
     managed: AtomicBool,
     /// Its idle time in nanoseconds, less its members' idle clocks. It changes under the registry's lock.
-    pub(super) idle_base: AtomicI64,
-    pub(super) watch: crossbeam_utils::CachePadded<Dependents>,
+    pub(in crate::schedule) idle_base: AtomicI64,
+    pub(in crate::schedule) dependents: crossbeam_utils::CachePadded<Dependents>,
 }
 
 /// Who depends on what becomes of a context.
 #[derive(Default)]
 pub(crate) struct Dependents {
     /// The groups whose home it is.
-    pub(super) tenants: AtomicUsize,
+    pub(in crate::schedule) home_groups: AtomicUsize,
     /// The threads that wait for all its tasks, and their number.
-    pub(super) waiters: Mutex<Vec<Arc<Parker<()>>>>,
-    pub(super) waiting: AtomicUsize,
+    pub(in crate::schedule) waiters: Mutex<Vec<Arc<Parker<()>>>>,
+    pub(in crate::schedule) waiting: AtomicUsize,
     /// The groups that may have tasks of this context behind events.
-    gated: Mutex<FxHashMap<u64, Weak<TaskGroup>>>,
+    event_groups: Mutex<FxHashMap<u64, Weak<TaskGroup>>>,
 }
 
 impl AsRef<WorkerSet> for ContextState {
@@ -83,17 +84,17 @@ impl AsRef<WorkerSet> for ContextState {
 }
 
 impl ContextState {
-    pub(super) fn new(
+    pub(in crate::schedule) fn new(
         scheduler: u64,
         settings: &Settings,
         name: String,
         policy: Builtin,
-        host: Option<PolicyHost>,
+        user_policy: Option<PolicyAdapter>,
     ) -> Arc<Self> {
         static IDS: AtomicU64 = AtomicU64::new(0);
         // With a host, the order is for the tasks that don't go through the user's policy.
         let usual = if policy.steals() { Builtin::WorkStealing } else { policy };
-        let order = if host.is_some() { Builtin::Priority } else { usual };
+        let order = if user_policy.is_some() { Builtin::Priority } else { usual };
         Arc::new(Self {
             state: AtomicU8::new(if order == Builtin::WorkStealing { 0 } else { NO_STEALING }),
             members: WorkerSet::new(),
@@ -103,7 +104,7 @@ impl ContextState {
             policy,
             placer_state: OnceLock::new(),
             counts: TaskCounts::new(settings.all_workers()),
-            host,
+            user_policy,
             order,
             id: IDS.fetch_add(1, Relaxed),
             scheduler,
@@ -111,7 +112,7 @@ impl ContextState {
             observers: Observers::default(),
             managed: AtomicBool::new(false),
             idle_base: AtomicI64::new(0),
-            watch: Default::default(),
+            dependents: Default::default(),
         })
     }
 
@@ -165,7 +166,7 @@ impl ContextState {
     /// Tells its observers that a member has run out of tasks.
     pub(crate) fn report_idle(&self, worker: WorkerId) {
         if self.is_observed() {
-            self.observers.audience().tell(|observer| observer.idle(worker));
+            self.observers.list().notify(|observer| observer.idle(worker));
         }
     }
 
@@ -186,7 +187,7 @@ impl ContextState {
 
     /// Whether a task is queued that any of its cores may take, or that its user's policy holds.
     pub(crate) fn has_work_for_cores(&self) -> bool {
-        self.queues.any_work() || self.host.as_ref().is_some_and(|host| host.len() > 0)
+        self.queues.any_work() || self.user_policy.as_ref().is_some_and(|policy| policy.len() > 0)
     }
 
     /// Its members of this worker's sort: its cores, or its devices.
@@ -195,7 +196,7 @@ impl ContextState {
     }
 
     /// Its members of both sorts, by rising number.
-    pub(super) fn workers(&self) -> impl Iterator<Item = WorkerId> {
+    pub(in crate::schedule) fn workers(&self) -> impl Iterator<Item = WorkerId> {
         self.members.iter().chain(self.devices.iter())
     }
 
@@ -206,12 +207,12 @@ impl ContextState {
 
     /// Whether it is open, steals work, and has no observer.
     #[inline]
-    pub(super) fn is_plain(&self) -> bool {
+    pub(in crate::schedule) fn is_plain(&self) -> bool {
         !self.has(u8::MAX)
     }
 
     #[inline]
-    pub(super) fn is_observed(&self) -> bool {
+    pub(in crate::schedule) fn is_observed(&self) -> bool {
         self.has(OBSERVED)
     }
 
@@ -225,20 +226,20 @@ impl ContextState {
     }
 
     pub(crate) fn has_own_policy(&self) -> bool {
-        self.host.is_some()
+        self.user_policy.is_some()
     }
 
-    pub(super) fn set_observed(&self, observed: bool) {
+    pub(in crate::schedule) fn set_observed(&self, observed: bool) {
         _ = if observed { self.state.fetch_or(OBSERVED, SeqCst) } else { self.state.fetch_and(!OBSERVED, SeqCst) };
     }
 
-    pub(super) fn close(&self) {
+    pub(in crate::schedule) fn close(&self) {
         self.state.fetch_or(CLOSED, SeqCst);
         self.counts.close();
     }
 
     /// The state comes first, so that a worker which finds itself a member also finds that it has ended (rule 3).
-    pub(super) fn end(&self, workers: impl Iterator<Item = WorkerId>) {
+    pub(in crate::schedule) fn end(&self, workers: impl Iterator<Item = WorkerId>) {
         self.state.fetch_or(ENDED, SeqCst);
         workers.for_each(|worker| _ = self.members.insert(worker));
     }
@@ -252,15 +253,16 @@ impl ContextState {
 
     /// Whether this worker, if it is a member, would find a task.
     #[inline]
-    pub(super) fn offers(&self, worker: WorkerId) -> bool {
+    pub(in crate::schedule) fn has_task_for(&self, worker: WorkerId) -> bool {
         self.queues.any_work()
             || self.queues.tied_to(worker).is_some()
             || !self.is_plain()
-                && (self.orphans().is_some() || self.host.as_ref().is_some_and(|host| host.offers(worker)))
+                && (self.orphans().is_some()
+                    || self.user_policy.as_ref().is_some_and(|policy| policy.may_have_task_for(worker)))
     }
 
     /// Tasks of a closed context whose worker will never come. Any member takes them, to cancel them.
-    pub(super) fn orphans(&self) -> Option<&Backlog> {
+    pub(in crate::schedule) fn orphans(&self) -> Option<&Backlog> {
         let is_orphaned = |&(worker, _): &(WorkerId, _)| self.has_ended() || !self.members.contains(worker);
         self.is_closed().then(|| self.queues.all_tied().find(is_orphaned))?.map(|(_, tied)| tied)
     }
@@ -272,20 +274,20 @@ impl ContextState {
 
     /// How many tasks are queued.
     pub(crate) fn ready(&self) -> u64 {
-        (self.queues.len() + self.host.as_ref().map_or(0, PolicyHost::len)) as u64
+        (self.queues.len() + self.user_policy.as_ref().map_or(0, PolicyAdapter::len)) as u64
     }
 
     /// Whether any queued task passes the test. The caller must look back, since this moves tasks.
-    pub(super) fn any_queued(&self, mut test: impl FnMut(&Ready) -> bool) -> bool {
+    pub(in crate::schedule) fn any_queued(&self, mut test: impl FnMut(&Ready) -> bool) -> bool {
         self.queues.sweep();
         self.queues.backlogs().any(|backlog| backlog.any(&mut test))
-            || self.host.as_ref().is_some_and(|host| host.any(test))
+            || self.user_policy.as_ref().is_some_and(|policy| policy.any(test))
     }
 
     /// Takes a group's queued tasks, wherever they are.
-    pub(super) fn extract(&self, group: &TaskGroup) -> Vec<Ready> {
+    pub(in crate::schedule) fn extract(&self, group: &TaskGroup) -> Vec<Ready> {
         self.queues.sweep();
-        let mut tasks = self.host.as_ref().map_or_else(Vec::new, |host| host.extract(group));
+        let mut tasks = self.user_policy.as_ref().map_or_else(Vec::new, |policy| policy.extract(group));
         for backlog in self.queues.backlogs() {
             let batches = std::iter::repeat_with(|| backlog.take(&mut Filter::all_of(Some(group)), i32::MIN));
             tasks.extend(batches.take_while(|batch| !batch.is_empty()).flatten());
@@ -294,14 +296,15 @@ impl ContextState {
     }
 
     /// Notes that a group is about to put a task of this context behind an event.
-    pub(super) fn note_gated(&self, group: &TaskGroup) {
-        let mut gated = self.watch.gated.lock();
-        if gated.insert(group.id(), group.downgrade()).is_none() && gated.len() == gated.capacity() {
-            gated.retain(|_, group| group.strong_count() > 0);
+    pub(in crate::schedule) fn note_event_group(&self, group: &TaskGroup) {
+        let mut event_groups = self.dependents.event_groups.lock();
+        if event_groups.insert(group.id(), group.downgrade()).is_none() && event_groups.len() == event_groups.capacity()
+        {
+            event_groups.retain(|_, group| group.strong_count() > 0);
         }
     }
 
-    pub(super) fn take_gated(&self) -> impl Iterator<Item = Arc<TaskGroup>> + use<> {
-        std::mem::take(&mut *self.watch.gated.lock()).into_values().filter_map(|group| group.upgrade())
+    pub(in crate::schedule) fn take_event_groups(&self) -> impl Iterator<Item = Arc<TaskGroup>> + use<> {
+        std::mem::take(&mut *self.dependents.event_groups.lock()).into_values().filter_map(|group| group.upgrade())
     }
 }

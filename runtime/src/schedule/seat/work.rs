@@ -2,16 +2,16 @@
 
 use std::sync::Arc;
 
-use super::{
-    Scheduler, Seat,
-    backlog::Filter,
-    backoff::{self, IdleBackoff, Stint},
-    group::Ready,
-    hooks::URGENT,
-    seat::{LocalQueue, WorkerState},
-};
+use super::{LocalQueue, WorkerState};
 use crate::{
     base::{Builtin, Parker},
+    schedule::{
+        Scheduler, Seat,
+        backlog::Filter,
+        backoff::{self, BusyPeriod, IdleBackoff},
+        group::Ready,
+        hooks::URGENT,
+    },
     task::Fate,
 };
 
@@ -20,19 +20,19 @@ pub(crate) const STREAK: u32 = 64;
 
 impl Scheduler {
     /// Runs tasks, starting as a searcher, until there are none or the seat is wanted.
-    pub(super) fn work(&self, mut seat: Seat, thread: &Arc<Parker<Seat>>) {
+    pub(in crate::schedule) fn work(&self, mut seat: Seat, thread: &Arc<Parker<Seat>>) {
         let mut filter = Filter::all_of(None);
-        let (mut search, mut stint, mut next) = (Some(IdleBackoff::default()), Stint::default(), None);
-        self.sit(&seat);
+        let (mut search, mut busy, mut next) = (Some(IdleBackoff::default()), BusyPeriod::default(), None);
+        self.pin_thread(&seat);
         while !self.pool.wants_back(seat.worker) {
             self.refresh(&mut seat);
             if search.is_some() {
                 self.let_shuffles_fill(&seat);
-            } else if seat.has_rivals()
-                && let Some(rival) = seat.due()
+            } else if seat.has_other_contexts()
+                && let Some(other) = seat.due()
             {
                 next.take().into_iter().for_each(|task| self.requeue(Some(&mut seat.local), task));
-                self.switch_context(&mut seat, rival);
+                self.switch_context(&mut seat, other);
             }
             if seat.streak >= STREAK {
                 seat.streak = 0;
@@ -40,7 +40,7 @@ impl Scheduler {
             }
             if next.is_none() && seat.is_member() {
                 next = seat.local.deque.newest();
-                if next.is_none() && stint.end_was_brisk() && self.lending.has_guests_in(&seat.local.context) {
+                if next.is_none() && busy.end_had_tiny_tasks() && self.lending.has_guests_in(&seat.local.context) {
                     self.flush(&mut seat);
                     backoff::let_submitter_lead(self.settings.spin);
                 }
@@ -54,19 +54,19 @@ impl Scheduler {
                 if search.take().is_some() {
                     self.end_search(&mut seat);
                 }
-                stint.count_task();
+                busy.count_task();
                 (seat, next) = self.run(seat, task);
             } else {
                 self.flush(&mut seat);
                 if let Some(group) = seat.retired.owner() {
                     group.poll_progress();
                 }
-                let patience = search.get_or_insert_with(|| {
-                    self.rest(&mut seat);
+                let backoff = search.get_or_insert_with(|| {
+                    self.become_idle(&mut seat);
                     self.pool.start_searching(seat.worker);
                     IdleBackoff::default()
                 });
-                if !patience.pause(self.settings.spin) {
+                if !backoff.pause(self.settings.spin) {
                     break;
                 }
             }
@@ -77,7 +77,7 @@ impl Scheduler {
 
     fn end_search(&self, seat: &mut WorkerState) {
         self.pool.stop_searching(seat.worker);
-        self.idleness.set_idle(seat.worker, false);
+        self.idle_clocks.set_idle(seat.worker, false);
         if self.pool.has_free_seat() {
             // After the fence, so that it knows of every context whose pushers have counted on it.
             self.refresh(seat);
@@ -89,12 +89,12 @@ impl Scheduler {
     fn let_shuffles_fill(&self, seat: &WorkerState) {
         let mut shuffles = seat.contexts().filter(|context| matches!(context.order, Builtin::Shuffle { .. }));
         if let Some(context) = shuffles.find(|context| context.queues.backlog.has_tasks()) {
-            backoff::await_lull(|| context.queues.backlog.len());
+            backoff::await_end_of_growth(|| context.queues.backlog.len());
         }
     }
 
     /// Puts an older task before the next one.
-    pub(super) fn serve_older(
+    pub(in crate::schedule) fn serve_older(
         &self,
         seat: &mut WorkerState,
         next: &mut Option<Ready>,
@@ -102,7 +102,7 @@ impl Scheduler {
     ) {
         if seat.is_member() && seat.local.context.order == Builtin::WorkStealing {
             let LocalQueue { context, deque, .. } = &mut seat.local;
-            let older = context.queues.draw(deque, filter, 0).or_else(|| context.queues.oldest(deque));
+            let older = context.queues.take_from_backlog(deque, filter, 0).or_else(|| context.queues.oldest(deque));
             self.prefer(seat, older, next);
         }
     }
@@ -114,7 +114,7 @@ impl Scheduler {
             match next.replace(better) {
                 Some(displaced) => self.requeue(Some(&mut seat.local), displaced),
                 // A batch is in no queue while it moves, so a searcher may have missed it.
-                None => self.look_back_in([&*seat.local.context]),
+                None => self.recheck_queues_of([&*seat.local.context]),
             }
         }
     }
@@ -122,7 +122,7 @@ impl Scheduler {
     /// Claims the best task of the seat's context: an urgent one, the one handed on, its own, the backlog's,
     /// a stolen one, one of negative priority, and last the choice of the user's policy. Tied ones take turns with these.
     #[inline(always)]
-    pub(super) fn find(
+    pub(in crate::schedule) fn find(
         &self,
         seat: &mut WorkerState,
         mut next: Option<Ready>,
@@ -158,33 +158,35 @@ impl Scheduler {
             lead > 0 || lead == 0 && !seat.favours_ties
         });
         let tied = tied.and_then(|tied| tied.take(filter, i32::MIN).pop());
-        let urgent = tied.or_else(|| context.queues.draw(deque, filter, above));
+        let urgent = tied.or_else(|| context.queues.take_from_backlog(deque, filter, above));
         self.prefer(seat, urgent, &mut next);
 
         let WorkerState { local: LocalQueue { context, deque, .. }, victims, worker, .. } = seat;
         next.or_else(|| deque.newest()).or_else(|| {
             let queues = &context.queues;
-            let task = queues.draw(deque, filter, 0).or_else(|| queues.steal(deque, victims));
-            let task = task.or_else(|| queues.draw(deque, filter, i32::MIN));
+            let task = queues.take_from_backlog(deque, filter, 0).or_else(|| queues.steal(deque, victims));
+            let task = task.or_else(|| queues.take_from_backlog(deque, filter, i32::MIN));
             let task =
                 task.or_else(|| Some(context.orphans()?.take(filter, i32::MIN).pop()?.with_fate(Fate::ContextDeleted)));
-            let host =
-                context.host.as_ref().filter(|host| task.is_none() && filter.group.is_none() && host.offers(*worker));
-            let task = task.or_else(|| host?.pop(*worker, &context.members));
+            let user_policy = context
+                .user_policy
+                .as_ref()
+                .filter(|policy| task.is_none() && filter.group.is_none() && policy.may_have_task_for(*worker));
+            let task = task.or_else(|| user_policy?.pop(*worker, &context.members));
             let task = task.or_else(|| queues.tied_to(*worker)?.take(filter, i32::MIN).pop());
-            if host.is_some_and(|host| host.is_stuck()) {
+            if user_policy.is_some_and(|policy| policy.is_stuck()) {
                 self.pool.wake_waiters();
             }
             // A batch is in no queue while it moves, and a policy may have kept a task for another worker.
-            if task.is_some() || host.is_some() {
-                self.look_back_in([&**context]);
+            if task.is_some() || user_policy.is_some() {
+                self.recheck_queues_of([&**context]);
             }
             task
         })
     }
 
     fn find_elsewhere(&self, seat: &mut WorkerState) -> Option<Ready> {
-        let other = seat.has_rivals().then(|| seat.alternative())??;
+        let other = seat.has_other_contexts().then(|| seat.alternative())??;
         self.switch_context(seat, other);
         self.find(seat, None, &mut Filter::all_of(None))
     }
@@ -192,7 +194,7 @@ impl Scheduler {
     /// Runs a task, and hands on the earliest of the successors that it made ready, where the context allows. The seat
     /// that comes back is another if the task gave this one up to wait.
     #[inline(always)]
-    pub(super) fn run(&self, mut seat: Seat, task: Ready) -> (Seat, Option<Ready>) {
+    pub(in crate::schedule) fn run(&self, mut seat: Seat, task: Ready) -> (Seat, Option<Ready>) {
         let Some(task) = task.acquire() else { return (seat, None) };
         seat.retired.prepare_for(&task);
         task.begin(seat.worker);
@@ -204,8 +206,8 @@ impl Scheduler {
         if let Some(log) = &mut seat.log {
             log.end(done.failed());
         }
-        self.visit(&mut seat, done.context());
-        (seat.streak, seat.has_news) = (seat.streak + 1, true);
+        self.serve(&mut seat, done.context());
+        (seat.streak, seat.has_unreported_tasks) = (seat.streak + 1, true);
 
         let (WorkerState { retired, local, worker, .. }, mut next, mut queued) = (&mut *seat, None, false);
         done.finish(Some(*worker), retired, |task| {
