@@ -20,7 +20,7 @@ pub(crate) use self::{
     cpu::{allowed_cpus, prefetch_to_read, prefetch_to_write},
     error::warn,
     label::{Label, SourceLine, TaskCount},
-    parker::{Parker, PendingWake},
+    parker::Parker,
     settings::{MAX_WORKERS, Settings},
     spares::Spares,
     sync::{Mutex, MutexGuard},

@@ -75,7 +75,7 @@ impl Event {
                 group.release([hold], abandoned);
             }
             EventState::Pending(groups) => {
-                let mut by_event = group.event_holds.0.lock();
+                let mut by_event = group.event_holds().0.lock();
                 let held = by_event.entry(self.0.id).or_insert_with(|| {
                     groups.retain(|other| other.strong_count() > 0 && !ptr::eq(other.as_ptr(), group));
                     groups.push(group.downgrade());
@@ -97,8 +97,8 @@ impl Event {
         *state = EventState::Over { abandoned, by };
         drop(state);
         for group in groups.iter().filter_map(Weak::upgrade) {
-            let holds = group.event_holds.0.lock().remove(&self.0.id);
-            group.release(holds.into_iter().flatten().inspect(|hold| group.note_release(hold, by)), abandoned);
+            let holds = group.event_holds().0.lock().remove(&self.0.id).unwrap_or_default();
+            group.release(holds.into_iter().inspect(|hold| group.note_release(hold, by)), abandoned);
         }
     }
 }
@@ -129,19 +129,18 @@ pub(crate) struct EventHolds(Mutex<FxHashMap<u64, Vec<Hold>>>);
 impl TaskGroup {
     /// Whether any of its tasks waits for an event.
     pub(crate) fn awaits_events(&self) -> bool {
-        !self.event_holds.0.lock().is_empty()
+        !self.event_holds().0.lock().is_empty()
     }
 
     /// Whether this task waits for an event.
     pub(crate) fn awaits_event(&self, sequence: u64) -> bool {
-        self.event_holds.0.lock().values().flatten().any(|hold| hold.sequence() == sequence)
+        self.event_holds().0.lock().values().flatten().any(|hold| hold.sequence() == sequence)
     }
 
     fn note_release(&self, hold: &Hold, by: Option<SpanId>) {
-        self.scheduler()
-            .trace
-            .iter()
-            .for_each(|trace| trace.note(TraceNote::Released { task: (self.id(), hold.sequence()), by }));
+        if let Some(trace) = self.scheduler().trace() {
+            trace.note(TraceNote::Released { task: (self.id(), hold.sequence()), by });
+        }
     }
 
     fn release(&self, holds: impl IntoIterator<Item = Hold>, abandoned: bool) {
@@ -154,7 +153,7 @@ impl TaskGroup {
     /// Lets go of the tasks of a context that has been deleted, which will only be cancelled.
     pub(super) fn release_holds_if_ended(&self, context: &ContextState) {
         if context.has_ended() {
-            let (mut by_event, mut holds) = (self.event_holds.0.lock(), Vec::new());
+            let (mut by_event, mut holds) = (self.event_holds().0.lock(), Vec::new());
             by_event.retain(|_, held| {
                 holds.extend(held.extract_if(.., |hold| ptr::eq(hold.context(), context)));
                 !held.is_empty()
@@ -165,7 +164,7 @@ impl TaskGroup {
     }
 
     pub(super) fn release_holds_if_cancelled(&self) {
-        let mut by_event = self.event_holds.0.lock();
+        let mut by_event = self.event_holds().0.lock();
         // Under the lock, or a wait could clear the flag and new tasks arrive, which would then run without their event.
         if self.is_cancelled() {
             let holds = mem::take(&mut *by_event);

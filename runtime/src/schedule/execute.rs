@@ -40,7 +40,7 @@ impl Executed {
     #[inline(always)]
     pub(crate) fn finish(self, worker: Option<WorkerId>, retired: &mut Retired<TaskGroup>, ready: impl FnMut(Ready)) {
         if !self.task.is_chore() {
-            self.context().counts.finish(worker, if self.failed { 0 } else { self.task.flops() });
+            self.context().counts().finish(worker, if self.failed { 0 } else { self.task.flops() });
         }
         self.task.finish(self.failed, retired, ready);
     }
@@ -124,7 +124,7 @@ impl Task {
     fn run_slow_path(&self, job: &mut OwnedJob<'_, TaskGroup>, worker: Option<WorkerId>) -> bool {
         let (group, context) = (self.owner(), self.context());
         let observed = worker.filter(|_| context.is_observed() && !self.is_chore());
-        let observed = observed.map(|worker| (context.observers.list(), worker, self.info()));
+        let observed = observed.map(|worker| (context.observers().list(), worker, self.info()));
         let is_launched = self.placement() == Placement::Launched;
         if let Some((list, worker, info)) = observed.as_ref().filter(|_| !is_launched) {
             list.notify(|observer| observer.popped(*worker, info));
@@ -147,7 +147,7 @@ impl Task {
             list.notify(|observer| observer.finished(*worker, info));
         }
         if let Some(worker) = self.tie() {
-            context.counts.untie(worker);
+            context.counts().untie(worker);
         }
         if self.needs(Needs::LOCKS) {
             group.supervisor().unlock(self, job.get());
@@ -159,7 +159,7 @@ impl Task {
     fn run_special(&self, job: &mut OwnedJob<'_, TaskGroup>, worker: Option<WorkerId>) -> bool {
         let group = self.owner();
         let run = || (self.is_chore() || !group.is_dry()) && self.run(job, worker.unwrap_or(WorkerId::new(0)));
-        let run = || simulation::run_charged(self.flops(), || group.locals.enter(run));
+        let run = || simulation::run_charged(self.flops(), || group.locals().enter(run));
         match group.scheduler().stalls().zip(worker) {
             Some((stalls, worker)) => stalls.while_running(self, worker, run),
             None => run(),

@@ -45,10 +45,10 @@ pub(crate) struct TaskGroup {
     is_under_device: bool,
     state: AtomicU8,
     /// Those of the rank that opened it.
-    pub(super) locals: Locals,
+    locals: Locals,
     completions: Completions,
     parker: Arc<Parker<Seat>>,
-    pub(super) event_holds: EventHolds,
+    event_holds: EventHolds,
     /// The sequence numbers of its running tasks that are waiting for tasks which a pause holds back.
     held_back: Mutex<Vec<u64>>,
     supervisor: Box<dyn Supervisor>,
@@ -103,7 +103,7 @@ impl TaskGroup {
             scheduler: scheduler.clone(),
             home: current::home(scheduler),
             depth: parent.as_ref().map_or(0, |parent| parent.group.depth + 1),
-            is_depth_first: parent.is_some() && scheduler.is_short_of_spares(),
+            is_depth_first: parent.is_some() && scheduler.threads.is_short_of_spares(),
             is_under_device: parent.as_ref().is_some_and(|parent| parent.group.is_under_device || running::is_device()),
             parent,
             state: AtomicU8::new(if is_special { SPECIAL } else { 0 }),
@@ -115,6 +115,16 @@ impl TaskGroup {
             supervisor,
             progress,
         })
+    }
+
+    #[inline]
+    pub(super) fn locals(&self) -> &Locals {
+        &self.locals
+    }
+
+    #[inline]
+    pub(super) fn event_holds(&self) -> &EventHolds {
+        &self.event_holds
     }
 
     /// Tells it from any other group, past or present.

@@ -17,7 +17,7 @@ use super::{
     group::{Ready, TaskGroup},
     pool::{Claimant, Want},
     running,
-    seat::{WorkerState, work::STREAK},
+    seat::WorkerState,
     shelf::{Shelf, Stamp},
 };
 use crate::base::{
@@ -74,8 +74,8 @@ impl Lending {
     }
 
     #[cold]
-    fn begin_loan(&self, seat: &mut Seat) {
-        seat.lent = self.lent.insert(seat.worker).is_ok();
+    fn begin_loan(&self, seat: &mut WorkerState) {
+        seat.set_lent(self.lent.insert(seat.worker()).is_ok());
         fence(SeqCst);
         if self.dormant.load(Relaxed) {
             self.watcher.unpark();
@@ -83,19 +83,54 @@ impl Lending {
     }
 
     pub(super) fn has_guests_in(&self, context: &ContextState) -> bool {
-        self.lent.intersection_within(&context.members, self.shelves.len()).next().is_some()
+        self.lent.intersection_within(context.members(), self.shelves.len()).next().is_some()
     }
 
     /// Ends the loan of a seat, if it is on one.
-    pub(super) fn end_loan(&self, seat: &mut Seat) {
-        if std::mem::take(&mut seat.lent) {
-            self.lent.remove(seat.worker);
+    pub(super) fn end_loan(&self, seat: &mut WorkerState) {
+        if seat.is_lent() {
+            seat.set_lent(false);
+            self.lent.remove(seat.worker());
         }
     }
 
     pub(super) fn close(&self) {
         self.closed.store(true, Relaxed);
         self.watcher.unpark();
+    }
+
+    /// The watcher's thread.
+    pub(super) fn watch(&self, scheduler: &Scheduler) {
+        let mut seen = vec![Stamp::default(); self.shelves.len()];
+        let mut period = LAST_PERIOD;
+        while !self.closed.load(Relaxed) {
+            if period == LAST_PERIOD && self.lent.is_empty() {
+                self.dormant.store(true, Relaxed);
+                fence(SeqCst);
+                if self.lent.is_empty() {
+                    self.watcher.park(None);
+                }
+                self.dormant.store(false, Relaxed);
+                period = FIRST_PERIOD;
+                continue;
+            }
+
+            seen.iter_mut().zip(&self.shelves).for_each(|(seen, shelf)| *seen = shelf.stamp());
+            self.watcher.park(after(period));
+            for worker in self.lent.iter() {
+                let shelf = &self.shelves[worker.index()];
+                let stamp = shelf.stamp();
+                let progress = stamp.progress_since(seen[worker.index()]);
+                if u128::from(progress) * SLOWEST_PACE.as_nanos() < period.as_nanos()
+                    && let Some(seat) = shelf.take(stamp)
+                {
+                    scheduler.release(seat);
+                }
+            }
+            period = LAST_PERIOD.min(2 * period);
+        }
+        // A seat on a shelf may refer to the last group that it served, and through that to the scheduler.
+        self.shelves.iter().for_each(|shelf| drop(shelf.take(shelf.stamp())));
     }
 }
 
@@ -110,6 +145,16 @@ pub(crate) struct SubmissionPace {
 }
 
 impl SubmissionPace {
+    #[inline]
+    pub(super) fn count_submission(&mut self) {
+        self.unreported += 1;
+    }
+
+    #[inline]
+    pub(super) fn is_report_due(&self) -> bool {
+        self.unreported >= BURST
+    }
+
     /// A group tries for a seat at once, and after that only at the end of a quick burst. Returns how many spare workers
     /// its context must have: until it has shown its pace it leaves one, so that a lone task starts without the watcher.
     fn spare_workers_needed(&mut self, submissions: u32) -> Option<usize> {
@@ -132,158 +177,75 @@ pub(crate) fn suspend_borrowing() {
     SUSPENDED_UNTIL.set(after(SUSPENSION));
 }
 
-impl Scheduler {
-    /// Notes one submission, and queues the tasks that it made ready.
-    #[inline]
-    pub(crate) fn submit(&self, group: &TaskGroup, ready: &mut Vec<Ready>, pace: &mut SubmissionPace) {
-        pace.unreported += 1;
-        if !ready.is_empty() || pace.unreported >= BURST {
-            self.report(group, ready, pace);
-        }
-    }
-
-    /// Queues tasks without counting a submission, so that a thread which only polls doesn't keep its seat.
-    pub(crate) fn queue_submitted(&self, group: &TaskGroup, ready: &mut Vec<Ready>, pace: &mut SubmissionPace) {
-        if !ready.is_empty() {
-            self.report(group, ready, pace);
-        }
-    }
-
-    fn report(&self, group: &TaskGroup, ready: &mut Vec<Ready>, pace: &mut SubmissionPace) {
-        let progress = std::mem::take(&mut pace.unreported);
-        if let Some(mut seat) = running::take_seat(self) {
-            self.queue_on(&mut seat, group, ready);
-            running::put_seat(seat);
-        } else if let Some(mut seat) = self.unshelve().or_else(|| self.borrow_seat(group, pace, progress)) {
-            self.queue_on(&mut seat, group, ready);
-            if self.may_keep(&mut seat, group, progress) {
-                self.shelve(seat, progress);
-            } else {
-                self.release(seat);
-            }
+pub(super) fn report(scheduler: &Scheduler, group: &TaskGroup, ready: &mut Vec<Ready>, pace: &mut SubmissionPace) {
+    let progress = std::mem::take(&mut pace.unreported);
+    if let Some(mut seat) = running::take_seat(scheduler) {
+        seat.push_submitted(scheduler, group, ready);
+        running::put_seat(seat);
+    } else if let Some(mut seat) = unshelve(scheduler).or_else(|| borrow_seat(scheduler, group, pace, progress)) {
+        seat.push_submitted(scheduler, group, ready);
+        if may_keep(scheduler, &mut seat, group, progress) {
+            shelve(scheduler, seat, progress);
         } else {
-            ready.drain(..).for_each(|task| self.queue(task));
+            scheduler.release(seat);
         }
+    } else {
+        ready.drain(..).for_each(|task| scheduler.queue(task));
     }
+}
 
-    #[inline(always)]
-    fn queue_on(&self, seat: &mut WorkerState, group: &TaskGroup, ready: &mut Vec<Ready>) {
-        if !group.home().members.contains(seat.worker) {
-            return ready.drain(..).for_each(|task| self.queue(task));
+#[inline(never)]
+fn borrow_seat(scheduler: &Scheduler, group: &TaskGroup, pace: &mut SubmissionPace, progress: u32) -> Option<Seat> {
+    let needed = pace.spare_workers_needed(progress).filter(|_| !group.defers_to_policy())?;
+    let spare = || scheduler.pool.spare(group.home().members());
+    let worker = spare().nth(needed - 1).and(spare().next())?;
+    let want = Want { among: None, or: Some(worker) };
+    // Once it has shown its pace it also takes a seat from a searcher. Otherwise workers that keep up with it would
+    // never let go of one, and there would be a busy thread too many for good.
+    let seat = if needed == 1 { ask_for_seat(scheduler, want) } else { scheduler.pool.take(&want) };
+    seat.map(|seat| scheduler.occupy(seat))
+}
+
+fn ask_for_seat(scheduler: &Scheduler, want: Want) -> Option<Seat> {
+    let (parker, mut backoff) = (Arc::new(Parker::new()), IdleBackoff::default());
+    let mut seat = scheduler.pool.claim(&parker, Claimant::Guest, want);
+    while seat.is_none() && backoff.pause(SLOWEST_PACE) {
+        seat = parker.take_seat();
+    }
+    seat.or_else(|| scheduler.pool.withdraw(&parker))
+}
+
+/// Whether the seat is one of the group's context, and nothing else needs it.
+#[inline(always)]
+fn may_keep(scheduler: &Scheduler, seat: &mut WorkerState, group: &TaskGroup, progress: u32) -> bool {
+    seat.extend_streak(progress);
+    let is_tied = group.home().has_task_tied_to(seat.worker());
+    if is_tied || seat.end_streak() && seat.is_contested(scheduler) {
+        suspend_borrowing();
+        return false;
+    }
+    group.home().has_member(seat.worker()) && !group.defers_to_policy()
+}
+
+/// Takes up this thread's borrowed seat, if it still has one.
+#[inline]
+pub(super) fn unshelve(scheduler: &Scheduler) -> Option<Seat> {
+    let lease = LEASE.get().filter(|lease| lease.scheduler == scheduler.id)?;
+    LEASE.set(None);
+    scheduler.lending.shelves[lease.worker.index()].take(lease.stamp)
+}
+
+#[inline]
+pub(super) fn shelve(scheduler: &Scheduler, mut seat: Seat, progress: u32) {
+    if !seat.is_lent() {
+        // Submitting takes no simulated time, so it needs no core.
+        if scheduler.settings.simulated.is_some() {
+            return scheduler.release(seat);
         }
-        self.serve(seat, group.home());
-        let mut queued = false;
-        for task in ready.drain(..) {
-            if task.is_plain_in(group.home()) {
-                group.home().queues.push(&mut seat.local.deque, task);
-                queued = true;
-            } else {
-                self.enqueue(Some(&mut seat.local), task);
-            }
-        }
-        if queued {
-            self.announce(group.home());
-        }
+        scheduler.lending.begin_loan(&mut seat);
     }
-
-    #[inline(never)]
-    fn borrow_seat(&self, group: &TaskGroup, pace: &mut SubmissionPace, progress: u32) -> Option<Seat> {
-        let needed = pace.spare_workers_needed(progress).filter(|_| !group.defers_to_policy())?;
-        let spare = || self.pool.spare(&group.home().members);
-        let worker = spare().nth(needed - 1).and(spare().next())?;
-        let want = Want { among: None, or: Some(worker) };
-        // Once it has shown its pace it also takes a seat from a searcher. Otherwise workers that keep up with it would
-        // never let go of one, and there would be a busy thread too many for good.
-        let seat = if needed == 1 { self.ask_for_seat(want) } else { self.pool.take(&want) };
-        seat.map(|seat| self.occupy(seat))
-    }
-
-    fn ask_for_seat(&self, want: Want) -> Option<Seat> {
-        let (parker, mut backoff) = (Arc::new(Parker::new()), IdleBackoff::default());
-        let mut seat = self.pool.claim(&parker, Claimant::Guest, want);
-        while seat.is_none() && backoff.pause(SLOWEST_PACE) {
-            seat = parker.take_seat();
-        }
-        seat.or_else(|| self.pool.withdraw(&parker))
-    }
-
-    /// Whether the seat is one of the group's context, and nothing else needs it.
-    #[inline(always)]
-    fn may_keep(&self, seat: &mut WorkerState, group: &TaskGroup, progress: u32) -> bool {
-        seat.streak += progress;
-        let is_tied = group.home().queues.tied_to(seat.worker).is_some();
-        if is_tied
-            || seat.streak >= STREAK && {
-                seat.streak = 0;
-                self.is_contested(seat)
-            }
-        {
-            suspend_borrowing();
-            return false;
-        }
-        group.home().members.contains(seat.worker) && !group.defers_to_policy()
-    }
-
-    /// Takes up this thread's borrowed seat, if it still has one.
-    #[inline]
-    pub(super) fn unshelve(&self) -> Option<Seat> {
-        let lease = LEASE.get().filter(|lease| lease.scheduler == self.id)?;
-        LEASE.set(None);
-        self.lending.shelves[lease.worker.index()].take(lease.stamp)
-    }
-
-    #[inline]
-    pub(super) fn shelve(&self, mut seat: Seat, progress: u32) {
-        if !seat.lent {
-            // Submitting takes no simulated time, so it needs no core.
-            if self.settings.simulated.is_some() {
-                return self.release(seat);
-            }
-            self.lending.begin_loan(&mut seat);
-        }
-        let worker = seat.worker;
-        // SAFETY: each worker has one seat, and one shelf.
-        let stamp = unsafe { self.lending.shelves[worker.index()].put(seat, progress) };
-        LEASE.set(Some(Lease { scheduler: self.id, worker, stamp }));
-    }
-
-    /// Gives back this thread's borrowed seat, if it has one.
-    pub(crate) fn return_borrowed_seat(&self) {
-        self.unshelve().into_iter().for_each(|seat| self.release(seat));
-    }
-
-    /// The watcher's thread.
-    pub(super) fn watch(self: Arc<Self>) {
-        let lending = &self.lending;
-        let mut seen = vec![Stamp::default(); lending.shelves.len()];
-        let mut period = LAST_PERIOD;
-        while !lending.closed.load(Relaxed) {
-            if period == LAST_PERIOD && lending.lent.is_empty() {
-                lending.dormant.store(true, Relaxed);
-                fence(SeqCst);
-                if lending.lent.is_empty() {
-                    lending.watcher.park(None);
-                }
-                lending.dormant.store(false, Relaxed);
-                period = FIRST_PERIOD;
-                continue;
-            }
-
-            seen.iter_mut().zip(&lending.shelves).for_each(|(seen, shelf)| *seen = shelf.stamp());
-            lending.watcher.park(after(period));
-            for worker in lending.lent.iter() {
-                let shelf = &lending.shelves[worker.index()];
-                let stamp = shelf.stamp();
-                let progress = stamp.progress_since(seen[worker.index()]);
-                if u128::from(progress) * SLOWEST_PACE.as_nanos() < period.as_nanos()
-                    && let Some(seat) = shelf.take(stamp)
-                {
-                    self.release(seat);
-                }
-            }
-            period = LAST_PERIOD.min(2 * period);
-        }
-        // A seat on a shelf may refer to the last group that it served, and through that to the scheduler.
-        lending.shelves.iter().for_each(|shelf| drop(shelf.take(shelf.stamp())));
-    }
+    let worker = seat.worker();
+    // SAFETY: each worker has one seat, and one shelf.
+    let stamp = unsafe { scheduler.lending.shelves[worker.index()].put(seat, progress) };
+    LEASE.set(Some(Lease { scheduler: scheduler.id, worker, stamp }));
 }

@@ -18,6 +18,11 @@ pub(crate) fn is_held() -> bool {
     LOAN.with_borrow(Option::is_some)
 }
 
+pub(super) fn is_held_from(scheduler: &Scheduler) -> bool {
+    LOAN.with_borrow(|loan| loan.as_ref().is_some_and(|(id, _)| *id == scheduler.id))
+}
+
+/// Whether this thread has lent this worker.
 pub(crate) fn includes(scheduler: &Scheduler, worker: WorkerId) -> bool {
     LOAN.with_borrow(|loan| loan.as_ref().is_some_and(|(id, workers)| *id == scheduler.id && workers.contains(worker)))
 }
@@ -30,30 +35,26 @@ pub(crate) struct Seats<'a> {
     _released: SeatRelease,
 }
 
-impl Scheduler {
-    pub(crate) fn is_lent_by_this_thread(&self) -> bool {
-        LOAN.with_borrow(|loan| loan.as_ref().is_some_and(|(id, _)| *id == self.id))
-    }
-
+impl<'a> Seats<'a> {
     /// Waits for the seats of these workers, which are in rising order. Each thread starts with none and takes them in
     /// that order, so two loans can't wait for each other.
-    pub(super) fn hold_seats(&self, workers: &[WorkerId]) -> Result<Seats<'_>, Error> {
+    pub(super) fn hold(scheduler: &'a Scheduler, workers: &[WorkerId]) -> Result<Self, Error> {
         if is_held() {
             let message =
                 "lend() was called inside lend(), which could deadlock; lend one context that has all the workers";
             return Err(Error::new(ErrorKind::Deadlock, message));
         }
-        self.return_borrowed_seat();
+        scheduler.return_borrowed_seat();
         let (_released, held) = (SeatRelease::begin(), WorkerSet::new());
         let seats = workers.iter().map(|&worker| {
             _ = held.insert(worker);
-            self.await_seat(Want { among: None, or: Some(worker) })
+            scheduler.await_seat(Want { among: None, or: Some(worker) })
         });
         let seats = seats.collect();
-        LOAN.set(Some((self.id, held)));
-        let cpus = workers.iter().filter_map(|&worker| self.cpu(worker));
-        let _affinity = self.settings.pin.then(|| Affinity::confine(cpus));
-        Ok(Seats { scheduler: self, seats, _affinity, _released })
+        LOAN.set(Some((scheduler.id, held)));
+        let cpus = workers.iter().filter_map(|&worker| scheduler.cpu(worker));
+        let _affinity = scheduler.settings.pin.then(|| Affinity::confine(cpus));
+        Ok(Self { scheduler, seats, _affinity, _released })
     }
 }
 

@@ -37,8 +37,9 @@ mod waiter;
 
 use std::{
     any::Any,
+    io,
     sync::{
-        Arc, OnceLock, Weak,
+        Arc, Weak,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
     thread::{self, ThreadId},
@@ -86,7 +87,7 @@ pub use self::{
     running::current_worker,
     runtime::{Pause, Runtime},
 };
-use crate::base::{Affinity, Locals, Mutex, Parker, Recorder, Settings, WorkerLog};
+use crate::base::{Locals, Mutex, Parker, Recorder, Settings, WorkerLog};
 
 /// The right to run tasks as one worker.
 pub(crate) type Seat = Box<WorkerState>;
@@ -106,7 +107,7 @@ pub(crate) struct Scheduler {
     /// It is kept only for the watchdog.
     stalls: Option<StallTracker>,
     registry: Registry,
-    chore_context: OnceLock<Arc<ContextState>>,
+
     pool: Pool<Seat>,
     idle_clocks: IdleClocks,
     lending: Lending,
@@ -127,10 +128,10 @@ impl Scheduler {
         static IDS: AtomicU64 = AtomicU64::new(0);
         let (id, (topology, cpus)) = (IDS.fetch_add(1, Relaxed), topology::discover(&settings));
         let default = ContextState::new(id, &settings, "default".into(), settings.policy, None);
-        (settings.workers..settings.all_workers())
-            .for_each(|index| _ = default.devices.insert(WorkerId::new(index as u16)));
+        for worker in (0..settings.all_workers() as u16).map(WorkerId::new) {
+            _ = default.members_like(worker).insert(worker);
+        }
         let seats = (0..settings.workers as u16).map(WorkerId::new).map(|worker| {
-            _ = default.members.insert(worker);
             let log = trace.as_ref().map(|trace| WorkerLog::new(trace, worker));
             Box::new(WorkerState::new(worker, topology.iter_from(worker).skip(1).collect(), &default, log))
         });
@@ -148,7 +149,7 @@ impl Scheduler {
             services,
             trace,
             stalls: settings.watchdog.map(|threshold| StallTracker::new(threshold, settings.all_workers())),
-            chore_context: OnceLock::new(),
+
             pool,
             idle_clocks: IdleClocks::new(settings.all_workers()),
             lending: Lending::new(settings.workers),
@@ -207,6 +208,16 @@ impl Scheduler {
         worker.index().checked_sub(self.settings.workers)
     }
 
+    /// Starts a thread that the runtime joins when it ends.
+    pub(crate) fn spawn(&self, name: &str, main: impl FnOnce(Arc<Self>) + Send + 'static) -> io::Result<()> {
+        self.threads.spawn(self, name, main)
+    }
+
+    /// Whether this thread holds any of its seats for [`Context::lend`].
+    pub(crate) fn is_lent_by_this_thread(&self) -> bool {
+        loan::is_held_from(self)
+    }
+
     /// The cores.
     fn workers(&self) -> impl Iterator<Item = WorkerId> + use<> {
         (0..self.settings.workers as u16).map(WorkerId::new)
@@ -218,17 +229,9 @@ impl Scheduler {
         (self.settings.pin && worker.index() < self.settings.workers).then(|| self.cpus[index])
     }
 
-    /// Must come before this thread runs a task on a seat that it has just taken.
-    #[inline]
-    fn pin_thread(&self, seat: &Seat) {
-        if self.settings.pin {
-            self.cpu(seat.worker).into_iter().for_each(Affinity::pin);
-        }
-    }
-
     /// Notes that a seat has come to a thread that isn't the pool's.
     fn occupy(&self, seat: Seat) -> Seat {
-        self.idle_clocks.set_idle(seat.worker, false);
+        self.idle_clocks.set_idle(seat.worker(), false);
         seat
     }
 
@@ -245,30 +248,9 @@ impl Scheduler {
         }
     }
 
-    /// Notes that a worker has nothing to do.
-    fn become_idle(&self, seat: &mut WorkerState) {
-        seat.stop_timing();
-        if self.idle_clocks.set_idle(seat.worker, true) {
-            let observed =
-                seat.contexts().filter(|context| context.is_observed() && context.members.contains(seat.worker));
-            observed.for_each(|context| context.observers.list().notify(|observer| observer.idle(seat.worker)));
-        }
-    }
-
     /// Gives up a seat, on behalf of a thread that isn't the pool's.
     fn release(&self, seat: Seat) {
-        self.vacate(seat, None);
-    }
-
-    /// Clears a seat of what belongs to its holder, and gives it up.
-    fn vacate(&self, mut seat: Seat, thread: Option<&Arc<Parker<Seat>>>) {
-        self.leave_context(&mut seat);
-        seat.retired.clear();
-        self.lending.end_loan(&mut seat);
-        self.refresh(&mut seat);
-        self.become_idle(&mut seat);
-        self.pool.release(seat.worker, seat, thread);
-        self.recheck_queues();
+        seat.vacate(self, None);
     }
 
     fn pause(&self) {

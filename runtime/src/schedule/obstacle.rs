@@ -5,7 +5,10 @@ use std::{fmt, ptr, sync::Arc, time::Duration};
 use tasklane_core::WorkerId;
 
 use super::{Scheduler, context::state::ContextState, group::TaskGroup, hooks::Placement, loan, waiter::Goal};
-use crate::task::{Retired, Unfinished};
+use crate::{
+    base::TaskCount,
+    task::{Retired, Unfinished},
+};
 
 /// How often a waiter looks again when an obstacle means that no worker may wake it.
 pub(crate) const POLL_PERIOD: Duration = Duration::from_millis(1);
@@ -53,16 +56,16 @@ impl Scheduler {
 
     /// What would hold back a task for the cores.
     pub(crate) fn obstacle(&self, context: &ContextState, tie: Option<WorkerId>) -> Option<Obstacle> {
-        let members = || context.members.iter_within(self.settings.workers);
+        let members = || context.members().iter_within(self.settings.workers);
         let mut able =
             members().filter(|&worker| context.has_ended() || tie.is_none_or(|tie| tie == worker)).peekable();
         if able.peek().is_none() {
-            let lack = if context.devices.is_empty() { Obstacle::NoWorkers } else { Obstacle::NoCores };
+            let lack = if context.has_no_devices() { Obstacle::NoWorkers } else { Obstacle::NoCores };
             Some(tie.map_or(lack, Obstacle::TiedToAbsentee))
         } else if able.all(|worker| loan::includes(self, worker)) {
             Some(Obstacle::Lent)
         } else {
-            context.user_policy.as_ref().filter(|policy| tie.is_none() && policy.is_stuck()).map(|_| Obstacle::Policy)
+            context.user_policy().filter(|policy| tie.is_none() && policy.is_stuck()).map(|_| Obstacle::Policy)
         }
     }
 
@@ -103,5 +106,24 @@ impl Scheduler {
         contexts.iter().for_each(|context| self.notify_waiters(context));
         retired.flush();
         self.recheck_queues();
+    }
+
+    /// What a context has yet to do, and what holds it back.
+    pub(crate) fn describe_unfinished(&self, context: &ContextState) -> String {
+        let (name, unfinished, ready) = (&context.name(), TaskCount(context.unfinished()), context.ready());
+        let mut message = format!("{unfinished} unfinished in context {name:?}, {ready} ready");
+        let ties = context.queues().all_tied().map(|(worker, _)| Some(worker));
+        if let Some(obstacle) = [None].into_iter().chain(ties).find_map(|tie| self.obstacle(context, tie)) {
+            message += &format!(", and {obstacle}");
+        }
+        if self.is_paused() {
+            message += "; the runtime is paused";
+        }
+        message
+    }
+
+    /// A line for each task of any group that is running on a core, if there is a watchdog to know them.
+    pub(crate) fn running_tasks(&self) -> String {
+        self.stalls().map_or_else(String::new, |stalls| stalls.describe_running(self.workers()))
     }
 }

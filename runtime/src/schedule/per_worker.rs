@@ -37,7 +37,9 @@ impl<'a, T: Send> PerWorker<'a, T> {
         struct Lent<'a, T>(&'a Spares<T>, WorkerId, Option<T>);
         impl<T> Drop for Lent<'_, T> {
             fn drop(&mut self) {
-                self.2.take().into_iter().for_each(|value| self.0.put(self.1, value));
+                if let Some(value) = self.2.take() {
+                    self.0.put(self.1, value);
+                }
             }
         }
 

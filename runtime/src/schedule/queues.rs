@@ -37,7 +37,7 @@ impl Deque {
 }
 
 pub(crate) struct Queues {
-    pub(super) backlog: Backlog,
+    backlog: Backlog,
     stealers: Box<[OnceLock<Stealer<Ready>>]>,
     /// The workers whose deques may have tasks, so that a mostly idle machine is quick to search.
     active: WorkerSet,
@@ -60,6 +60,11 @@ impl Queues {
             tied: (0..workers).map(|_| OnceLock::new()).collect(),
             ever_tied: AtomicBool::new(false),
         }
+    }
+
+    #[inline]
+    pub(super) fn backlog(&self) -> &Backlog {
+        &self.backlog
     }
 
     /// Lets thieves at a deque. There is none to be had if the worker has dropped an earlier one, as it may have done in a

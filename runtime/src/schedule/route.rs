@@ -1,8 +1,12 @@
 //! Where a ready task goes, and who is woken for it.
 
-use std::ptr;
-
-use super::{Scheduler, context::state::ContextState, group::Ready, seat::LocalQueue};
+use super::{
+    Scheduler,
+    context::state::ContextState,
+    group::{Ready, TaskGroup},
+    guest::{self, SubmissionPace},
+    seat::LocalQueue,
+};
 use crate::{
     base::Builtin,
     task::{Fate, Needs},
@@ -27,20 +31,22 @@ impl Scheduler {
         };
         // A context that is being drained may have only devices, and can't be given a core.
         let needs_no_member = task.is_chore() || task.has_fate(Fate::Unrunnable);
-        let has_no_runner = (needs_no_member || task.context().is_closed()) && task.context().members.is_empty();
+        let has_no_runner = (needs_no_member || task.context().is_closed()) && task.context().has_no_cores();
         let task = if has_no_runner && !needs_no_member { task.with_fate(Fate::ContextDeleted) } else { task };
-        let context = &*if has_no_runner { self.chore_context().clone() } else { task.share_context() };
+        let context = &*if has_no_runner { self.registry.chore_context(self).clone() } else { task.share_context() };
         if let Some(worker) = task.tie().filter(|&worker| self.device_index(worker).is_none()) {
-            context.queues.push_tied(worker, task);
+            context.queues().push_tied(worker, task);
             self.recheck_queues_of([context]);
-        } else if let Some(user_policy) = context.user_policy.as_ref().filter(|_| task.obeys_policy()) {
-            user_policy.push(task).into_iter().for_each(|refused| context.queues.backlog.push(refused));
+        } else if let Some(user_policy) = context.user_policy().filter(|_| task.obeys_policy()) {
+            if let Some(refused) = user_policy.push(task) {
+                context.backlog().push(refused);
+            }
             self.recheck_queues_of([context]);
         } else {
-            let steals = context.order == Builtin::WorkStealing && task.priority() == 0 && !task.needs(Needs::PLACER);
-            match local.filter(|local| steals && ptr::eq(&*local.context, context)) {
-                Some(local) => context.queues.push(&mut local.deque, task),
-                None => context.queues.backlog.push(task),
+            let steals = context.order() == Builtin::WorkStealing && task.priority() == 0 && !task.needs(Needs::PLACER);
+            match local.filter(|local| steals && local.is_in(context)) {
+                Some(local) => local.push(task),
+                None => context.backlog().push(task),
             }
             self.announce(context);
         }
@@ -82,9 +88,9 @@ impl Scheduler {
     pub(super) fn wake_for_work<'a>(&self, contexts: impl IntoIterator<Item = &'a ContextState>) {
         for context in contexts {
             // Ties and a user's policy make it a question for each worker.
-            if context.queues.all_tied().next().is_some() || context.user_policy.is_some() {
+            if context.queues().all_tied().next().is_some() || context.has_own_policy() {
                 self.wake(context, |worker| context.has_task_for(worker));
-            } else if context.queues.any_work() {
+            } else if context.queues().any_work() {
                 self.wake(context, |_| true);
             }
         }
@@ -92,10 +98,33 @@ impl Scheduler {
 
     #[inline(never)]
     fn wake(&self, context: &ContextState, suitable: impl Fn(tasklane_core::WorkerId) -> bool) {
-        if self.pool.needs_waking(&context.members, &suitable).is_some()
-            && let Some(seat) = self.pool.wake(&context.members, suitable)
+        if self.pool.needs_waking(context.members(), &suitable).is_some()
+            && let Some(seat) = self.pool.wake(context.members(), suitable)
         {
-            self.spawn_spare(seat);
+            self.threads.spawn_spare(self, seat);
+        }
+    }
+
+    /// Notes one submission, and queues the tasks that it made ready.
+    #[inline]
+    pub(crate) fn submit(&self, group: &TaskGroup, ready: &mut Vec<Ready>, pace: &mut SubmissionPace) {
+        pace.count_submission();
+        if !ready.is_empty() || pace.is_report_due() {
+            guest::report(self, group, ready, pace);
+        }
+    }
+
+    /// Queues tasks without counting a submission, so that a thread which only polls doesn't keep its seat.
+    pub(crate) fn queue_submitted(&self, group: &TaskGroup, ready: &mut Vec<Ready>, pace: &mut SubmissionPace) {
+        if !ready.is_empty() {
+            guest::report(self, group, ready, pace);
+        }
+    }
+
+    /// Gives back this thread's borrowed seat, if it has one.
+    pub(crate) fn return_borrowed_seat(&self) {
+        if let Some(seat) = guest::unshelve(self) {
+            self.release(seat);
         }
     }
 }

@@ -104,7 +104,7 @@ pub(crate) fn is_device() -> bool {
 pub fn current_worker() -> Option<WorkerId> {
     with_innermost(|frame, _| {
         let Some(seat) = frame.seat.take() else { return DEVICE.get() };
-        let worker = seat.worker;
+        let worker = seat.worker();
         frame.seat.set(Some(seat));
         Some(worker)
     })
@@ -120,7 +120,7 @@ pub(crate) fn mark(cuts: impl FnOnce(&WorkerLog) -> bool) -> Option<SpanId> {
     with_innermost(|frame, group| {
         let (point, mut seat) =
             (SpanId { task: (group.id(), frame.task().sequence()), span: frame.span.get() }, frame.seat.take());
-        if let Some(log) = seat.as_mut().and_then(|seat| seat.log.as_mut()).filter(|log| cuts(log)) {
+        if let Some(log) = seat.as_mut().and_then(|seat| seat.log()).filter(|log| cuts(log)) {
             log.suspend();
             frame.begin_span(log);
         }
@@ -170,20 +170,22 @@ pub(crate) fn put_seat(seat: Seat) {
 /// will do, or else any of its context. Its first will always do, even if it has left the context, since going on is no
 /// new claim. For a tied task no other will.
 pub(crate) fn resume(scheduler: &Scheduler, mut seat: Option<Seat>, origin: WorkerId) {
-    while seat.as_ref().is_none_or(|seat| seat.worker != origin) {
+    while seat.as_ref().is_none_or(|seat| seat.worker() != origin) {
         // A context that has ended has members that were never really its own.
         let is_free = |frame: &Frame| frame.task().tie().is_none() && !frame.task().context().has_ended();
-        let has = |frame: &Frame, seat: &Seat| frame.task().context().members.contains(seat.worker);
+        let has = |frame: &Frame, seat: &Seat| frame.task().context().has_member(seat.worker());
         if with_innermost(|frame, _| Some(has(frame, seat.as_ref()?) && is_free(frame))) == Some(true) {
             break;
         }
-        seat.into_iter().for_each(|seat| scheduler.release(seat));
+        if let Some(seat) = seat {
+            scheduler.release(seat);
+        }
         let among = with_innermost(|frame, _| is_free(frame).then(|| frame.task().share_context() as _));
         seat = Some(scheduler.await_seat(Want { among, or: Some(origin) }));
     }
     if let Some(mut seat) = seat {
-        scheduler.pin_thread(&seat);
-        with_innermost(|frame, _| seat.log.as_mut().map(|log| frame.begin_span(log)));
+        seat.pin_thread(scheduler);
+        with_innermost(|frame, _| seat.log().map(|log| frame.begin_span(log)));
         put_seat(seat);
     }
 }
@@ -195,8 +197,10 @@ impl SeatRelease {
     pub(crate) fn begin() -> Self {
         Self(with_innermost(|frame, group| {
             let mut seat = frame.seat.take()?;
-            seat.log.iter_mut().for_each(|log| log.suspend());
-            let origin = seat.worker;
+            if let Some(log) = seat.log() {
+                log.suspend();
+            }
+            let origin = seat.worker();
             group.scheduler().release(seat);
             Some((group.scheduler().clone(), origin))
         }))
@@ -205,6 +209,8 @@ impl SeatRelease {
 
 impl Drop for SeatRelease {
     fn drop(&mut self) {
-        self.0.iter().for_each(|(scheduler, origin)| resume(scheduler, None, *origin));
+        if let Some((scheduler, origin)) = &self.0 {
+            resume(scheduler, None, *origin);
+        }
     }
 }

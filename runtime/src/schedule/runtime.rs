@@ -50,7 +50,7 @@ impl WeakRuntime {
 
 impl Drop for RuntimeInner {
     fn drop(&mut self) {
-        self.0.stop();
+        self.0.threads.stop(&self.0);
     }
 }
 
@@ -58,7 +58,7 @@ impl Runtime {
     pub(crate) fn start(settings: Settings, parts: RuntimeParts) -> Result<Self, Error> {
         let inner = Arc::new_cyclic(|inner| RuntimeInner(Scheduler::new(settings, parts, WeakRuntime(inner.clone()))));
         let runtime = Self(inner);
-        runtime.scheduler().start()?;
+        runtime.scheduler().threads.start(runtime.scheduler())?;
         Ok(runtime)
     }
 

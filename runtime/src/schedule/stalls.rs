@@ -8,10 +8,7 @@ use std::{fmt::Write, sync::Arc, time::Duration};
 use rustc_hash::FxHashMap;
 use tasklane_core::WorkerId;
 
-use super::{
-    Scheduler,
-    group::{Task, TaskGroup},
-};
+use super::group::{Task, TaskGroup};
 use crate::base::{Instant, Label, Mutex, after, now, warn};
 
 /// The tasks that one worker has begun, by address.
@@ -63,7 +60,9 @@ impl StallRegistration {
 
 impl Drop for StallRegistration {
     fn drop(&mut self) {
-        self.0.scheduler().stalls().into_iter().for_each(|tracker| _ = tracker.groups.lock().remove(&self.0.id()));
+        if let Some(tracker) = self.0.scheduler().stalls() {
+            tracker.groups.lock().remove(&self.0.id());
+        }
     }
 }
 
@@ -131,13 +130,11 @@ impl StallTracker {
         });
         stalls.max()
     }
-}
 
-impl Scheduler {
-    /// A line for each task of any group that is running on a core, if there is a watchdog to know them.
-    pub(crate) fn running_tasks(&self) -> String {
+    /// A line for each task that is running on one of these workers, which are the first ones in order.
+    pub(super) fn describe_running(&self, workers: impl Iterator<Item = WorkerId>) -> String {
         let mut text = String::new();
-        for (worker, running) in self.workers().zip(self.stalls().into_iter().flat_map(|tracker| &tracker.running)) {
+        for (worker, running) in workers.zip(&self.running) {
             for (label, start) in running.lock().values() {
                 _ = write!(text, "\n  {worker} began {label} {:.1?} ago", now() - *start);
             }

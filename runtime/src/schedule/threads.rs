@@ -32,21 +32,27 @@ impl Threads {
     pub(super) fn are_short(&self) -> bool {
         self.short.load(Relaxed)
     }
-}
 
-impl Scheduler {
-    pub(super) fn start(&self) -> Result<(), Error> {
-        if self.settings.pin && self.cpus.is_empty() {
+    pub(super) fn start(&self, scheduler: &Scheduler) -> Result<(), Error> {
+        if scheduler.settings.pin && scheduler.cpus.is_empty() {
             let message = "workers can't be pinned, since this system doesn't say which CPUs it has; turn pinning off";
             return Err(Error::new(ErrorKind::InvalidSetting, message));
         }
-        let workers = self.workers().try_for_each(|worker| self.spawn_worker(self.pool.add_idle_thread(worker), None));
+        let workers = scheduler
+            .workers()
+            .try_for_each(|worker| self.spawn_worker(scheduler, scheduler.pool.add_idle_thread(worker), None));
 
-        simulation::set_worker_count(self.settings.workers);
-        self.note_size(&self.default);
-        let services = workers.and_then(|()| self.services.iter().try_for_each(|service| service.clone().start(self)));
-        let watcher =
-            || if self.settings.simulated.is_some() { Ok(()) } else { self.spawn("tasklane-watch", Self::watch) };
+        simulation::set_worker_count(scheduler.settings.workers);
+        scheduler.default.note_size(scheduler);
+        let services =
+            workers.and_then(|()| scheduler.services.iter().try_for_each(|service| service.clone().start(scheduler)));
+        let watcher = || {
+            if scheduler.settings.simulated.is_some() {
+                Ok(())
+            } else {
+                self.spawn(scheduler, "tasklane-watch", |scheduler| scheduler.lending.watch(&scheduler))
+            }
+        };
         services.and_then(|()| watcher()).map_err(|error| {
             let message = format!("can't start a thread: {error}; ask for fewer workers, or for smaller stacks");
             Error::new(ErrorKind::OutOfResources, message)
@@ -54,49 +60,61 @@ impl Scheduler {
     }
 
     /// Ends the threads. No group is left by now, so none is running a task.
-    pub(super) fn stop(&self) {
-        self.pool.close();
-        self.lending.close();
-        self.services.iter().for_each(|service| service.stop());
-        let handles = mem::take(&mut *self.threads.handles.lock());
+    pub(super) fn stop(&self, scheduler: &Scheduler) {
+        scheduler.pool.close();
+        scheduler.lending.close();
+        scheduler.services.iter().for_each(|service| service.stop());
+        let handles = mem::take(&mut *self.handles.lock());
         handles.into_iter().for_each(JoinHandle::join);
-        self.services.iter().for_each(|service| service.finish());
+        scheduler.services.iter().for_each(|service| service.finish());
     }
 
     /// Whether a task that waits should rather not need another thread to stand in for it.
     pub(super) fn is_short_of_spares(&self) -> bool {
-        self.threads.are_short() || self.threads.waiting.load(Relaxed) >= MANY_WAITING
+        self.are_short() || self.waiting.load(Relaxed) >= MANY_WAITING
     }
 
     /// Counts a task that has given up its seat to wait, or one that has a seat again.
     pub(super) fn count_waiting(&self, waits: bool) {
-        _ = if waits { self.threads.waiting.fetch_add(1, Relaxed) } else { self.threads.waiting.fetch_sub(1, Relaxed) };
+        _ = if waits { self.waiting.fetch_add(1, Relaxed) } else { self.waiting.fetch_sub(1, Relaxed) };
     }
 
-    pub(super) fn spawn_spare(&self, SeatWithoutThread(parker): SeatWithoutThread<Seat>) {
-        let refused = self.spawn_worker(parker.clone(), Some(SPARE_LIFE)).is_err();
-        self.threads.short.store(refused, Relaxed);
+    pub(super) fn spawn_spare(&self, scheduler: &Scheduler, SeatWithoutThread(parker): SeatWithoutThread<Seat>) {
+        let refused = self.spawn_worker(scheduler, parker.clone(), Some(SPARE_LIFE)).is_err();
+        self.short.store(refused, Relaxed);
         if refused {
-            parker.take_seat().into_iter().for_each(|seat| self.pool.release(seat.worker, seat, None));
-            self.pool.wake_waiters();
+            if let Some(seat) = parker.take_seat() {
+                scheduler.pool.release(seat.worker(), seat, None);
+            }
+            scheduler.pool.wake_waiters();
         }
     }
 
-    fn spawn_worker(&self, parker: Arc<Parker<Seat>>, idle_life: Option<Duration>) -> io::Result<()> {
-        self.spawn("tasklane", move |scheduler| {
+    fn spawn_worker(
+        &self,
+        scheduler: &Scheduler,
+        parker: Arc<Parker<Seat>>,
+        idle_life: Option<Duration>,
+    ) -> io::Result<()> {
+        self.spawn(scheduler, "tasklane", move |scheduler| {
             while let Some(seat) = scheduler.pool.await_seat(&parker, idle_life.and_then(|life| after(life))) {
-                scheduler.work(seat, &parker);
+                seat.work(&scheduler, &parker);
             }
         })
     }
 
     /// Starts a thread that the runtime joins when it ends.
-    pub(crate) fn spawn(&self, name: &str, main: impl FnOnce(Arc<Self>) + Send + 'static) -> io::Result<()> {
-        let scheduler = self.this.upgrade().expect("the caller has a reference");
-        let mut handles = self.threads.handles.lock();
+    pub(super) fn spawn(
+        &self,
+        scheduler: &Scheduler,
+        name: &str,
+        main: impl FnOnce(Arc<Scheduler>) + Send + 'static,
+    ) -> io::Result<()> {
+        let shared = scheduler.this.upgrade().expect("the caller has a reference");
+        let mut handles = self.handles.lock();
         handles.retain(|handle| !handle.is_finished());
         // A spare may be started by a thread of another rank, or of none.
-        handles.push(self.locals.enter(|| spawn(name, self.settings.stack_size, move || main(scheduler)))?);
+        handles.push(scheduler.locals.enter(|| spawn(name, scheduler.settings.stack_size, move || main(shared)))?);
         Ok(())
     }
 }

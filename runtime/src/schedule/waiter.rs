@@ -18,9 +18,9 @@ use super::{
     obstacle::POLL_PERIOD,
     pool::{Claimant, WakeEpoch, Want},
     running::{self, SeatRelease},
-    seat::work::STREAK,
+    seat::STREAK,
 };
-use crate::base::{Affinity, Instant, after};
+use crate::base::{Affinity, Instant, after, earliest};
 
 /// What a wait is for.
 pub(crate) trait Goal {
@@ -59,10 +59,14 @@ enum Stop {
 impl<'a> Waiter<'a> {
     pub(crate) fn new(group: &'a Arc<TaskGroup>, helps: bool, resumes: bool) -> Self {
         let mut own = running::take_seat(group.scheduler());
-        own.iter_mut().flat_map(|seat| &mut seat.log).for_each(|log| log.suspend());
-        let (origin, _released) = (own.as_ref().map(|seat| seat.worker), SeatRelease::begin());
-        let (seat, helps) =
-            (own.or_else(|| group.scheduler().unshelve()), helps && !group.defers_to_policy() && !loan::is_held());
+        if let Some(log) = own.as_mut().and_then(|seat| seat.log()) {
+            log.suspend();
+        }
+        let (origin, _released) = (own.as_ref().map(|seat| seat.worker()), SeatRelease::begin());
+        let (seat, helps) = (
+            own.or_else(|| guest::unshelve(group.scheduler())),
+            helps && !group.defers_to_policy() && !loan::is_held(),
+        );
         let eager = helps && origin.is_none() && !guest::is_borrowing_suspended();
         Self {
             group,
@@ -84,7 +88,7 @@ impl<'a> Waiter<'a> {
     /// Runs tasks for as long as it can. Returns true, keeping its seat, if that reached the goal.
     fn run_tasks(&mut self, goal: &impl Goal) -> bool {
         let scheduler = &**self.group.scheduler();
-        if let Some(outsider) = self.seat.take_if(|seat| !self.group.home().members.contains(seat.worker)) {
+        if let Some(outsider) = self.seat.take_if(|seat| !self.group.home().has_member(seat.worker())) {
             scheduler.release(outsider);
         }
         if self.seat.is_none() && self.helps && (self.eager || scheduler.threads.are_short()) {
@@ -95,7 +99,7 @@ impl<'a> Waiter<'a> {
         let (mut seat, stop) = if self.helps { self.work(seat, goal) } else { (seat, Stop::Idle) };
         match stop {
             Stop::Reached => {
-                scheduler.flush(&mut seat);
+                seat.flush(scheduler);
                 self.seat = Some(seat);
                 return true;
             }
@@ -111,43 +115,42 @@ impl<'a> Waiter<'a> {
         if is_guest && scheduler.settings.pin {
             self.affinity.get_or_insert_with(Affinity::save);
         }
-        scheduler.pin_thread(&seat);
-        scheduler.serve(&mut seat, group.home());
-        let (home, backlog) = (&**group.home(), &group.home().queues.backlog);
+        seat.pin_thread(scheduler);
+        seat.serve(scheduler, group.home());
+        let (home, backlog) = (&**group.home(), group.home().backlog());
         let has_others =
-            |seat: &Seat| backlog.has_tasks_besides_those_of(group) || home.queues.tied_to(seat.worker).is_some();
+            |seat: &Seat| backlog.has_tasks_besides_those_of(group) || home.has_task_tied_to(seat.worker());
         let mut filter = Filter { group: Some(group), overtakes: !is_guest, wanted: |task: &Ready| goal.needs(task) };
         let (mut backoff, mut next) = (None, None);
         let stop = loop {
-            if goal.is_reached(seat.retired.len_for(group), false) {
+            if goal.is_reached(seat.unflushed(group), false) {
                 break Stop::Reached;
             }
             // A guest has to share with all comers. A task does so only with other contexts, as its worker would.
-            if !is_guest && let Some(other) = scheduler.context_to_yield_to(&mut seat) {
-                next.take().into_iter().for_each(|task| scheduler.requeue(Some(&mut seat.local), task));
-                scheduler.switch_context(&mut seat, other);
+            if !is_guest && let Some(other) = seat.context_to_yield_to(scheduler) {
+                seat.put_back(scheduler, next.take());
+                seat.switch_context(scheduler, other);
                 break Stop::Contested;
-            } else if is_guest && scheduler.is_contested(&mut seat) {
+            } else if is_guest && seat.is_contested(scheduler) {
                 break Stop::Contested;
-            } else if is_guest && seat.streak >= STREAK {
-                seat.streak = 0;
+            } else if is_guest && seat.end_streak() {
                 if has_others(&seat) {
                     break Stop::Contested;
                 }
                 // The oldest task is left to a spare worker if there is one, in case it is slow.
-                if scheduler.pool.spare(&home.members).next().is_none() {
-                    scheduler.serve_older(&mut seat, &mut next, &mut filter);
+                if scheduler.pool.spare(home.members()).next().is_none() {
+                    seat.serve_older(scheduler, &mut next, &mut filter);
                 }
             }
 
-            let task = scheduler.find(&mut seat, next.take(), &mut filter);
+            let task = seat.find(scheduler, next.take(), &mut filter);
             if scheduler.pool.is_paused() {
                 next = task;
                 break Stop::Idle;
             }
             match task {
                 Some(task) if task.owner().is_within(group) && goal.needs(&task) => {
-                    (seat, next) = scheduler.run(seat, task);
+                    (seat, next) = seat.run(scheduler, task);
                     backoff = None;
                 }
                 Some(task) => {
@@ -158,14 +161,14 @@ impl<'a> Waiter<'a> {
                     }
                 }
                 None => {
-                    scheduler.flush(&mut seat);
+                    seat.flush(scheduler);
                     let had_tasks = backlog.has_tasks();
                     group.poll_progress();
                     if goal.is_reached(0, true) {
                         break Stop::Reached;
                     } else if !seat.is_member() {
                         break Stop::Idle;
-                    } else if scheduler.is_contested(&mut seat) || has_others(&seat) {
+                    } else if seat.is_contested(scheduler) || has_others(&seat) {
                         break Stop::Contested;
                     }
                     // With tasks queued that it won't run, it stays only for the first short spins.
@@ -181,7 +184,7 @@ impl<'a> Waiter<'a> {
                 }
             }
         };
-        next.into_iter().for_each(|task| scheduler.requeue(Some(&mut seat.local), task));
+        seat.put_back(scheduler, next);
         (seat, stop)
     }
 }
@@ -204,11 +207,11 @@ impl Waiter<'_> {
         let (scheduler, parker) = (&**self.group.scheduler(), self.group.parker());
         // With no thread to be had for its work, it has to look for itself.
         let retry = scheduler.threads.are_short().then(|| after(POLL_PERIOD)).flatten();
-        let deadline = deadline.into_iter().chain(retry).min();
+        let deadline = earliest([deadline, retry]);
         if self.origin.is_some() {
-            scheduler.count_waiting(true);
+            scheduler.threads.count_waiting(true);
             scheduler.pool.block(parker, wake_epoch, deadline);
-            return scheduler.count_waiting(false);
+            return scheduler.threads.count_waiting(false);
         } else if !self.eager || scheduler.is_paused() {
             return scheduler.pool.block(parker, wake_epoch, deadline);
         }
@@ -226,8 +229,10 @@ impl Drop for Waiter<'_> {
         match (self.seat.take(), self.origin) {
             (seat, Some(origin)) => running::resume(scheduler, seat, origin),
             // If it goes off to do something else, its next task must not have to wait for the watcher.
-            (Some(seat), None) if self.resumes || scheduler.pool.spare(&self.group.home().members).next().is_some() => {
-                scheduler.shelve(seat, STREAK);
+            (Some(seat), None)
+                if self.resumes || scheduler.pool.spare(self.group.home().members()).next().is_some() =>
+            {
+                guest::shelve(scheduler, seat, STREAK);
             }
             (Some(seat), None) => scheduler.release(seat),
             (None, None) => {}

@@ -43,7 +43,12 @@ impl Runtime {
 
     /// The contexts that haven't been deleted, oldest first.
     pub fn contexts(&self) -> Vec<Context> {
-        self.scheduler().contexts().into_iter().map(|context| Context::new(self.clone(), context)).collect()
+        self.scheduler()
+            .registry
+            .open_contexts()
+            .into_iter()
+            .map(|context| Context::new(self.clone(), context))
+            .collect()
     }
 }
 
@@ -72,7 +77,8 @@ impl ContextBuilder<'_> {
 
     /// Creates it. Up to 1,024 contexts can exist at once.
     pub fn build(self) -> Result<Context, Error> {
-        let context = self.runtime.scheduler().create(self.name, self.policy?, &self.workers)?;
+        let scheduler = self.runtime.scheduler();
+        let context = scheduler.registry.create(scheduler, self.name, self.policy?, &self.workers)?;
         Ok(Context::new(self.runtime.clone(), context))
     }
 }

@@ -3,6 +3,7 @@
 pub(super) mod builder;
 pub(super) mod counts;
 pub(super) mod current;
+mod deletion;
 pub(super) mod observer;
 pub(super) mod registry;
 pub(super) mod state;
@@ -18,7 +19,7 @@ use std::{
 use tasklane_core::WorkerId;
 
 use self::{registry::Ties, state::ContextState};
-use super::{Scheduler, runtime::Runtime};
+use super::{Scheduler, loan::Seats, runtime::Runtime};
 use crate::base::{Error, ErrorKind};
 
 /// A named set of workers with its own policy. Its tasks run on those workers and no others.
@@ -123,14 +124,14 @@ impl Context {
     /// The workers that are in both contexts, by rising number.
     pub fn shared_workers(&self, other: &Self) -> Result<Vec<WorkerId>, Error> {
         let (ours, theirs) = (&*self.state, &*other.state);
-        self.scheduler().inspect(&[ours, theirs], || {
+        self.scheduler().registry.inspect(self.scheduler(), &[ours, theirs], || {
             ours.workers().filter(|&worker| theirs.members_like(worker).contains(worker)).collect()
         })
     }
 
     /// Its counters.
     pub fn counters(&self) -> Result<Counters, Error> {
-        let (idle, counts) = (self.scheduler().idle_time(&self.state)?, &self.state.counts);
+        let (idle, counts) = (self.state.idle_time(self.scheduler())?, self.state.counts());
         let (submitted, finished) = counts.totals();
         Ok(Counters { submitted, ready: self.state.ready(), finished, flops: counts.flops(), idle })
     }
@@ -138,7 +139,7 @@ impl Context {
     /// How many of its tasks a worker has finished, whether they ran, failed or were skipped.
     pub fn finished_by(&self, worker: WorkerId) -> Result<u64, Error> {
         self.scheduler().check_worker(worker).and_then(|()| self.state.check_open())?;
-        Ok(self.state.counts.finished_by(worker))
+        Ok(self.state.counts().finished_by(worker))
     }
 
     /// Adds a worker, which stays in its other contexts. Returns false if it is here already.
@@ -165,12 +166,12 @@ impl Context {
     ///
     /// From one of its own tasks, this is a [`Deadlock`](ErrorKind::Deadlock) error.
     pub fn wait(&self) -> Result<(), Error> {
-        self.state.check_open().and_then(|()| self.scheduler().await_context(&self.state, None))
+        self.state.check_open().and_then(|()| self.state.wait(self.scheduler(), None))
     }
 
     /// [`wait`](Self::wait) with a time limit, after which the error says what is unfinished.
     pub fn wait_timeout(&self, limit: Duration) -> Result<(), Error> {
-        self.state.check_open().and_then(|()| self.scheduler().await_context(&self.state, Some(limit)))
+        self.state.check_open().and_then(|()| self.state.wait(self.scheduler(), Some(limit)))
     }
 
     /// Refuses further tasks, deals with the present ones, and then adds its workers to the `inheritor`, or to the
@@ -179,7 +180,7 @@ impl Context {
     /// An error changes nothing. The default context can't be deleted. Draining is a [`Deadlock`](ErrorKind::Deadlock)
     /// error from one of the context's own tasks, or if it has tasks but no workers.
     pub fn delete(&self, tasks: Deletion, inheritor: &Self) -> Result<(), Error> {
-        self.scheduler().delete(&self.state, tasks, &inheritor.state)
+        self.state.delete(self.scheduler(), tasks, &inheritor.state)
     }
 
     /// Lends its cores to code that has threads of its own, such as rayon, OpenMP or a threaded BLAS.
@@ -201,7 +202,7 @@ impl Context {
             let message = format!("context {:?} has no workers to lend; add one first", self.name());
             return Err(Error::new(ErrorKind::InvalidArgument, message));
         }
-        let _seats = scheduler.hold_seats(&workers)?;
+        let _seats = Seats::hold(scheduler, &workers)?;
         let cpus = workers.iter().filter_map(|&worker| scheduler.cpu(worker)).collect();
         Ok(foreign(&Loan { workers, cpus }))
     }

@@ -142,7 +142,7 @@ impl ObserverList {
 
 impl ContextState {
     fn change_observers(&self, change: impl FnOnce(&mut Vec<Arc<Attached>>)) {
-        let mut list = self.observers.0.lock();
+        let mut list = self.observers().0.lock();
         let mut observers = list.0.to_vec();
         change(&mut observers);
         self.set_observed(!observers.is_empty());
@@ -182,7 +182,7 @@ impl Task {
     pub(crate) fn report_pushed(&self) {
         if self.context().is_observed() && !self.is_chore() {
             let info = self.info();
-            self.context().observers.list().notify(|observer| observer.pushed(&info));
+            self.context().observers().list().notify(|observer| observer.pushed(&info));
         }
     }
 
@@ -190,7 +190,7 @@ impl Task {
     pub(crate) fn report_popped(&self, worker: WorkerId) {
         if self.context().is_observed() {
             let info = self.info();
-            self.context().observers.list().notify(|observer| observer.popped(worker, &info));
+            self.context().observers().list().notify(|observer| observer.popped(worker, &info));
         }
     }
 }

@@ -3,15 +3,12 @@
 //! A worker looks at a context's members *after* it has taken a task, and puts the task back if it is no longer among
 //! them. That look is its claim, so one that comes after a removal has returned always fails.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{
-            AtomicU64,
-            Ordering::{Acquire, Relaxed, Release, SeqCst},
-        },
+use std::sync::{
+    Arc, OnceLock,
+    atomic::{
+        AtomicU64,
+        Ordering::{Acquire, Release},
     },
-    time::Duration,
 };
 
 use crossbeam_utils::CachePadded;
@@ -19,8 +16,12 @@ use tasklane_core::WorkerId;
 
 use super::{counts::Shard, state::ContextState};
 use crate::{
-    base::{Builtin, Error, ErrorKind, Mutex, MutexGuard, TraceNote},
-    schedule::{Scheduler, policy::PolicyChoice, running},
+    base::{Builtin, Error, ErrorKind, Mutex, MutexGuard},
+    schedule::{
+        Scheduler,
+        policy::{PolicyChoice, adapter::PolicyAdapter},
+        running,
+    },
 };
 
 /// A worker that has run out of work looks into each of its contexts, so there can't be any number.
@@ -32,11 +33,16 @@ pub(crate) struct Registry {
     /// Rises with every change of the list or of any members.
     epoch: CachePadded<AtomicU64>,
     listed: Mutex<ContextList>,
+    chore_context: OnceLock<Arc<ContextState>>,
 }
 
 impl Registry {
     pub(in crate::schedule) fn new(default: &Arc<ContextState>) -> Self {
-        Self { epoch: AtomicU64::new(0).into(), listed: Mutex::new(Arc::new([default.clone()])) }
+        Self {
+            epoch: AtomicU64::new(0).into(),
+            listed: Mutex::new(Arc::new([default.clone()])),
+            chore_context: OnceLock::new(),
+        }
     }
 
     #[inline]
@@ -63,7 +69,7 @@ impl Registry {
 
     /// Forgets a context that has ended, if nothing depends on it any more.
     pub(in crate::schedule) fn unlist_if_unused(&self, context: &ContextState) {
-        let is_unused = || context.dependents.home_groups.load(SeqCst) == 0 && context.counts.unfinished() == 0;
+        let is_unused = || !context.is_home() && context.unfinished() == 0;
         if context.has_ended() && is_unused() {
             let mut listed = self.lock();
             if is_unused() {
@@ -71,6 +77,78 @@ impl Registry {
                 self.note_change();
             }
         }
+    }
+
+    /// The contexts that haven't been deleted, oldest first.
+    pub(in crate::schedule) fn open_contexts(&self) -> Vec<Arc<ContextState>> {
+        self.lock().iter().filter(|context| !context.is_closed()).cloned().collect()
+    }
+
+    pub(in crate::schedule) fn create(
+        &self,
+        scheduler: &Scheduler,
+        name: String,
+        policy: PolicyChoice,
+        workers: &[WorkerId],
+    ) -> Result<Arc<ContextState>, Error> {
+        workers.iter().try_for_each(|&worker| scheduler.check_worker(worker))?;
+        let (order, user_policy) = match policy {
+            PolicyChoice::Builtin(order) => (order, None),
+            PolicyChoice::Own(make) => (Builtin::EarliestFinish, Some(make(&scheduler.topology))),
+        };
+        let context = ContextState::new(scheduler.id, &scheduler.settings, name, order, user_policy);
+        let mut listed = self.lock();
+        if listed.iter().filter(|other| !other.is_closed()).count() == MAX_CONTEXTS {
+            let message = format!("a runtime has at most {MAX_CONTEXTS} contexts at once; delete one first");
+            return Err(Error::new(ErrorKind::OutOfResources, message));
+        }
+        let now = scheduler.idle_clocks.now();
+        workers.iter().for_each(|&worker| _ = context.add_member(scheduler, worker, now));
+        self.list(&mut listed, &context);
+        drop(listed);
+        if let Some(policy) = context.user_policy() {
+            policy.catch_up();
+        }
+        context.note_size(scheduler);
+        Ok(context)
+    }
+
+    /// Where the chores of a group go while its home has no workers, since its tasks may all be in other contexts. It is
+    /// like a deleted context that is never forgotten.
+    pub(in crate::schedule) fn chore_context(&self, scheduler: &Scheduler) -> &Arc<ContextState> {
+        self.chore_context.get_or_init(|| {
+            let context = ContextState::new(scheduler.id, &scheduler.settings, "chores".into(), Builtin::Central, None);
+            context.add_home_group();
+            context.close();
+            context.end(scheduler.workers());
+            self.list(&mut self.lock(), &context);
+            context
+        })
+    }
+
+    /// Must follow every change of members, once the lock is free.
+    pub(in crate::schedule) fn follow_resize<'a>(
+        &self,
+        scheduler: &Scheduler,
+        contexts: impl Iterator<Item = &'a ContextState> + Clone,
+    ) {
+        contexts.clone().filter_map(ContextState::user_policy).for_each(PolicyAdapter::catch_up);
+        contexts.clone().for_each(|context| context.note_size(scheduler));
+        scheduler.pool.review_claims();
+        contexts.clone().for_each(|context| scheduler.placer.replan(scheduler, context));
+        scheduler.recheck_queues_of(contexts);
+    }
+
+    /// Looks at open contexts, whose members don't change meanwhile.
+    pub(in crate::schedule) fn inspect<R>(
+        &self,
+        scheduler: &Scheduler,
+        contexts: &[&ContextState],
+        look: impl FnOnce() -> R,
+    ) -> Result<R, Error> {
+        let _listed = self.lock();
+        contexts.iter().try_for_each(|context| scheduler.check_own(context).and_then(|()| context.check_open()))?;
+        Ok(look())
     }
 }
 
@@ -83,7 +161,7 @@ impl HomeGuard {
         if Arc::ptr_eq(context, &scheduler.default) {
             return None;
         }
-        context.dependents.home_groups.fetch_add(1, SeqCst);
+        context.add_home_group();
         if context.is_closed() {
             let mut listed = scheduler.registry.lock();
             if listed.iter().all(|other| other.id() != context.id()) {
@@ -96,7 +174,7 @@ impl HomeGuard {
 
 impl Drop for HomeGuard {
     fn drop(&mut self) {
-        self.1.dependents.home_groups.fetch_sub(1, SeqCst);
+        self.1.remove_home_group();
         self.0.notify_waiters(&self.1);
     }
 }
@@ -109,11 +187,6 @@ pub(crate) enum Ties {
 }
 
 impl Scheduler {
-    /// The contexts that haven't been deleted, oldest first.
-    pub(in crate::schedule) fn contexts(&self) -> Vec<Arc<ContextState>> {
-        self.registry.lock().iter().filter(|context| !context.is_closed()).cloned().collect()
-    }
-
     pub(crate) fn check_worker(&self, worker: WorkerId) -> Result<(), Error> {
         let last = self.settings.all_workers() - 1;
         if worker.index() <= last {
@@ -126,68 +199,11 @@ impl Scheduler {
     }
 
     pub(crate) fn check_own(&self, context: &ContextState) -> Result<(), Error> {
-        if context.scheduler == self.id {
+        if context.belongs_to(self) {
             return Ok(());
         }
         let message = format!("context {:?} belongs to another runtime; use one of this runtime's", context.name());
         Err(Error::new(ErrorKind::StaleHandle, message))
-    }
-
-    pub(in crate::schedule) fn create(
-        &self,
-        name: String,
-        policy: PolicyChoice,
-        workers: &[WorkerId],
-    ) -> Result<Arc<ContextState>, Error> {
-        workers.iter().try_for_each(|&worker| self.check_worker(worker))?;
-        let (order, user_policy) = match policy {
-            PolicyChoice::Builtin(order) => (order, None),
-            PolicyChoice::Own(make) => (Builtin::EarliestFinish, Some(make(&self.topology))),
-        };
-        let context = ContextState::new(self.id, &self.settings, name, order, user_policy);
-        let mut listed = self.registry.lock();
-        if listed.iter().filter(|other| !other.is_closed()).count() == MAX_CONTEXTS {
-            let message = format!("a runtime has at most {MAX_CONTEXTS} contexts at once; delete one first");
-            return Err(Error::new(ErrorKind::OutOfResources, message));
-        }
-        let now = self.idle_clocks.now();
-        workers.iter().for_each(|&worker| _ = self.add_member(&context, worker, now));
-        self.registry.list(&mut listed, &context);
-        drop(listed);
-        context.user_policy.iter().for_each(|policy| policy.catch_up());
-        self.note_size(&context);
-        Ok(context)
-    }
-
-    /// Where the chores of a group go while its home has no workers, since its tasks may all be in other contexts. It is
-    /// like a deleted context that is never forgotten.
-    pub(in crate::schedule) fn chore_context(&self) -> &Arc<ContextState> {
-        self.chore_context.get_or_init(|| {
-            let chore_context = ContextState::new(self.id, &self.settings, "chores".into(), Builtin::Central, None);
-            chore_context.dependents.home_groups.store(1, SeqCst);
-            chore_context.close();
-            chore_context.end(self.workers());
-            self.registry.list(&mut self.registry.lock(), &chore_context);
-            chore_context
-        })
-    }
-
-    /// Adds a member, under the lock. Returns false if it is one already.
-    pub(in crate::schedule) fn add_member(&self, context: &ContextState, worker: WorkerId, now: i64) -> bool {
-        if context.members_like(worker).contains(worker) {
-            return false;
-        }
-        context.idle_base.fetch_sub(self.idle_clocks.total(worker, now), Relaxed);
-        self.tell_host(context, worker, true);
-        context.members_like(worker).insert(worker).is_ok()
-    }
-
-    fn tell_host(&self, context: &ContextState, worker: WorkerId, joins: bool) {
-        context
-            .user_policy
-            .iter()
-            .filter(|_| self.device_index(worker).is_none())
-            .for_each(|policy| policy.note_resize(worker, joins));
     }
 
     /// Takes a worker out of one context, puts it into another, or both. Returns false, and changes nothing, if it isn't
@@ -207,50 +223,30 @@ impl Scheduler {
         let stays = |from: &ContextState| {
             !from.members_like(worker).contains(worker)
                 || to.is_some_and(|to| to.id() == from.id())
-                || ties == Ties::Respect && from.counts.has_ties(worker)
+                || ties == Ties::Respect && from.has_ties(worker)
         };
         let now = self.idle_clocks.now();
-        if from.is_some_and(stays) || !to.is_some_and(|to| self.add_member(to, worker, now)) && from.is_none() {
+        if from.is_some_and(stays) || !to.is_some_and(|to| to.add_member(self, worker, now)) && from.is_none() {
             return Ok(false);
         }
         if let Some(from) = from {
-            from.members_like(worker).remove(worker);
-            self.tell_host(from, worker, false);
-            from.idle_base.fetch_add(self.idle_clocks.total(worker, now), Relaxed);
+            from.remove_member(self, worker, now);
         }
         self.registry.note_change();
         drop(listed);
 
-        self.follow_resize(from.into_iter().chain(to));
+        self.registry.follow_resize(self, from.into_iter().chain(to));
         // A submitter at its bound may now be waiting for tasks that can't run.
-        if from.is_some_and(|from| from.members.is_empty() || from.counts.has_ties(worker)) {
+        if from.is_some_and(|from| from.has_no_cores() || from.has_ties(worker)) {
             self.pool.wake_waiters();
         }
         Ok(true)
     }
 
-    /// Must follow every change of members, once the lock is free.
-    pub(in crate::schedule) fn follow_resize<'a>(&self, contexts: impl Iterator<Item = &'a ContextState> + Clone) {
-        contexts.clone().flat_map(|context| &context.user_policy).for_each(|policy| policy.catch_up());
-        contexts.clone().for_each(|context| self.note_size(context));
-        self.pool.review_claims();
-        contexts.clone().for_each(|context| self.placer.replan(self, context));
-        self.recheck_queues_of(contexts);
-    }
-
-    pub(in crate::schedule) fn note_size(&self, context: &ContextState) {
-        if let Some(trace) = &self.trace {
-            // So that the last note has the last size.
-            let _listed = self.registry.lock();
-            let workers = if context.has_ended() { 0 } else { context.workers().count() };
-            trace.note(TraceNote::Resized { context: context.name().into(), workers });
-        }
-    }
-
     /// Counts a task that is being submitted to a context of this scheduler, or refuses it.
     #[inline(always)]
     pub(crate) fn admit(&self, context: &ContextState, shard: Shard) -> Result<(), Error> {
-        if context.counts.submit(shard) { Ok(()) } else { self.admit_late(context, shard) }
+        if context.counts().submit(shard) { Ok(()) } else { self.admit_late(context, shard) }
     }
 
     /// A task that is draining may still have work of its own to do, and keeps its context listed meanwhile.
@@ -259,7 +255,7 @@ impl Scheduler {
         if running::is_in(context) {
             return Ok(());
         }
-        context.counts.retract(shard);
+        context.counts().retract(shard);
         self.notify_waiters(context);
         let message = format!("was submitted to context {:?}, which has been deleted; use another", context.name());
         Err(Error::new(ErrorKind::StaleHandle, message))
@@ -273,28 +269,14 @@ impl Scheduler {
             let message = format!("is tied to {worker}, which is not in context {:?}; add it first", context.name());
             return Err(Error::new(ErrorKind::InvalidArgument, message));
         }
-        context.counts.tie(worker);
+        context.counts().tie(worker);
         drop(listed);
-        self.admit(context, shard).inspect_err(|_| context.counts.untie(worker))
+        self.admit(context, shard).inspect_err(|_| context.counts().untie(worker))
     }
 
-    /// Looks at open contexts, whose members don't change meanwhile.
-    pub(in crate::schedule) fn inspect<R>(
-        &self,
-        contexts: &[&ContextState],
-        look: impl FnOnce() -> R,
-    ) -> Result<R, Error> {
-        let _listed = self.registry.lock();
-        contexts.iter().try_for_each(|context| self.check_own(context).and_then(|()| context.check_open()))?;
-        Ok(look())
-    }
-
-    /// How long a context's workers have had nothing to do, while they were its.
-    pub(in crate::schedule) fn idle_time(&self, context: &ContextState) -> Result<Duration, Error> {
-        self.inspect(&[context], || {
-            let now = self.idle_clocks.now();
-            let clocks: i64 = context.workers().map(|worker| self.idle_clocks.total(worker, now)).sum();
-            Duration::from_nanos((context.idle_base.load(Relaxed) + clocks).max(0) as u64)
-        })
+    /// Must follow any step that may have left a context with nothing to wait for.
+    pub(crate) fn notify_waiters(&self, context: &ContextState) {
+        context.waiters().wake_if(|| context.unfinished() == 0);
+        self.registry.unlist_if_unused(context);
     }
 }

@@ -15,18 +15,21 @@ use std::{
             Ordering::{Relaxed, SeqCst},
         },
     },
+    time::Duration,
 };
 
 use rustc_hash::FxHashMap;
 use tasklane_collections::WorkerSet;
 use tasklane_core::WorkerId;
 
-use super::{counts::TaskCounts, observer::Observers};
+use super::{counts::TaskCounts, observer::Observers, wait::ContextWaiters};
 use crate::{
-    base::{Builtin, Error, ErrorKind, Mutex, Parker, Settings},
+    base::{Builtin, Error, ErrorKind, Mutex, Settings, TraceNote},
     schedule::{
+        Scheduler,
         backlog::{Backlog, Filter},
         group::{Ready, TaskGroup},
+        hooks::URGENT,
         policy::adapter::PolicyAdapter,
         queues::Queues,
     },
@@ -41,38 +44,36 @@ const ENDED: u8 = 8;
 pub(crate) struct ContextState {
     state: AtomicU8,
     /// Its cores. Its devices are apart, since only offers concern them.
-    pub(in crate::schedule) members: WorkerSet,
-    pub(in crate::schedule) devices: WorkerSet,
+    members: WorkerSet,
+    devices: WorkerSet,
     /// The number of the runtime's first device.
     first_device: usize,
-    pub(in crate::schedule) queues: Queues,
-    pub(in crate::schedule) counts: TaskCounts,
+    queues: Queues,
+    counts: TaskCounts,
     /// The user's policy, if it has one.
-    pub(in crate::schedule) user_policy: Option<PolicyAdapter>,
-    pub(in crate::schedule) order: Builtin,
+    user_policy: Option<PolicyAdapter>,
+    order: Builtin,
     /// The policy that it was given, by which the placer goes.
     policy: Builtin,
     placer_state: OnceLock<Box<dyn Any + Send + Sync>>,
     /// Tells it from any other, past or present.
     id: u64,
-    pub(in crate::schedule) scheduler: u64,
+    scheduler: u64,
     name: String,
-    pub(in crate::schedule) observers: Observers,
+    observers: Observers,
     /// Whether a hypervisor has it.
     managed: AtomicBool,
     /// Its idle time in nanoseconds, less its members' idle clocks. It changes under the registry's lock.
-    pub(in crate::schedule) idle_base: AtomicI64,
-    pub(in crate::schedule) dependents: crossbeam_utils::CachePadded<Dependents>,
+    idle_base: AtomicI64,
+    dependents: crossbeam_utils::CachePadded<Dependents>,
 }
 
 /// Who depends on what becomes of a context.
 #[derive(Default)]
-pub(crate) struct Dependents {
+struct Dependents {
     /// The groups whose home it is.
-    pub(in crate::schedule) home_groups: AtomicUsize,
-    /// The threads that wait for all its tasks, and their number.
-    pub(in crate::schedule) waiters: Mutex<Vec<Arc<Parker<()>>>>,
-    pub(in crate::schedule) waiting: AtomicUsize,
+    home_groups: AtomicUsize,
+    waiters: ContextWaiters,
     /// The groups that may have tasks of this context behind events.
     event_groups: Mutex<FxHashMap<u64, Weak<TaskGroup>>>,
 }
@@ -131,6 +132,80 @@ impl ContextState {
         self.policy
     }
 
+    /// Its cores.
+    #[inline]
+    pub(in crate::schedule) fn members(&self) -> &WorkerSet {
+        &self.members
+    }
+
+    #[inline]
+    pub(in crate::schedule) fn has_member(&self, core: WorkerId) -> bool {
+        self.members.contains(core)
+    }
+
+    #[inline]
+    pub(in crate::schedule) fn has_no_devices(&self) -> bool {
+        self.devices.is_empty()
+    }
+
+    #[inline]
+    pub(in crate::schedule) fn queues(&self) -> &Queues {
+        &self.queues
+    }
+
+    #[inline]
+    pub(in crate::schedule) fn backlog(&self) -> &Backlog {
+        self.queues.backlog()
+    }
+
+    #[inline]
+    pub(in crate::schedule) fn counts(&self) -> &TaskCounts {
+        &self.counts
+    }
+
+    #[inline]
+    pub(in crate::schedule) fn order(&self) -> Builtin {
+        self.order
+    }
+
+    #[inline]
+    pub(in crate::schedule) fn user_policy(&self) -> Option<&PolicyAdapter> {
+        self.user_policy.as_ref()
+    }
+
+    #[inline]
+    pub(in crate::schedule) fn observers(&self) -> &Observers {
+        &self.observers
+    }
+
+    #[inline]
+    pub(super) fn waiters(&self) -> &ContextWaiters {
+        &self.dependents.waiters
+    }
+
+    #[inline]
+    pub(super) fn belongs_to(&self, scheduler: &Scheduler) -> bool {
+        self.scheduler == scheduler.id
+    }
+
+    /// Whether a task that a source of progress is waiting for is queued.
+    #[inline]
+    pub(in crate::schedule) fn has_urgent_task(&self) -> bool {
+        self.backlog().reaches(URGENT)
+    }
+
+    /// Whether a task that is tied to this worker is queued.
+    #[inline]
+    pub(in crate::schedule) fn has_task_tied_to(&self, worker: WorkerId) -> bool {
+        self.queues.tied_to(worker).is_some()
+    }
+
+    /// Whether a queued task may have to go before the one that this worker has in hand.
+    #[inline]
+    pub(in crate::schedule) fn may_have_better_task(&self, worker: WorkerId) -> bool {
+        self.backlog().reaches(1) || self.has_task_tied_to(worker)
+    }
+
     /// What the placer keeps for this context. It always asks for the same type.
     pub(crate) fn placer_state<T: Any + Send + Sync + Default>(&self) -> &T {
         self.placer_state.get_or_init(|| Box::<T>::default()).downcast_ref().expect("a runtime has one placer")
@@ -182,7 +257,7 @@ impl ContextState {
 
     /// Every queue from which the placer may take its tasks back.
     pub(crate) fn placer_backlogs(&self) -> impl Iterator<Item = &Backlog> {
-        self.queues.placed().iter().chain([&self.queues.backlog])
+        self.queues.placed().iter().chain([self.backlog()])
     }
 
     /// Whether a task is queued that any of its cores may take, or that its user's policy holds.
@@ -306,5 +381,63 @@ impl ContextState {
 
     pub(in crate::schedule) fn take_event_groups(&self) -> impl Iterator<Item = Arc<TaskGroup>> + use<> {
         std::mem::take(&mut *self.dependents.event_groups.lock()).into_values().filter_map(|group| group.upgrade())
+    }
+
+    /// Whether it is the home of any group.
+    pub(super) fn is_home(&self) -> bool {
+        self.dependents.home_groups.load(SeqCst) != 0
+    }
+
+    pub(super) fn add_home_group(&self) {
+        self.dependents.home_groups.fetch_add(1, SeqCst);
+    }
+
+    pub(super) fn remove_home_group(&self) {
+        self.dependents.home_groups.fetch_sub(1, SeqCst);
+    }
+
+    /// Adds a member. Returns false if it is one already. The caller holds the registry's lock.
+    pub(super) fn add_member(&self, scheduler: &Scheduler, worker: WorkerId, now: i64) -> bool {
+        if self.members_like(worker).contains(worker) {
+            return false;
+        }
+        self.idle_base.fetch_sub(scheduler.idle_clocks.total(worker, now), Relaxed);
+        self.note_resize(worker, true);
+        self.members_like(worker).insert(worker).is_ok()
+    }
+
+    /// Removes a worker that is a member. The caller holds the registry's lock.
+    pub(super) fn remove_member(&self, scheduler: &Scheduler, worker: WorkerId, now: i64) {
+        self.members_like(worker).remove(worker);
+        self.note_resize(worker, false);
+        self.idle_base.fetch_add(scheduler.idle_clocks.total(worker, now), Relaxed);
+    }
+
+    /// Tells the user's policy, which sees only cores, that a worker has joined or left.
+    fn note_resize(&self, worker: WorkerId, joins: bool) {
+        if let Some(policy) = &self.user_policy
+            && worker.index() < self.first_device
+        {
+            policy.note_resize(worker, joins);
+        }
+    }
+
+    /// How long its workers have had nothing to do, while they were its members.
+    pub(super) fn idle_time(&self, scheduler: &Scheduler) -> Result<Duration, Error> {
+        scheduler.registry.inspect(scheduler, &[self], || {
+            let now = scheduler.idle_clocks.now();
+            let clocks: i64 = self.workers().map(|worker| scheduler.idle_clocks.total(worker, now)).sum();
+            Duration::from_nanos((self.idle_base.load(Relaxed) + clocks).max(0) as u64)
+        })
+    }
+
+    /// Records its number of workers in the trace, if there is one.
+    pub(in crate::schedule) fn note_size(&self, scheduler: &Scheduler) {
+        if let Some(trace) = &scheduler.trace {
+            // So that the last note has the last size.
+            let _listed = scheduler.registry.lock();
+            let workers = if self.has_ended() { 0 } else { self.workers().count() };
+            trace.note(TraceNote::Resized { context: self.name().into(), workers });
+        }
     }
 }

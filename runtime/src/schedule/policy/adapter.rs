@@ -89,8 +89,15 @@ impl PolicyAdapter {
     pub(super) fn new<P: Policy>(policy: P, machine: &Topology) -> Self {
         let policy =
             Box::new(PolicyAndWorkers { policy, workers: P::Workers::__empty(machine), machine: machine.clone() });
-        let (table, resizes, declined, stuck) = Default::default();
-        Self { policy: Mutex::new(Some(policy)), table, resizes, declined, stuck, workers: machine.len() }
+
+        Self {
+            policy: Mutex::new(Some(policy)),
+            table: Arc::default(),
+            resizes: Mutex::default(),
+            declined: WorkerSet::new(),
+            stuck: AtomicBool::new(false),
+            workers: machine.len(),
+        }
     }
 
     pub(in crate::schedule) fn len(&self) -> usize {
@@ -159,7 +166,9 @@ impl PolicyAdapter {
     /// Tells the policy of a resize. If a policy is making it, that is left to the next pop.
     pub(in crate::schedule) fn catch_up(&self) {
         let mut policy = (!INSIDE.get()).then(|| self.policy.lock());
-        policy.iter_mut().flat_map(|policy| policy.as_deref_mut()).for_each(|policy| self.deliver_resizes(policy));
+        if let Some(policy) = policy.as_mut().and_then(|policy| policy.as_deref_mut()) {
+            self.deliver_resizes(policy);
+        }
         self.reopen();
     }
 

@@ -136,7 +136,9 @@ mod sealed {
         }
 
         fn __add(&mut self, worker: WorkerId, machine: &Topology) {
-            _ = machine.group_of(worker).map(|group| self.insert_into(group, worker));
+            if let Some(group) = machine.group_of(worker) {
+                _ = self.insert_into(group, worker);
+            }
         }
     }
 }

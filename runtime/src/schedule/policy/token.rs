@@ -41,7 +41,9 @@ impl fmt::Debug for ReadyTask {
 
 impl Drop for ReadyTask {
     fn drop(&mut self) {
-        self.table.upgrade().and_then(|table| table.remove(self.number)).into_iter().for_each(fail_as_lost);
+        if let Some(task) = self.table.upgrade().and_then(|table| table.remove(self.number)) {
+            fail_as_lost(task);
+        }
     }
 }
 

@@ -34,7 +34,7 @@ use tasklane_collections::WorkerSet;
 use tasklane_core::WorkerId;
 
 use crate::base::{
-    Instant, Mutex, MutexGuard, Parker, PendingWake,
+    Instant, Mutex, MutexGuard, Parker,
     sync::atomic::{
         AtomicU8, AtomicU64,
         Ordering::{Acquire, Relaxed, Release, SeqCst},
@@ -111,7 +111,7 @@ pub(crate) struct SeatWithoutThread<S>(pub(super) Arc<Parker<S>>);
 impl<S> Pool<S> {
     /// The seats are in the order of their workers.
     pub(super) fn new(seats: Vec<S>) -> Self {
-        let (idle, claims, blocked, free): (_, _, _, WorkerSet) = Default::default();
+        let free = WorkerSet::new();
         (0..seats.len() as u16).for_each(|worker| _ = free.insert(WorkerId::new(worker)));
         let wanted_by = seats.iter().map(|_| AtomicU8::new(0)).collect();
         let seats = seats.into_iter().map(Some).collect();
@@ -121,7 +121,14 @@ impl<S> Pool<S> {
             wanted_by,
             wake_epoch: AtomicU64::new(0),
             searching: CachePadded::default(),
-            state: Mutex::new(PoolState { seats, idle, claims, blocked, paused: false, closed: false }),
+            state: Mutex::new(PoolState {
+                seats,
+                idle: Vec::new(),
+                claims: VecDeque::new(),
+                blocked: Vec::new(),
+                paused: false,
+                closed: false,
+            }),
         }
     }
 
@@ -215,7 +222,9 @@ impl<S> Pool<S> {
         self.publish(&state);
         let sleeper = parker.deliver(Some(seat));
         drop(state);
-        sleeper.into_iter().for_each(PendingWake::wake);
+        if let Some(sleeper) = sleeper {
+            sleeper.wake();
+        }
     }
 
     pub(super) fn start_searching(&self, worker: WorkerId) {

@@ -101,8 +101,12 @@ impl Model {
     }
 
     fn resize(&self, leaving: Option<WorkerId>, joining: Option<WorkerId>) {
-        joining.into_iter().for_each(|worker| _ = self.members.insert(worker));
-        leaving.into_iter().for_each(|worker| _ = self.members.remove(worker));
+        if let Some(worker) = joining {
+            _ = self.members.insert(worker);
+        }
+        if let Some(worker) = leaving {
+            _ = self.members.remove(worker);
+        }
         self.pool.review_claims();
         self.recheck_queues();
     }

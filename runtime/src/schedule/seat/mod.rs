@@ -1,17 +1,24 @@
 //! What goes with a seat, and how a worker that has several contexts divides its time among them.
 
-pub(super) mod work;
+mod work;
 
 use std::{mem, ptr, sync::Arc, time::Duration};
 
 use tasklane_core::WorkerId;
 
-use super::{Scheduler, context::state::ContextState, group::TaskGroup, queues::Deque};
+use super::{
+    Scheduler, Seat,
+    context::state::ContextState,
+    group::{Ready, TaskGroup},
+    queues::Deque,
+};
 use crate::{
-    base::{Instant, WorkerLog, now},
+    base::{Affinity, Instant, Parker, WorkerLog, now},
     task::Retired,
 };
 
+/// How many tasks a worker runs from its newest work before it serves older work once, so that nothing starves.
+pub(crate) const STREAK: u32 = 64;
 /// How far ahead of another a context gets before the worker turns away. It keeps tiny tasks in runs.
 const SLICE: Duration = Duration::from_micros(10);
 /// How many of its other contexts a worker looks into between two tasks, while none has had work.
@@ -19,21 +26,21 @@ const PROBES: usize = 4;
 
 #[repr(align(128))]
 pub(crate) struct WorkerState {
-    pub(super) worker: WorkerId,
+    worker: WorkerId,
     /// The context that it is serving.
-    pub(super) local: LocalQueue,
-    pub(super) retired: Retired<TaskGroup>,
-    pub(super) log: Option<Box<WorkerLog>>,
+    local: LocalQueue,
+    retired: Retired<TaskGroup>,
+    log: Option<Box<WorkerLog>>,
     /// Tasks run since the holder last looked beyond its newest work.
-    pub(super) streak: u32,
+    streak: u32,
     /// Whether it has finished a task since it last told the context's waiters.
-    pub(super) has_unreported_tasks: bool,
+    has_unreported_tasks: bool,
     /// Whether a tied task goes before the next untied one of its priority. They take turns.
-    pub(super) favours_ties: bool,
+    favours_ties: bool,
     /// Whether the watcher knows that a guest has it.
-    pub(super) lent: bool,
+    lent: bool,
     /// The other workers, nearest first.
-    pub(super) victims: Box<[WorkerId]>,
+    victims: Box<[WorkerId]>,
     /// The other listed contexts, as of the registry's `epoch`. It was a member of the first `memberships`.
     others: Vec<LocalQueue>,
     memberships: usize,
@@ -48,8 +55,8 @@ pub(crate) struct WorkerState {
 
 /// A worker's place in one context.
 pub(crate) struct LocalQueue {
-    pub(super) context: Arc<ContextState>,
-    pub(super) deque: Deque,
+    context: Arc<ContextState>,
+    deque: Deque,
     /// The worker's time that the context has had while others wanted it.
     used: Duration,
 }
@@ -60,7 +67,18 @@ impl LocalQueue {
     }
 
     fn has_work(&self, worker: WorkerId) -> bool {
-        self.context.members.contains(worker) && self.context.has_task_for(worker)
+        self.context.has_member(worker) && self.context.has_task_for(worker)
+    }
+
+    #[inline]
+    pub(super) fn is_in(&self, context: &ContextState) -> bool {
+        ptr::eq(&*self.context, context)
+    }
+
+    /// Queues a task of its context that has no priority. The context must use work stealing.
+    #[inline]
+    pub(super) fn push(&mut self, task: Ready) {
+        self.context.queues().push(&mut self.deque, task);
     }
 }
 
@@ -71,46 +89,95 @@ impl WorkerState {
         default: &Arc<ContextState>,
         log: Option<Box<WorkerLog>>,
     ) -> Self {
-        let (retired, others, floor) = Default::default();
         Self {
             worker,
             local: LocalQueue::new(default, worker),
-            retired,
+            retired: Retired::default(),
             log,
             streak: 0,
             has_unreported_tasks: false,
             favours_ties: true,
             lent: false,
             victims,
-            others,
+            others: Vec::new(),
             memberships: 0,
             epoch: 0,
             cursor: 0,
             timed_since: None,
-            floor,
+            floor: Duration::ZERO,
+        }
+    }
+
+    #[inline]
+    pub(super) fn worker(&self) -> WorkerId {
+        self.worker
+    }
+
+    /// The worker's trace log, in a traced run.
+    #[inline]
+    pub(super) fn log(&mut self) -> Option<&mut WorkerLog> {
+        self.log.as_deref_mut()
+    }
+
+    /// How many tasks of this group it has finished since it last [flushed](Self::flush).
+    #[inline]
+    pub(super) fn unflushed(&self, group: &TaskGroup) -> usize {
+        self.retired.len_for(group)
+    }
+
+    #[inline]
+    pub(super) fn is_lent(&self) -> bool {
+        self.lent
+    }
+
+    pub(super) fn set_lent(&mut self, lent: bool) {
+        self.lent = lent;
+    }
+
+    /// Counts a guest's submissions as if they were tasks that it had run.
+    #[inline]
+    pub(super) fn extend_streak(&mut self, submissions: u32) {
+        self.streak += submissions;
+    }
+
+    /// Starts a new streak if the present one has reached [`STREAK`]. Returns whether it had.
+    #[inline]
+    pub(super) fn end_streak(&mut self) -> bool {
+        let is_over = self.streak >= STREAK;
+        if is_over {
+            self.streak = 0;
+        }
+        is_over
+    }
+
+    /// Queues the task, if there is one, that it had meant to run next.
+    #[inline]
+    pub(super) fn put_back(&mut self, scheduler: &Scheduler, next: Option<Ready>) {
+        if let Some(task) = next {
+            scheduler.requeue(Some(&mut self.local), task);
         }
     }
 
     /// Whether it is a member of the context that it is serving.
     #[inline]
     pub(super) fn is_member(&self) -> bool {
-        self.local.context.members.contains(self.worker)
+        self.local.context.has_member(self.worker)
     }
 
     #[inline]
-    pub(super) fn has_other_contexts(&self) -> bool {
+    fn has_other_contexts(&self) -> bool {
         self.memberships > 0
     }
 
     /// Its contexts, and perhaps one that it has just left.
-    pub(super) fn contexts(&self) -> impl Iterator<Item = &ContextState> {
+    fn contexts(&self) -> impl Iterator<Item = &ContextState> {
         self.others[..self.memberships].iter().chain([&self.local]).map(|local| &*local.context)
     }
 
     fn partition_others(&mut self) {
         self.memberships = 0;
         for index in 0..self.others.len() {
-            if self.others[index].context.members.contains(self.worker) {
+            if self.others[index].context.has_member(self.worker) {
                 self.others.swap(index, self.memberships);
                 self.memberships += 1;
             }
@@ -127,7 +194,7 @@ impl WorkerState {
     }
 
     /// The context that is due this worker's next task, if that isn't the present one.
-    pub(super) fn due(&mut self) -> Option<usize> {
+    fn due(&mut self) -> Option<usize> {
         let Some(index) = self.least_served(if self.timed_since.is_some() { usize::MAX } else { PROBES }) else {
             self.timed_since = None;
             return None;
@@ -140,100 +207,130 @@ impl WorkerState {
     }
 
     /// Another context with work, for a worker that has run out.
-    pub(super) fn alternative(&mut self) -> Option<usize> {
+    fn alternative(&mut self) -> Option<usize> {
         if let Some(timed_since) = self.timed_since.take() {
             self.local.used += now() - timed_since;
         }
         self.least_served(usize::MAX)
     }
 
-    pub(super) fn stop_timing(&mut self) {
+    fn stop_timing(&mut self) {
         self.timed_since = None;
     }
-}
 
-impl Scheduler {
     /// Brings a seat up to date with the contexts that exist, and with its memberships.
     #[inline]
-    pub(super) fn refresh(&self, seat: &mut WorkerState) {
-        if seat.epoch != self.registry.epoch() {
-            self.reload(seat);
+    fn refresh(&mut self, scheduler: &Scheduler) {
+        if self.epoch != scheduler.registry.epoch() {
+            self.reload(scheduler);
         }
     }
 
     #[cold]
-    fn reload(&self, seat: &mut WorkerState) {
-        seat.epoch = self.registry.epoch();
-        let mut known: Vec<_> = mem::take(&mut seat.others);
-        for context in self.registry.listed().iter().filter(|context| !Arc::ptr_eq(context, &seat.local.context)) {
+    fn reload(&mut self, scheduler: &Scheduler) {
+        self.epoch = scheduler.registry.epoch();
+        let mut known: Vec<_> = mem::take(&mut self.others);
+        for context in scheduler.registry.listed().iter().filter(|context| !Arc::ptr_eq(context, &self.local.context)) {
             let index = known.iter().position(|local| Arc::ptr_eq(&local.context, context));
-            seat.others
-                .push(index.map_or_else(|| LocalQueue::new(context, seat.worker), |index| known.swap_remove(index)));
+            self.others
+                .push(index.map_or_else(|| LocalQueue::new(context, self.worker), |index| known.swap_remove(index)));
         }
-        seat.partition_others();
+        self.partition_others();
     }
 
     /// Turns a seat to a context, which is listed.
     #[inline]
-    pub(super) fn serve(&self, seat: &mut WorkerState, context: &ContextState) {
-        if !ptr::eq(&*seat.local.context, context) {
-            self.seek(seat, context);
+    pub(super) fn serve(&mut self, scheduler: &Scheduler, context: &ContextState) {
+        if !self.local.is_in(context) {
+            self.seek(scheduler, context);
         }
     }
 
     #[inline(never)]
-    fn seek(&self, seat: &mut WorkerState, context: &ContextState) {
-        let find = |seat: &WorkerState| seat.others.iter().position(|local| ptr::eq(&*local.context, context));
-        let index = find(seat).or_else(|| {
-            self.reload(seat);
-            find(seat)
+    fn seek(&mut self, scheduler: &Scheduler, context: &ContextState) {
+        let find = |seat: &Self| seat.others.iter().position(|local| local.is_in(context));
+        let index = find(self).or_else(|| {
+            self.reload(scheduler);
+            find(self)
         });
-        self.switch_context(seat, index.expect("a context with a task or a flow is listed"));
+        self.switch_context(scheduler, index.expect("a context with a task or a flow is listed"));
     }
 
     /// Turns a seat to one of its other contexts.
-    pub(super) fn switch_context(&self, seat: &mut WorkerState, index: usize) {
-        self.leave_context(seat);
-        mem::swap(&mut seat.local, &mut seat.others[index]);
-        seat.floor = seat.floor.max(seat.local.used);
-        seat.local.used = seat.floor;
-        if index >= seat.memberships || !seat.others[index].context.members.contains(seat.worker) {
-            seat.partition_others();
+    pub(super) fn switch_context(&mut self, scheduler: &Scheduler, index: usize) {
+        self.leave_context(scheduler);
+        mem::swap(&mut self.local, &mut self.others[index]);
+        self.floor = self.floor.max(self.local.used);
+        self.local.used = self.floor;
+        if index >= self.memberships || !self.others[index].context.has_member(self.worker) {
+            self.partition_others();
         }
     }
 
-    pub(super) fn leave_context(&self, seat: &mut WorkerState) {
-        self.flush(seat);
-        seat.local.context.queues.close(&mut seat.local.deque);
+    fn leave_context(&mut self, scheduler: &Scheduler) {
+        self.flush(scheduler);
+        self.local.context.queues().close(&mut self.local.deque);
     }
 
     /// Tells the group and the context of the tasks that this worker has finished. It must do so before it idles, turns to
     /// another context or leaves its seat.
-    pub(super) fn flush(&self, seat: &mut WorkerState) {
-        seat.retired.flush();
-        if mem::take(&mut seat.has_unreported_tasks) {
-            self.notify_waiters(&seat.local.context);
+    pub(super) fn flush(&mut self, scheduler: &Scheduler) {
+        self.retired.flush();
+        if mem::take(&mut self.has_unreported_tasks) {
+            scheduler.notify_waiters(&self.local.context);
         }
     }
 
     /// Whether a guest is keeping its seat from a task or a context that needs it.
     #[inline]
-    pub(super) fn is_contested(&self, seat: &mut WorkerState) -> bool {
-        self.refresh(seat);
-        self.pool.is_claimed_by_task(seat.worker) || seat.has_other_contexts() && self.is_needed_elsewhere(seat)
+    pub(super) fn is_contested(&mut self, scheduler: &Scheduler) -> bool {
+        self.refresh(scheduler);
+        scheduler.pool.is_claimed_by_task(self.worker)
+            || self.has_other_contexts() && self.is_needed_elsewhere(scheduler)
     }
 
     /// The context to which a task that is helping a nested group should leave its seat. That takes another thread.
     #[inline]
-    pub(super) fn context_to_yield_to(&self, seat: &mut WorkerState) -> Option<usize> {
-        self.refresh(seat);
-        seat.has_other_contexts().then(|| seat.due())?.filter(|_| !self.is_short_of_spares())
+    pub(super) fn context_to_yield_to(&mut self, scheduler: &Scheduler) -> Option<usize> {
+        self.refresh(scheduler);
+        self.has_other_contexts().then(|| self.due())?.filter(|_| !scheduler.threads.is_short_of_spares())
     }
 
-    fn is_needed_elsewhere(&self, seat: &mut WorkerState) -> bool {
-        seat.least_served(PROBES).is_some_and(|index| {
-            let other = &seat.others[index].context;
-            !other.queues.any_work() || self.pool.spare(&other.members).next().is_none()
+    fn is_needed_elsewhere(&mut self, scheduler: &Scheduler) -> bool {
+        self.least_served(PROBES).is_some_and(|index| {
+            let other = &self.others[index].context;
+            !other.queues().any_work() || scheduler.pool.spare(other.members()).next().is_none()
         })
+    }
+
+    /// Must come before this thread runs a task on a seat that it has just taken.
+    #[inline]
+    pub(super) fn pin_thread(&self, scheduler: &Scheduler) {
+        if scheduler.settings.pin
+            && let Some(cpu) = scheduler.cpu(self.worker)
+        {
+            Affinity::pin(cpu);
+        }
+    }
+
+    /// Notes that a worker has nothing to do.
+    fn become_idle(&mut self, scheduler: &Scheduler) {
+        self.stop_timing();
+        if scheduler.idle_clocks.set_idle(self.worker, true) {
+            for context in self.contexts().filter(|context| context.has_member(self.worker)) {
+                context.report_idle(self.worker);
+            }
+        }
+    }
+
+    /// Clears a seat of what belongs to its holder, and gives it up.
+    pub(super) fn vacate(mut self: Box<Self>, scheduler: &Scheduler, thread: Option<&Arc<Parker<Seat>>>) {
+        self.leave_context(scheduler);
+        self.retired.clear();
+        scheduler.lending.end_loan(&mut self);
+        self.refresh(scheduler);
+        self.become_idle(scheduler);
+        scheduler.pool.release(self.worker, self, thread);
+        scheduler.recheck_queues();
     }
 }

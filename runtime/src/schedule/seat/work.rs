@@ -9,112 +9,107 @@ use crate::{
         Scheduler, Seat,
         backlog::Filter,
         backoff::{self, BusyPeriod, IdleBackoff},
-        group::Ready,
-        hooks::URGENT,
+        group::{Ready, TaskGroup},
     },
     task::Fate,
 };
 
-/// How many tasks a worker runs from its newest work before it serves older work once, so that nothing starves.
-pub(crate) const STREAK: u32 = 64;
-
-impl Scheduler {
+impl WorkerState {
     /// Runs tasks, starting as a searcher, until there are none or the seat is wanted.
-    pub(in crate::schedule) fn work(&self, mut seat: Seat, thread: &Arc<Parker<Seat>>) {
+    pub(in crate::schedule) fn work(mut self: Box<Self>, scheduler: &Scheduler, thread: &Arc<Parker<Seat>>) {
         let mut filter = Filter::all_of(None);
         let (mut search, mut busy, mut next) = (Some(IdleBackoff::default()), BusyPeriod::default(), None);
-        self.pin_thread(&seat);
-        while !self.pool.wants_back(seat.worker) {
-            self.refresh(&mut seat);
+        self.pin_thread(scheduler);
+        while !scheduler.pool.wants_back(self.worker) {
+            self.refresh(scheduler);
             if search.is_some() {
-                self.let_shuffles_fill(&seat);
-            } else if seat.has_other_contexts()
-                && let Some(other) = seat.due()
+                self.let_shuffles_fill();
+            } else if self.has_other_contexts()
+                && let Some(other) = self.due()
             {
-                next.take().into_iter().for_each(|task| self.requeue(Some(&mut seat.local), task));
-                self.switch_context(&mut seat, other);
+                self.put_back(scheduler, next.take());
+                self.switch_context(scheduler, other);
             }
-            if seat.streak >= STREAK {
-                seat.streak = 0;
-                self.serve_older(&mut seat, &mut next, &mut filter);
+            if self.end_streak() {
+                self.serve_older(scheduler, &mut next, &mut filter);
             }
-            if next.is_none() && seat.is_member() {
-                next = seat.local.deque.newest();
-                if next.is_none() && busy.end_had_tiny_tasks() && self.lending.has_guests_in(&seat.local.context) {
-                    self.flush(&mut seat);
-                    backoff::let_submitter_lead(self.settings.spin);
+            if next.is_none() && self.is_member() {
+                next = self.local.deque.newest();
+                if next.is_none() && busy.end_had_tiny_tasks() && scheduler.lending.has_guests_in(&self.local.context) {
+                    self.flush(scheduler);
+                    backoff::let_submitter_lead(scheduler.settings.spin);
                 }
             }
 
-            next = self.find(&mut seat, next, &mut filter).or_else(|| self.find_elsewhere(&mut seat));
+            next = self.find(scheduler, next, &mut filter).or_else(|| self.find_elsewhere(scheduler));
             // After the task is found, so that one submitted during a pause can't slip through.
-            if self.pool.is_paused() {
+            if scheduler.pool.is_paused() {
                 break;
             } else if let Some(task) = next {
                 if search.take().is_some() {
-                    self.end_search(&mut seat);
+                    self.end_search(scheduler);
                 }
                 busy.count_task();
-                (seat, next) = self.run(seat, task);
+                (self, next) = self.run(scheduler, task);
             } else {
-                self.flush(&mut seat);
-                if let Some(group) = seat.retired.owner() {
+                self.flush(scheduler);
+                if let Some(group) = self.retired.owner() {
                     group.poll_progress();
                 }
                 let backoff = search.get_or_insert_with(|| {
-                    self.become_idle(&mut seat);
-                    self.pool.start_searching(seat.worker);
+                    self.become_idle(scheduler);
+                    scheduler.pool.start_searching(self.worker);
                     IdleBackoff::default()
                 });
-                if !backoff.pause(self.settings.spin) {
+                if !backoff.pause(scheduler.settings.spin) {
                     break;
                 }
             }
         }
-        next.into_iter().for_each(|task| self.requeue(Some(&mut seat.local), task));
-        self.vacate(seat, Some(thread));
+        self.put_back(scheduler, next);
+        self.vacate(scheduler, Some(thread));
     }
 
-    fn end_search(&self, seat: &mut WorkerState) {
-        self.pool.stop_searching(seat.worker);
-        self.idle_clocks.set_idle(seat.worker, false);
-        if self.pool.has_free_seat() {
+    fn end_search(&mut self, scheduler: &Scheduler) {
+        scheduler.pool.stop_searching(self.worker);
+        scheduler.idle_clocks.set_idle(self.worker, false);
+        if scheduler.pool.has_free_seat() {
             // After the fence, so that it knows of every context whose pushers have counted on it.
-            self.refresh(seat);
-            self.wake_for_work(seat.contexts());
+            self.refresh(scheduler);
+            scheduler.wake_for_work(self.contexts());
         }
     }
 
     /// A worker that took each task as it came would leave nothing to shuffle.
-    fn let_shuffles_fill(&self, seat: &WorkerState) {
-        let mut shuffles = seat.contexts().filter(|context| matches!(context.order, Builtin::Shuffle { .. }));
-        if let Some(context) = shuffles.find(|context| context.queues.backlog.has_tasks()) {
-            backoff::await_end_of_growth(|| context.queues.backlog.len());
+    fn let_shuffles_fill(&self) {
+        let mut shuffles = self.contexts().filter(|context| matches!(context.order(), Builtin::Shuffle { .. }));
+        if let Some(context) = shuffles.find(|context| context.backlog().has_tasks()) {
+            backoff::await_end_of_growth(|| context.backlog().len());
         }
     }
 
     /// Puts an older task before the next one.
     pub(in crate::schedule) fn serve_older(
-        &self,
-        seat: &mut WorkerState,
+        &mut self,
+        scheduler: &Scheduler,
         next: &mut Option<Ready>,
         filter: &mut Filter<'_, impl FnMut(&Ready) -> bool>,
     ) {
-        if seat.is_member() && seat.local.context.order == Builtin::WorkStealing {
-            let LocalQueue { context, deque, .. } = &mut seat.local;
-            let older = context.queues.take_from_backlog(deque, filter, 0).or_else(|| context.queues.oldest(deque));
-            self.prefer(seat, older, next);
+        if self.is_member() && self.local.context.order() == Builtin::WorkStealing {
+            let LocalQueue { context, deque, .. } = &mut self.local;
+            let older = context.queues().take_from_backlog(deque, filter, 0).or_else(|| context.queues().oldest(deque));
+            self.prefer(scheduler, older, next);
         }
     }
 
     /// Makes `better`, if there is one, the next task, and queues the one that it displaces.
     #[inline]
-    fn prefer(&self, seat: &mut WorkerState, better: Option<Ready>, next: &mut Option<Ready>) {
+    fn prefer(&mut self, scheduler: &Scheduler, better: Option<Ready>, next: &mut Option<Ready>) {
         if let Some(better) = better {
             match next.replace(better) {
-                Some(displaced) => self.requeue(Some(&mut seat.local), displaced),
+                Some(displaced) => scheduler.requeue(Some(&mut self.local), displaced),
                 // A batch is in no queue while it moves, so a searcher may have missed it.
-                None => self.recheck_queues_of([&*seat.local.context]),
+                None => scheduler.recheck_queues_of([&*self.local.context]),
             }
         }
     }
@@ -123,109 +118,133 @@ impl Scheduler {
     /// a stolen one, one of negative priority, and last the choice of the user's policy. Tied ones take turns with these.
     #[inline(always)]
     pub(in crate::schedule) fn find(
-        &self,
-        seat: &mut WorkerState,
+        &mut self,
+        scheduler: &Scheduler,
         mut next: Option<Ready>,
         filter: &mut Filter<'_, impl FnMut(&Ready) -> bool>,
     ) -> Option<Ready> {
-        let queues = &seat.local.context.queues;
-        if next.is_none() || queues.backlog.reaches(1) || queues.tied_to(seat.worker).is_some() {
-            next = self.search(seat, next, filter);
+        if next.is_none() || self.local.context.may_have_better_task(self.worker) {
+            next = self.search(scheduler, next, filter);
         }
         let task = next?;
-        if seat.is_member() {
+        if self.is_member() {
             return Some(task);
         }
-        self.requeue(Some(&mut seat.local), task);
+        scheduler.requeue(Some(&mut self.local), task);
         None
     }
 
     #[inline(never)]
     fn search(
-        &self,
-        seat: &mut WorkerState,
+        &mut self,
+        scheduler: &Scheduler,
         mut next: Option<Ready>,
         filter: &mut Filter<'_, impl FnMut(&Ready) -> bool>,
     ) -> Option<Ready> {
-        if !seat.is_member() {
+        if !self.is_member() {
             return next;
         }
-        let LocalQueue { context, deque, .. } = &mut seat.local;
+        let LocalQueue { context, deque, .. } = &mut self.local;
         let above = next.as_ref().map_or(0, |task| task.priority()).saturating_add(1);
-        let tied = context.queues.tied_to(seat.worker).filter(|tied| {
-            let lead = tied.top() - context.queues.backlog.top().max(i64::from(above) - 1);
-            seat.favours_ties ^= lead == 0;
-            lead > 0 || lead == 0 && !seat.favours_ties
+        let tied = context.queues().tied_to(self.worker).filter(|tied| {
+            let lead = tied.top() - context.backlog().top().max(i64::from(above) - 1);
+            self.favours_ties ^= lead == 0;
+            lead > 0 || lead == 0 && !self.favours_ties
         });
         let tied = tied.and_then(|tied| tied.take(filter, i32::MIN).pop());
-        let urgent = tied.or_else(|| context.queues.take_from_backlog(deque, filter, above));
-        self.prefer(seat, urgent, &mut next);
+        let urgent = tied.or_else(|| context.queues().take_from_backlog(deque, filter, above));
+        self.prefer(scheduler, urgent, &mut next);
 
-        let WorkerState { local: LocalQueue { context, deque, .. }, victims, worker, .. } = seat;
+        let Self { local: LocalQueue { context, deque, .. }, victims, worker, .. } = self;
         next.or_else(|| deque.newest()).or_else(|| {
-            let queues = &context.queues;
+            let queues = context.queues();
             let task = queues.take_from_backlog(deque, filter, 0).or_else(|| queues.steal(deque, victims));
             let task = task.or_else(|| queues.take_from_backlog(deque, filter, i32::MIN));
             let task =
                 task.or_else(|| Some(context.orphans()?.take(filter, i32::MIN).pop()?.with_fate(Fate::ContextDeleted)));
             let user_policy = context
-                .user_policy
-                .as_ref()
+                .user_policy()
                 .filter(|policy| task.is_none() && filter.group.is_none() && policy.may_have_task_for(*worker));
-            let task = task.or_else(|| user_policy?.pop(*worker, &context.members));
+            let task = task.or_else(|| user_policy?.pop(*worker, context.members()));
             let task = task.or_else(|| queues.tied_to(*worker)?.take(filter, i32::MIN).pop());
             if user_policy.is_some_and(|policy| policy.is_stuck()) {
-                self.pool.wake_waiters();
+                scheduler.pool.wake_waiters();
             }
             // A batch is in no queue while it moves, and a policy may have kept a task for another worker.
             if task.is_some() || user_policy.is_some() {
-                self.recheck_queues_of([&**context]);
+                scheduler.recheck_queues_of([&**context]);
             }
             task
         })
     }
 
-    fn find_elsewhere(&self, seat: &mut WorkerState) -> Option<Ready> {
-        let other = seat.has_other_contexts().then(|| seat.alternative())??;
-        self.switch_context(seat, other);
-        self.find(seat, None, &mut Filter::all_of(None))
+    fn find_elsewhere(&mut self, scheduler: &Scheduler) -> Option<Ready> {
+        let other = self.has_other_contexts().then(|| self.alternative())??;
+        self.switch_context(scheduler, other);
+        self.find(scheduler, None, &mut Filter::all_of(None))
     }
 
     /// Runs a task, and hands on the earliest of the successors that it made ready, where the context allows. The seat
     /// that comes back is another if the task gave this one up to wait.
     #[inline(always)]
-    pub(in crate::schedule) fn run(&self, mut seat: Seat, task: Ready) -> (Seat, Option<Ready>) {
-        let Some(task) = task.acquire() else { return (seat, None) };
-        seat.retired.prepare_for(&task);
-        task.begin(seat.worker);
-        if let Some(log) = &mut seat.log {
+    pub(in crate::schedule) fn run(mut self: Box<Self>, scheduler: &Scheduler, task: Ready) -> (Seat, Option<Ready>) {
+        let Some(task) = task.acquire() else { return (self, None) };
+        self.retired.prepare_for(&task);
+        task.begin(self.worker);
+        if let Some(log) = &mut self.log {
             log.begin((task.owner().id(), task.sequence()), 0);
         }
-        let (done, seat) = task.execute_as(Some(seat.worker), Some(seat));
-        let mut seat = seat.expect("a wait inside a task ends with a seat");
-        if let Some(log) = &mut seat.log {
+        let (done, seat) = task.execute_as(Some(self.worker), Some(self));
+        self = seat.expect("a wait inside a task ends with a seat");
+        if let Some(log) = &mut self.log {
             log.end(done.failed());
         }
-        self.serve(&mut seat, done.context());
-        (seat.streak, seat.has_unreported_tasks) = (seat.streak + 1, true);
+        self.serve(scheduler, done.context());
+        (self.streak, self.has_unreported_tasks) = (self.streak + 1, true);
 
-        let (WorkerState { retired, local, worker, .. }, mut next, mut queued) = (&mut *seat, None, false);
+        let (Self { retired, local, worker, .. }, mut next, mut queued) = (&mut *self, None, false);
         done.finish(Some(*worker), retired, |task| {
             if !task.is_plain_in(&local.context) {
-                self.enqueue(Some(local), task);
+                scheduler.enqueue(Some(local), task);
             } else if let Some(later) = next.replace(task) {
-                local.context.queues.push(&mut local.deque, later);
+                local.push(later);
                 queued = true;
             }
         });
         if queued {
-            self.announce(&local.context);
+            scheduler.announce(&local.context);
         }
         if let Some(group) = retired.owner()
             && let Some(progress) = group.progress()
         {
-            progress.after_task(group, local.context.queues.backlog.reaches(URGENT));
+            progress.after_task(group, local.context.has_urgent_task());
         }
-        (seat, next)
+        (self, next)
+    }
+
+    /// Queues the tasks that a submitter on this seat has made ready.
+    #[inline(always)]
+    pub(in crate::schedule) fn push_submitted(
+        &mut self,
+        scheduler: &Scheduler,
+        group: &TaskGroup,
+        ready: &mut Vec<Ready>,
+    ) {
+        if !group.home().has_member(self.worker) {
+            return ready.drain(..).for_each(|task| scheduler.queue(task));
+        }
+        self.serve(scheduler, group.home());
+        let mut queued = false;
+        for task in ready.drain(..) {
+            if task.is_plain_in(group.home()) {
+                self.local.push(task);
+                queued = true;
+            } else {
+                scheduler.enqueue(Some(&mut self.local), task);
+            }
+        }
+        if queued {
+            scheduler.announce(group.home());
+        }
     }
 }
