@@ -18,7 +18,7 @@ use super::{
     pool::{Claimant, Want},
     running,
     seat::WorkerState,
-    shelf::{Shelf, Stamp},
+    shelf::{Shelf, ShelfKey, Stamp},
 };
 use crate::base::{
     Instant, Parker, after, now,
@@ -63,14 +63,31 @@ pub(crate) struct Lending {
 }
 
 impl Lending {
-    pub(super) fn new(workers: usize) -> Self {
-        Self {
-            shelves: (0..workers).map(|_| Shelf::new().into()).collect(),
+    /// Also returns the key to each worker's shelf, for its seat to carry.
+    pub(super) fn new(workers: usize) -> (Self, Vec<ShelfKey>) {
+        let (shelves, keys): (Vec<_>, _) = (0..workers).map(|_| Shelf::new()).unzip();
+        let lending = Self {
+            shelves: shelves.into_iter().map(CachePadded::new).collect(),
             lent: WorkerSet::new(),
             watcher: Parker::new(),
             dormant: AtomicBool::new(false),
             closed: AtomicBool::new(false),
-        }
+        };
+        (lending, keys)
+    }
+
+    #[inline]
+    fn put(&self, mut seat: Seat, progress: u32) -> Stamp {
+        let key = seat.take_shelf_key();
+        self.shelves[seat.worker().index()].put(seat, key, progress)
+    }
+
+    /// Takes a worker's seat off its shelf, if it hasn't moved since `stamp`.
+    #[inline]
+    fn take(&self, worker: WorkerId, stamp: Stamp) -> Option<Seat> {
+        let (mut seat, key) = self.shelves[worker.index()].take(stamp)?;
+        seat.return_shelf_key(key);
+        Some(seat)
     }
 
     #[cold]
@@ -118,11 +135,10 @@ impl Lending {
             seen.iter_mut().zip(&self.shelves).for_each(|(seen, shelf)| *seen = shelf.stamp());
             self.watcher.park(after(period));
             for worker in self.lent.iter() {
-                let shelf = &self.shelves[worker.index()];
-                let stamp = shelf.stamp();
+                let stamp = self.shelves[worker.index()].stamp();
                 let progress = stamp.progress_since(seen[worker.index()]);
                 if u128::from(progress) * SLOWEST_PACE.as_nanos() < period.as_nanos()
-                    && let Some(seat) = shelf.take(stamp)
+                    && let Some(seat) = self.take(worker, stamp)
                 {
                     scheduler.release(seat);
                 }
@@ -232,7 +248,7 @@ fn may_keep(scheduler: &Scheduler, seat: &mut WorkerState, group: &TaskGroup, pr
 pub(super) fn unshelve(scheduler: &Scheduler) -> Option<Seat> {
     let lease = LEASE.get().filter(|lease| lease.scheduler == scheduler.id)?;
     LEASE.set(None);
-    scheduler.lending.shelves[lease.worker.index()].take(lease.stamp)
+    scheduler.lending.take(lease.worker, lease.stamp)
 }
 
 #[inline]
@@ -245,7 +261,6 @@ pub(super) fn shelve(scheduler: &Scheduler, mut seat: Seat, progress: u32) {
         scheduler.lending.begin_loan(&mut seat);
     }
     let worker = seat.worker();
-    // SAFETY: each worker has one seat, and one shelf.
-    let stamp = unsafe { scheduler.lending.shelves[worker.index()].put(seat, progress) };
+    let stamp = scheduler.lending.put(seat, progress);
     LEASE.set(Some(Lease { scheduler: scheduler.id, worker, stamp }));
 }

@@ -131,9 +131,10 @@ impl Scheduler {
         for worker in (0..settings.all_workers() as u16).map(WorkerId::new) {
             _ = default.members_like(worker).insert(worker);
         }
-        let seats = (0..settings.workers as u16).map(WorkerId::new).map(|worker| {
+        let (lending, shelf_keys) = Lending::new(settings.workers);
+        let seats = (0..settings.workers as u16).map(WorkerId::new).zip(shelf_keys).map(|(worker, shelf_key)| {
             let log = trace.as_ref().map(|trace| WorkerLog::new(trace, worker));
-            Box::new(WorkerState::new(worker, topology.iter_from(worker).skip(1).collect(), &default, log))
+            Box::new(WorkerState::new(worker, topology.iter_from(worker).skip(1).collect(), &default, log, shelf_key))
         });
 
         let pool = Pool::new(seats.collect());
@@ -152,7 +153,7 @@ impl Scheduler {
 
             pool,
             idle_clocks: IdleClocks::new(settings.all_workers()),
-            lending: Lending::new(settings.workers),
+            lending,
             threads: Threads::default(),
             topology,
             cpus,

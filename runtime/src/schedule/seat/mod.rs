@@ -11,6 +11,7 @@ use super::{
     context::state::ContextState,
     group::{Ready, TaskGroup},
     queues::Deque,
+    shelf::ShelfKey,
 };
 use crate::{
     base::{Affinity, Instant, Parker, WorkerLog, now},
@@ -39,6 +40,8 @@ pub(crate) struct WorkerState {
     favours_ties: bool,
     /// Whether the watcher knows that a guest has it.
     lent: bool,
+    /// The key to its shelf. It is none only while the seat lies there.
+    shelf_key: Option<ShelfKey>,
     /// The other workers, nearest first.
     victims: Box<[WorkerId]>,
     /// The other listed contexts, as of the registry's `epoch`. It was a member of the first `memberships`.
@@ -88,6 +91,7 @@ impl WorkerState {
         victims: Box<[WorkerId]>,
         default: &Arc<ContextState>,
         log: Option<Box<WorkerLog>>,
+        shelf_key: ShelfKey,
     ) -> Self {
         Self {
             worker,
@@ -98,6 +102,7 @@ impl WorkerState {
             has_unreported_tasks: false,
             favours_ties: true,
             lent: false,
+            shelf_key: Some(shelf_key),
             victims,
             others: Vec::new(),
             memberships: 0,
@@ -132,6 +137,16 @@ impl WorkerState {
 
     pub(super) fn set_lent(&mut self, lent: bool) {
         self.lent = lent;
+    }
+
+    #[inline]
+    pub(super) fn take_shelf_key(&mut self) -> ShelfKey {
+        self.shelf_key.take().expect("a seat that is off its shelf has the key")
+    }
+
+    #[inline]
+    pub(super) fn return_shelf_key(&mut self, key: ShelfKey) {
+        self.shelf_key = Some(key);
     }
 
     /// Counts a guest's submissions as if they were tasks that it had run.
