@@ -1,6 +1,6 @@
-//! A locked queue of ready tasks. Under work stealing it has those that are on no worker's deque: those with a priority,
-//! those queued by a thread without a seat, and those that a waiter set aside. Under the other built-in policies it has
-//! them all.
+//! A locked queue of ready tasks. Under work stealing it has those that are on no worker's deque: those with a
+//! priority, those queued by a thread without a seat, and those that a waiter set aside. Under the other built-in
+//! policies it has them all.
 //!
 //! Each group has its own lane, so a waiter finds its tasks without going through anyone else's.
 
@@ -22,16 +22,17 @@ use crate::{
     task::Needs,
 };
 
-/// Enough to spread the lock's cost, and few enough that the next lane's turn comes soon.
+/// Enough to spread the lock's cost, and few enough that the next lane is served soon.
 const BATCH: usize = 32;
 
 /// Tasks taken together, first in line first.
 pub(crate) type Batch = SmallVec<[Ready; BATCH]>;
 
-/// A place in line: higher priorities first, and then earlier arrivals or lower draws.
+/// A place in the queue: higher priorities first, and then lower ranks. A rank is the order of arrival, or a random
+/// number in a shuffle.
 type Position = (Reverse<i32>, u64);
 
-/// Set in the rank of every task but those of pressing groups.
+/// Set in the rank of every task but those of depth-first groups, so that those go first.
 const ORDINARY: u64 = 1 << 63;
 
 /// Whose tasks may be taken.
@@ -74,12 +75,12 @@ impl Eq for Queued {}
 #[derive(Default)]
 struct Lane {
     tasks: BinaryHeap<Reverse<Queued>>,
-    /// Where the lane stands in the line.
+    /// Where the lane stands among the others.
     place: Option<Position>,
 }
 
 pub(crate) struct Backlog {
-    /// The best priority here, or less than any. It and the length are for looking at without the lock.
+    /// The best priority here, or less than any. It and the length can be read without the lock.
     top: CachePadded<AtomicI64>,
     len: AtomicUsize,
     order: Builtin,
@@ -149,8 +150,8 @@ impl Backlog {
         }
     }
 
-    /// Takes the first task that the filter allows, if it has at least this priority. Under work stealing, tasks without
-    /// a priority bring some of their like along.
+    /// Takes the first task that the filter allows, if it has at least this priority. Under work stealing, tasks
+    /// without a priority are taken in batches.
     pub(crate) fn take(&self, filter: &mut Filter<'_, impl FnMut(&Ready) -> bool>, priority: i32) -> Batch {
         let (mut batch, lanes) = (Batch::new(), &mut *self.lanes.lock());
         let Some(&(_, first)) = lanes.line.first() else { return batch };
@@ -160,7 +161,7 @@ impl Backlog {
         };
         let most = if relaxed { lane.tasks.len().div_ceil(2).min(BATCH) } else { 1 };
         while let Some(Reverse(Queued((Reverse(next), _), task))) = lane.tasks.peek() {
-            // An offer stays here, where a replan can find it.
+            // A task that may go to a device stays here, where the placer can find it again.
             let plain = batch.first().is_none_or(|first| {
                 first.priority() == 0 && *next == 0 && !first.needs(Needs::PLACER) && !task.needs(Needs::PLACER)
             });
@@ -197,8 +198,8 @@ impl Backlog {
         self.lanes.lock().groups.values().any(|lane| lane.tasks.iter().any(|entry| test(&entry.0.1)))
     }
 
-    /// Moves a lane to the place of its first task, or out of the line if it is empty. Under work stealing it goes behind
-    /// all the others of that priority, so that groups are served in turn.
+    /// Moves a lane to the place of its first task, or out of the line if it is empty. Under work stealing it goes
+    /// behind all the others of that priority, so that groups are served round-robin.
     fn relist(&self, lanes: &mut Lanes, group: u64) {
         let lane = lanes.groups.get_mut(&group).expect("the caller has just changed it");
         if let Some(place) = lane.place {

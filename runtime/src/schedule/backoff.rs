@@ -49,14 +49,14 @@ impl BusyPeriod {
         self.tasks = self.tasks.saturating_add(1);
     }
 
-    /// Ends the stint, and says whether it had tasks and they were tiny.
+    /// Ends the period. Returns whether it had tasks and they were tiny on average.
     pub(super) fn end_had_tiny_tasks(&mut self) -> bool {
         let Self { began, tasks } = std::mem::take(self);
         began.is_some_and(|began| now() - began < TINY_TASK * tasks)
     }
 }
 
-/// Stays away from the queues for a moment. A worker right on a submitter's heels takes every cache line that the
+/// Stays away from the queues for a moment. A worker that follows a submitter closely takes every cache line that the
 /// submitter is about to write, which halves the speed of both.
 pub(crate) fn let_submitter_lead(limit: Duration) {
     let mut backoff = IdleBackoff::default();

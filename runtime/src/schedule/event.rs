@@ -1,7 +1,7 @@
 //! Tasks that wait for something outside the runtime.
 //!
-//! The waiting tasks are kept by their flow, in its gates, so that cancelling can find them. An event only lists the
-//! flows to tell. An event's lock is taken before a flow's gates.
+//! The waiting tasks are kept by their group, in its [`EventHolds`], so that cancelling can find them. An event only
+//! lists the groups to tell. An event's lock is taken before that of a group's holds.
 
 use std::{
     fmt, mem, ptr,
@@ -122,7 +122,7 @@ impl Drop for Trigger {
     }
 }
 
-/// A flow's tasks that wait for events, by event.
+/// A group's tasks that wait for events, by event.
 #[derive(Default)]
 pub(crate) struct EventHolds(Mutex<FxHashMap<u64, Vec<Hold>>>);
 
@@ -165,7 +165,8 @@ impl TaskGroup {
 
     pub(super) fn release_holds_if_cancelled(&self) {
         let mut by_event = self.event_holds().0.lock();
-        // Under the lock, or a wait could clear the flag and new tasks arrive, which would then run without their event.
+        // The flag is read under the lock. Otherwise a wait could clear it and new tasks arrive, which would then run
+        // without their event.
         if self.is_cancelled() {
             let holds = mem::take(&mut *by_event);
             drop(by_event);

@@ -47,7 +47,8 @@ impl Executed {
 }
 
 impl Ready {
-    /// Gets what the task needs before it can run. If it must wait for that, its group keeps it and queues it again later.
+    /// Gets what the task needs before it can run. If it must wait for that, its group keeps it and queues it again
+    /// later.
     #[inline]
     pub(crate) fn acquire(self) -> Option<Self> {
         if self.needs(Needs::LOCKS | Needs::INITIALISER) { self.ask_supervisor() } else { Some(self) }
@@ -67,8 +68,8 @@ impl Ready {
         self.execute_as(Some(device), None).0
     }
 
-    /// Runs the job or skips it, and drops it. Nothing unwinds out of here. The seat that comes back is another if the task
-    /// gave this one up to wait. Only a task of a cancelled group may have no worker.
+    /// Runs the job or skips it, and drops it. Nothing unwinds out of here. The seat that comes back is another if the
+    /// task gave this one up to wait. Only a task of a cancelled group may have no worker.
     #[inline(always)]
     pub(super) fn execute_as(self, worker: Option<WorkerId>, seat: Option<Seat>) -> (Executed, Option<Seat>) {
         let (task, (failed, seat)) = self.execute(|task, mut job| {
@@ -130,7 +131,8 @@ impl Task {
             list.notify(|observer| observer.popped(*worker, info));
         }
 
-        // A launched task is past cancelling, but it was adopted in vain if a predecessor has failed since.
+        // A launched task is past cancelling, but it is still skipped if a predecessor has failed since its device
+        // adopted it.
         let is_exempt = self.is_chore() || is_launched && group.is_cancelled();
         let failed = if !is_exempt && !group.is_healthy() && group.supervisor().skips(self, job.get()) {
             true

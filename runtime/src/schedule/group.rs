@@ -44,7 +44,7 @@ pub(crate) struct TaskGroup {
     is_depth_first: bool,
     is_under_device: bool,
     state: AtomicU8,
-    /// Those of the rank that opened it.
+    /// The thread-local settings of the rank that opened it.
     locals: Locals,
     completions: Completions,
     parker: Arc<Parker<Seat>>,
@@ -209,7 +209,8 @@ impl TaskGroup {
         self.state.fetch_or(FAILED, Relaxed);
     }
 
-    /// Raises a flag, and releases the tasks that wait for events. Tasks then drain in their usual order, without running.
+    /// Raises a flag, and releases the tasks that wait for events. Tasks then drain in their usual order, without
+    /// running.
     pub(crate) fn cancel(&self) {
         self.state.fetch_or(CANCELLED, Relaxed);
         self.release_holds_if_cancelled();
@@ -228,8 +229,8 @@ impl TaskGroup {
         self.depth
     }
 
-    /// Whether it is nested, and was opened when many tasks were waiting, each on a thread. Its tasks then go past any
-    /// policy, and before those of groups that are less deeply nested, which makes a recursion go depth first.
+    /// Whether it is nested, and was opened when many tasks were waiting, each on a thread. Its tasks then bypass any
+    /// policy, and go before those of groups that are less deeply nested, which makes a recursion go depth first.
     pub(super) fn is_depth_first(&self) -> bool {
         self.is_depth_first
     }

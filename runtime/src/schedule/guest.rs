@@ -1,8 +1,8 @@
 //! Submitters on borrowed seats.
 //!
 //! A thread that submits quickly is as busy as a worker, so it takes a worker's seat, and that worker's thread stays
-//! asleep. Between calls the seat lies on its [`Shelf`]. A watcher looks at the shelves from time to time, and frees any
-//! seat whose guest has slowed down or gone off to do something else.
+//! asleep. Between calls the seat lies on its [`Shelf`]. A watcher looks at the shelves from time to time, and frees
+//! any seat whose guest has slowed down or gone off to do something else.
 
 use std::{cell::Cell, sync::Arc, time::Duration};
 
@@ -31,14 +31,14 @@ use crate::base::{
 
 /// A guest that takes longer than this for each submission is mostly doing something else.
 const SLOWEST_PACE: Duration = Duration::from_micros(20);
-/// The watcher's period doubles from the first to the last, since each look interrupts a busy core. Two of the last
-/// bound how long a task can wait for a seat whose guest has left.
+/// The watcher's period doubles from `FIRST_PERIOD` to `LAST_PERIOD`, since each look interrupts a busy core. A task
+/// waits at most twice the last period for a seat whose guest has left.
 const FIRST_PERIOD: Duration = Duration::from_micros(100);
 const LAST_PERIOD: Duration = Duration::from_micros(1600);
 /// How many submissions go by between reports of progress, or between a seatless submitter's tries for a seat.
 const BURST: u32 = 32;
 /// How long a thread stays off the seats once it has found other groups in need of them. A guest runs only its own
-/// tasks, whereas the pool's threads serve every group in turn.
+/// tasks, whereas the pool's threads serve every group.
 const SUSPENSION: Duration = Duration::from_millis(10);
 
 thread_local! {
@@ -46,6 +46,7 @@ thread_local! {
     static SUSPENDED_UNTIL: Cell<Option<Instant>> = const { Cell::new(None) };
 }
 
+/// Where this thread has left its borrowed seat.
 #[derive(Clone, Copy)]
 struct Lease {
     scheduler: u64,
@@ -53,11 +54,13 @@ struct Lease {
     stamp: Stamp,
 }
 
+/// The seats that guests have borrowed, and their watcher.
 pub(crate) struct Lending {
     shelves: Box<[CachePadded<Shelf<Seat>>]>,
     lent: WorkerSet,
     watcher: Parker<()>,
-    /// The watcher sleeps until it is rung. It and a new guest each write, fence and read, as in the pool.
+    /// Whether the watcher is asleep with no deadline. It and a new guest each write, fence and read, as in the pool,
+    /// so either it sees the loan or the guest wakes it.
     dormant: AtomicBool,
     closed: AtomicBool,
 }
@@ -90,6 +93,7 @@ impl Lending {
         Some(seat)
     }
 
+    /// Tells the watcher that a guest has this seat.
     #[cold]
     fn begin_loan(&self, seat: &mut WorkerState) {
         seat.set_lent(self.lent.insert(seat.worker()).is_ok());
@@ -116,7 +120,7 @@ impl Lending {
         self.watcher.unpark();
     }
 
-    /// The watcher's thread.
+    /// The watcher's loop. It frees the seats of guests that have slowed down, until the runtime stops.
     pub(super) fn watch(&self, scheduler: &Scheduler) {
         let mut seen = vec![Stamp::default(); self.shelves.len()];
         let mut period = LAST_PERIOD;
@@ -171,8 +175,9 @@ impl SubmissionPace {
         self.unreported >= BURST
     }
 
-    /// A group tries for a seat at once, and after that only at the end of a quick burst. Returns how many spare workers
-    /// its context must have: until it has shown its pace it leaves one, so that a lone task starts without the watcher.
+    /// A group tries for a seat at once, and after that only at the end of a quick burst. Returns how many spare
+    /// workers its context must have: until it has shown its pace it leaves one, so that a lone task starts without the
+    /// watcher.
     fn spare_workers_needed(&mut self, submissions: u32) -> Option<usize> {
         self.seatless += submissions;
         if self.last_try.is_some() && self.seatless < BURST {
@@ -185,6 +190,7 @@ impl SubmissionPace {
     }
 }
 
+/// Whether this thread must stay off the seats for now. See [`SUSPENSION`].
 pub(crate) fn is_borrowing_suspended() -> bool {
     SUSPENDED_UNTIL.get().is_some_and(|until| now() < until)
 }
@@ -193,6 +199,7 @@ pub(crate) fn suspend_borrowing() {
     SUSPENDED_UNTIL.set(after(SUSPENSION));
 }
 
+/// Queues a submitter's ready tasks, on a seat if it has or can borrow one, and tells the watcher of its progress.
 pub(super) fn report(scheduler: &Scheduler, group: &TaskGroup, ready: &mut Vec<Ready>, pace: &mut SubmissionPace) {
     let progress = std::mem::take(&mut pace.unreported);
     if let Some(mut seat) = running::take_seat(scheduler) {
@@ -222,6 +229,7 @@ fn borrow_seat(scheduler: &Scheduler, group: &TaskGroup, pace: &mut SubmissionPa
     seat.map(|seat| scheduler.occupy(seat))
 }
 
+/// Claims a seat, and spins briefly for its holder to give it up.
 fn ask_for_seat(scheduler: &Scheduler, want: Want) -> Option<Seat> {
     let (parker, mut backoff) = (Arc::new(Parker::new()), IdleBackoff::default());
     let mut seat = scheduler.pool.claim(&parker, Claimant::Guest, want);
@@ -243,7 +251,7 @@ fn may_keep(scheduler: &Scheduler, seat: &mut WorkerState, group: &TaskGroup, pr
     group.home().has_member(seat.worker()) && !group.defers_to_policy()
 }
 
-/// Takes up this thread's borrowed seat, if it still has one.
+/// Takes this thread's borrowed seat off its shelf, unless the watcher has freed it.
 #[inline]
 pub(super) fn unshelve(scheduler: &Scheduler) -> Option<Seat> {
     let lease = LEASE.get().filter(|lease| lease.scheduler == scheduler.id)?;
@@ -251,6 +259,7 @@ pub(super) fn unshelve(scheduler: &Scheduler) -> Option<Seat> {
     scheduler.lending.take(lease.worker, lease.stamp)
 }
 
+/// Leaves a borrowed seat on its shelf until this thread's next call.
 #[inline]
 pub(super) fn shelve(scheduler: &Scheduler, mut seat: Seat, progress: u32) {
     if !seat.is_lent() {

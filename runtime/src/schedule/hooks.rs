@@ -16,8 +16,8 @@ pub(crate) trait Supervisor: Any + Send + Sync {
     /// Starts to fetch the resources of a task that has [`Needs::PREFETCH`] and has become ready.
     fn prefetch(&self, task: &Ready);
 
-    /// Gets a task what it needs under [`Needs::LOCKS`] and [`Needs::INITIALISER`]. If that must wait, it keeps the task,
-    /// and queues it again later.
+    /// Gets a task what it needs under [`Needs::LOCKS`] and [`Needs::INITIALISER`]. If that must wait, it keeps the
+    /// task, and queues it again later.
     fn acquire(&self, task: Ready) -> Option<Ready>;
 
     /// Gives up the locks of a task that has run or been skipped.
@@ -36,7 +36,8 @@ pub(crate) trait ProgressSource: Any + fmt::Display + Send + Sync {
     /// Called by a thread that has no task to run.
     fn poll(&self, group: &TaskGroup);
 
-    /// Called after each of the group's tasks, so it must be quick. `more_is_coming` says that an [`URGENT`] task is queued.
+    /// Called after each of the group's tasks, so it must be quick. `more_is_coming` says that an [`URGENT`] task is
+    /// queued.
     fn after_task(&self, group: &TaskGroup, more_is_coming: bool);
 
     /// Fails if the work has broken down for good.

@@ -18,8 +18,8 @@ pub(crate) struct IdleClocks {
 }
 
 struct IdleClock {
-    /// One word, so that a reader needs no lock: twice the total in nanoseconds or, while it is `RUNNING`, twice what has
-    /// to be added to the present time to give the total.
+    /// Twice the total idle time in nanoseconds. While the `RUNNING` bit is set, it is instead twice what has to be
+    /// added to the present time to give that total. It is one word, so that a reader needs no lock.
     reading: AtomicI64,
     /// When it last began to run.
     since: AtomicI64,
@@ -36,7 +36,7 @@ impl IdleClocks {
         (now() - self.origin).as_nanos() as i64
     }
 
-    /// Returns whether that changed anything.
+    /// Starts or stops a worker's clock. Returns whether that changed anything.
     pub(super) fn set_idle(&self, worker: WorkerId, idle: bool) -> bool {
         let clock = &self.clocks[worker.index()];
         let reading = clock.reading.load(Relaxed);
@@ -49,13 +49,13 @@ impl IdleClocks {
         changes
     }
 
-    /// In nanoseconds.
+    /// A worker's total idle time, in nanoseconds.
     pub(super) fn total(&self, worker: WorkerId, now: i64) -> i64 {
         let reading = self.clocks[worker.index()].reading.load(Relaxed);
         (reading >> 1) + if reading & RUNNING != 0 { now } else { 0 }
     }
 
-    /// None for a worker that is busy.
+    /// How long a worker has had nothing to do. Returns none if it is busy.
     pub(super) fn idle_for(&self, worker: WorkerId) -> Option<Duration> {
         let clock = self.clocks.get(worker.index()).filter(|clock| clock.reading.load(Relaxed) & RUNNING != 0)?;
         Some(Duration::from_nanos((self.now() - clock.since.load(Relaxed)).max(0) as u64))

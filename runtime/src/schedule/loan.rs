@@ -9,11 +9,12 @@ use super::{Scheduler, Seat, pool::Want, running::SeatRelease};
 use crate::base::{Affinity, Error, ErrorKind};
 
 thread_local! {
-    /// The scheduler whose seats this thread holds, and which they are. It needs no destructor, so it can always be read.
+    /// The scheduler whose seats this thread holds, and which they are. It needs no destructor, so it can always be
+    /// read.
     static LOAN: RefCell<Option<(u64, WorkerSet)>> = const { RefCell::new(None) };
 }
 
-/// If so, this thread runs no tasks, which would take its loan for their own.
+/// Whether this thread holds a loan. If so, it runs no tasks, since they would mistake the loan for their own.
 pub(crate) fn is_held() -> bool {
     LOAN.with_borrow(Option::is_some)
 }

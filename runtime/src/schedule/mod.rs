@@ -1,14 +1,24 @@
-//! Which thread runs which task.
+//! Which thread runs which ready task.
 //!
-//! A worker is a *seat*, and a thread runs tasks only while it holds one. The runtime's own threads take seats from the
-//! [`pool`] when there is work. A submitter borrows one as a [`guest`], so that no more threads are busy than there
-//! are workers, and a [`waiter`] uses its seat to run the tasks that it is waiting for.
+//! Each CPU worker has one *seat*, and a thread runs tasks only while it holds one. So no more threads are busy than
+//! there are workers. A *guest* is a submitter on a borrowed seat. A *task group* is the tasks of one flow, and a
+//! *chore* is a task that the runtime submits for itself. A *backlog* is a locked queue of the ready tasks that are on
+//! no deque.
 //!
-//! Each context is a [`context`], with its own members and [`queues`]. The [`registry`] lists them and moves workers, and
-//! a seat's [`seat`] says which of them it is serving.
+//! | Subject | Modules |
+//! |---|---|
+//! | The handle | [`runtime`] owns the [`Scheduler`], which starts its [`threads`] and learns the [`topology`]. |
+//! | Seats | A [`seat`] finds and runs tasks. The [`pool`] has the free ones, and wakes threads for them. |
+//! | Submitters | A [`guest`] keeps its seat on a [`shelf`]. A [`waiter`] runs the tasks that it awaits. |
+//! | Foreign code | A [`loan`] holds seats while code with threads of its own runs. |
+//! | Idle workers | They look again after a [`backoff`], and [`idle`] measures the time. |
+//! | Contexts | A [`context`] has members, [`queues`] with a [`backlog`], and a [`policy`]. |
+//! | Tasks | Each is in a [`group`], and may await an [`event`]. [`route`] queues it, and [`execute`] runs it. |
+//! | Inside a task | [`running`] knows the calling task, and [`per_worker`] keeps values for its worker. |
+//! | Tasks that don't run | An [`obstacle`] says why, and [`stalls`] keeps the facts for the watchdog. |
 //!
-//! Devices are workers too, but have no seats. A task that may go to one is [`place`]d by the [`load`] that each has, and
-//! the device's thread gets it through an [`queues`].
+//! The layers above are reached only through the traits in [`hooks`]. Devices are workers too, but have no seats: a
+//! task that may go to one is handed to the [`Placer`].
 
 mod backlog;
 mod backoff;
@@ -92,12 +102,13 @@ use crate::base::{Locals, Mutex, Parker, Recorder, Settings, WorkerLog};
 /// The right to run tasks as one worker.
 pub(crate) type Seat = Box<WorkerState>;
 
+/// What all the threads of one runtime share.
 pub(crate) struct Scheduler {
     settings: Settings,
     /// Tells this scheduler from any other, past or present.
     id: u64,
     this: Weak<Self>,
-    /// Those of the rank that built it, which its threads have.
+    /// The thread-local settings of the rank that built it. Its threads have the same.
     locals: Locals,
     runtime: WeakRuntime,
     default: Arc<ContextState>,
@@ -113,7 +124,7 @@ pub(crate) struct Scheduler {
     lending: Lending,
     threads: Threads,
     topology: Box<Topology>,
-    /// Worker `n` is placed on the `n`th, counting round.
+    /// Worker `n` is placed on the `n`th of these CPUs, wrapping around at the end.
     cpus: Vec<usize>,
     /// One entry for each pause in force.
     pausers: Mutex<Vec<ThreadId>>,
@@ -199,12 +210,12 @@ impl Scheduler {
         self.idle_clocks.set_idle(device, is_idle)
     }
 
-    /// Returns none for a worker that is busy.
+    /// How long a worker has had nothing to do. Returns none if it is busy.
     pub(crate) fn idle_for(&self, worker: WorkerId) -> Option<Duration> {
         self.idle_clocks.idle_for(worker)
     }
 
-    /// Which of the devices a worker is, if it is beyond the cores.
+    /// A worker's index among the devices. Returns none for a core.
     pub(crate) fn device_index(&self, worker: WorkerId) -> Option<usize> {
         worker.index().checked_sub(self.settings.workers)
     }
@@ -219,7 +230,7 @@ impl Scheduler {
         loan::is_held_from(self)
     }
 
-    /// The cores.
+    /// The CPU workers.
     fn workers(&self) -> impl Iterator<Item = WorkerId> + use<> {
         (0..self.settings.workers as u16).map(WorkerId::new)
     }
@@ -279,12 +290,12 @@ impl Scheduler {
         self.is_paused() && self.pausers.lock().contains(&thread::current().id())
     }
 
-    /// A waiter reads this before it thinks about whether to sleep.
+    /// A waiter reads this before it decides whether to sleep.
     fn wake_epoch(&self) -> WakeEpoch {
         self.pool.wake_epoch()
     }
 
-    /// Makes every waiter think again.
+    /// Wakes every waiter, so that each checks its wait again.
     pub(crate) fn wake_waiters(&self) {
         self.pool.wake_waiters();
     }

@@ -69,8 +69,8 @@ impl Scheduler {
         }
     }
 
-    /// A way to learn what holds a task back, and in which context. The task may finish meanwhile, so its context is looked
-    /// up and not followed.
+    /// A way to learn what holds a task back, and in which context. The task may finish meanwhile, so its context is
+    /// looked up and not followed.
     pub(crate) fn obstacles<N>(
         &self,
     ) -> impl Fn(&Unfinished<'_, TaskGroup, N>) -> Option<(Obstacle, Arc<ContextState>)> {

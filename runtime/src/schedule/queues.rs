@@ -21,7 +21,7 @@ pub(crate) struct Deque {
     worker: WorkerId,
     /// Made at the first use, since most workers never serve most contexts.
     tasks: Option<Worker<Ready>>,
-    /// Whether it is in `Queues::active`.
+    /// Whether its worker is in `Queues::active`.
     active: bool,
 }
 
@@ -67,8 +67,8 @@ impl Queues {
         &self.backlog
     }
 
-    /// Lets thieves at a deque. There is none to be had if the worker has dropped an earlier one, as it may have done in a
-    /// deleted context.
+    /// Makes a deque visible to thieves. Returns none if the worker has dropped an earlier deque of this context, as it
+    /// may have done if that is deleted.
     #[inline]
     fn open<'d>(&self, deque: &'d mut Deque) -> Option<&'d Worker<Ready>> {
         if !deque.active {
@@ -83,13 +83,14 @@ impl Queues {
         deque.active = self.active.insert(deque.worker).is_ok();
     }
 
+    /// Lets thieves skip a deque from now on, if it is empty.
     pub(super) fn close(&self, deque: &mut Deque) {
         if deque.active && deque.tasks.as_ref().is_none_or(Worker::is_empty) {
             deque.active = !self.active.remove(deque.worker);
         }
     }
 
-    /// For a task without a priority, under work stealing.
+    /// Queues a task that has no priority, under work stealing.
     #[inline]
     pub(super) fn push(&self, deque: &mut Deque, task: Ready) {
         match self.open(deque) {
@@ -115,7 +116,7 @@ impl Queues {
             .filter(|tied| tied.has_tasks())
     }
 
-    /// The same for every worker.
+    /// Each worker that has tied tasks queued, with those tasks.
     pub(super) fn all_tied(&self) -> impl Iterator<Item = (WorkerId, &Backlog)> {
         let workers = if self.ever_tied.load(Relaxed) { self.tied.len() as u16 } else { 0 };
         (0..workers).map(WorkerId::new).filter_map(|worker| Some((worker, self.tied_to(worker)?)))

@@ -62,7 +62,7 @@ impl Scheduler {
         self.requeue(None, task);
     }
 
-    /// Must follow every push of a task that any member may take, so that one will find it.
+    /// Wakes a member, if one is needed. It must follow every push of a task that any member may take.
     #[inline]
     pub(super) fn announce(&self, context: &ContextState) {
         if self.pool.has_free_seat() {
@@ -70,7 +70,8 @@ impl Scheduler {
         }
     }
 
-    /// Must follow giving up a seat or a search, in case an announcement counted on this thread.
+    /// Wakes a thread for any context that has work and needs one. It must follow giving up a seat or a search, in case
+    /// a pusher counted on this thread and woke no other.
     pub(super) fn recheck_queues(&self) {
         if self.pool.has_free_seat() {
             self.wake_for_work(self.registry.listed().iter().map(|context| &**context));
@@ -85,9 +86,10 @@ impl Scheduler {
         }
     }
 
+    /// Wakes a member of each context that has work and needs one. It must come after the pool's fence.
     pub(super) fn wake_for_work<'a>(&self, contexts: impl IntoIterator<Item = &'a ContextState>) {
         for context in contexts {
-            // Ties and a user's policy make it a question for each worker.
+            // With tied tasks or a user's policy, only some of the members may have work.
             if context.queues().all_tied().next().is_some() || context.has_own_policy() {
                 self.wake(context, |worker| context.has_task_for(worker));
             } else if context.queues().any_work() {

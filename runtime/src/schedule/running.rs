@@ -166,9 +166,9 @@ pub(crate) fn put_seat(seat: Seat) {
     with_innermost(|frame, _| frame.seat.replace(Some(seat)));
 }
 
-/// Gives the calling task a seat to go on with, after a wait that it began as worker `origin`: the one at hand if that
-/// will do, or else any of its context. Its first will always do, even if it has left the context, since going on is no
-/// new claim. For a tied task no other will.
+/// Gives the calling task a seat to go on with, after a wait that it began as worker `origin`. It gets `seat` if that
+/// will do, or else any seat of its context. The seat of `origin` will always do, even if that worker has left the
+/// context, since going on claims no new task. A tied task accepts no other.
 pub(crate) fn resume(scheduler: &Scheduler, mut seat: Option<Seat>, origin: WorkerId) {
     while seat.as_ref().is_none_or(|seat| seat.worker() != origin) {
         // A context that has ended has members that were never really its own.

@@ -66,12 +66,13 @@ impl Runtime {
         &self.0.0
     }
 
-    /// How many tasks it runs at once on the CPU. These workers are numbered from 0, and its [devices](Self::devices) follow.
+    /// How many tasks it runs at once on the CPU. These workers are numbered from 0, and its [devices](Self::devices)
+    /// follow.
     pub fn workers(&self) -> usize {
         self.scheduler().settings.workers
     }
 
-    /// The CPU to which a worker is pinned. It is none unless the runtime was built with [`pin`](Builder::pin).
+    /// The CPU to which a worker is pinned. It is none unless the runtime was built with [`pin`](crate::Builder::pin).
     pub fn cpu(&self, worker: WorkerId) -> Option<usize> {
         self.scheduler().cpu(worker)
     }

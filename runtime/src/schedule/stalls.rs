@@ -1,6 +1,7 @@
-//! The facts that the watchdog reports: which tasks are running, and how long each group has gone without finishing one.
+//! The facts that the watchdog reports: which tasks are running, and how long each group has gone without finishing
+//! one.
 //!
-//! A stall is due a report after the watchdog's patience, and again each time that it has doubled. A waiting submitter
+//! A stall is due a report after the watchdog's threshold, and again each time that it has doubled. A waiting submitter
 //! knows most, and reports for its own group through a [`StallWatch`]. The watchdog's thread reports for the others.
 
 use std::{fmt::Write, sync::Arc, time::Duration};
@@ -28,7 +29,7 @@ struct WatchedGroup {
     stall: Option<Stall>,
 }
 
-/// Since when a group has had this many finished tasks, and how long that may go on unremarked.
+/// Since when a group has had this many finished tasks, and how long that may go on without a report.
 struct Stall {
     finished: u64,
     since: Instant,
@@ -66,7 +67,8 @@ impl Drop for StallRegistration {
     }
 }
 
-/// A submitter's watch over its group while_running one wait. A stall outlasts it, since a wait with a time limit may be one of many.
+/// A submitter's watch over its group during one wait. A stall outlasts it, since a wait with a time limit may be one
+/// of many.
 pub(crate) struct StallWatch<'a> {
     tracker: &'a StallTracker,
     group: &'a TaskGroup,
@@ -112,15 +114,15 @@ impl StallTracker {
         Self { threshold, running: (0..seats).map(|_| Mutex::default()).collect(), groups: Mutex::default() }
     }
 
-    /// Lists a task as running meanwhile. `run` doesn't unwind.
+    /// Lists a task as running during `run`, which must not unwind.
     pub(super) fn while_running<R>(&self, task: &Task, worker: WorkerId, run: impl FnOnce() -> R) -> R {
         let (running, key) = (&self.running[worker.index()], std::ptr::from_ref(task).addr());
         running.lock().insert(key, (task.label().clone(), now()));
         (run(), running.lock().remove(&key)).0
     }
 
-    /// Of the groups that are due a word and whose submitters are elsewhere, the one that has been stalled longest: that time, its
-    /// title and how many tasks it has left.
+    /// Of the groups that are due a report and whose submitters are elsewhere, the one that has been stalled longest:
+    /// that time, its title and how many tasks it has left.
     pub(crate) fn longest_unreported(&self) -> Option<(Duration, String, u64)> {
         let mut groups = self.groups.lock();
         let stalls = groups.values_mut().filter(|watch| watch.watches == 0).filter_map(|watch| {

@@ -1,4 +1,5 @@
-//! The runtime's threads: one for each core, the watcher, those of its services, and spares that stand in for waiting tasks.
+//! The runtime's threads: one for each core, the watcher, those of its services, and spares that stand in for waiting
+//! tasks.
 
 use std::{
     io, mem,
@@ -15,8 +16,8 @@ use crate::base::{Error, ErrorKind, JoinHandle, Mutex, Parker, after, simulation
 /// How long a spare thread stays idle before it ends.
 const SPARE_LIFE: Duration = Duration::from_secs(2);
 
-/// With this many tasks waiting, a new nested group is *pressing*. Going breadth first, a recursion would otherwise need a
-/// thread for each of its inner nodes.
+/// With this many tasks waiting, a new nested group runs depth first. Going breadth first, a recursion would otherwise
+/// need a thread for each of its inner nodes.
 const MANY_WAITING: usize = 64;
 
 #[derive(Default)]
@@ -24,7 +25,7 @@ pub(crate) struct Threads {
     handles: Mutex<Vec<JoinHandle>>,
     /// How many tasks are asleep in a wait, each on a thread of its own.
     waiting: AtomicUsize,
-    /// The system refused the last spare, so waiters can't count on one.
+    /// Whether the system refused the last spare, so that waiters can't count on one.
     short: AtomicBool,
 }
 
@@ -69,7 +70,7 @@ impl Threads {
         scheduler.services.iter().for_each(|service| service.finish());
     }
 
-    /// Whether a task that waits should rather not need another thread to stand in for it.
+    /// Whether a task that waits should avoid needing a spare thread to stand in for it.
     pub(super) fn is_short_of_spares(&self) -> bool {
         self.are_short() || self.waiting.load(Relaxed) >= MANY_WAITING
     }

@@ -24,7 +24,8 @@ use crate::base::{Affinity, Instant, after, earliest};
 
 /// What a wait is for.
 pub(crate) trait Goal {
-    /// `unflushed` more tasks have finished than the group has heard of. A waiter that is `idle` may settle for less.
+    /// Whether the wait is over, given that `unflushed` more tasks have finished than the group has heard of. A waiter
+    /// that is `idle` may settle for less.
     fn is_reached(&self, unflushed: usize, idle: bool) -> bool;
 
     /// Whether this task, of the group or of one nested in it, brings the goal nearer.
@@ -38,17 +39,19 @@ pub(crate) struct Waiter<'a> {
     origin: Option<WorkerId>,
     /// Whether it would take a seat to help.
     eager: bool,
+    /// Whether it may run tasks.
     helps: bool,
     /// Whether more submissions are sure to follow.
     resumes: bool,
     /// It was read before the wait's last step, so that a wake-up of the waiters since then isn't missed.
     wake_epoch: WakeEpoch,
-    /// The mask of a guest that has been pinned.
+    /// The CPU mask to restore, for a guest that has been pinned.
     affinity: Option<Affinity>,
-    /// A task of another runtime leaves that one's seat free.
+    /// If the caller is a task of another runtime, this frees its seat there meanwhile.
     _released: SeatRelease,
 }
 
+/// Why a waiter has stopped running tasks.
 enum Stop {
     Reached,
     Idle,
@@ -126,7 +129,7 @@ impl<'a> Waiter<'a> {
             if goal.is_reached(seat.unflushed(group), false) {
                 break Stop::Reached;
             }
-            // A guest has to share with all comers. A task does so only with other contexts, as its worker would.
+            // A guest gives way to any other work. A task gives way only to other contexts, as its worker would.
             if !is_guest && let Some(other) = seat.context_to_yield_to(scheduler) {
                 seat.put_back(scheduler, next.take());
                 seat.switch_context(scheduler, other);

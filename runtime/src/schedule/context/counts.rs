@@ -50,7 +50,8 @@ impl TaskCounts {
         Self { submitted: Default::default(), by_worker, discarded: AtomicU64::new(0) }
     }
 
-    /// Counts a task. If this returns false the tally is closed, and the caller may [`retract`](Self::retract) it.
+    /// Counts a task. If this returns false the context is closed, and the caller may [`retract`](Self::retract) the
+    /// task.
     #[inline(always)]
     pub(in crate::schedule) fn submit(&self, Shard(shard): Shard) -> bool {
         self.submitted[shard % SHARDS].fetch_add(ONE_TASK, Relaxed) & CLOSED == 0

@@ -1,7 +1,7 @@
 //! The context in which a thread's new flows land.
 //!
-//! Each call of `enter` leaves an entry on its thread's stack. An entry counts only for the task that made it, so a task
-//! that a waiter runs doesn't inherit what the waiter had entered.
+//! Each call of `enter` leaves an entry on its thread's stack. An entry counts only for the task that made it, so a
+//! task that a waiter runs doesn't inherit what the waiter had entered.
 
 use std::{cell::RefCell, iter, mem::ManuallyDrop, ptr, rc::Rc, sync::Arc};
 
@@ -65,8 +65,8 @@ impl Context {
     }
 }
 
-/// The context that the caller has [entered](Context::enter), or else that of the calling task. Outside both it is none,
-/// and flows land in their runtime's default context.
+/// The context that the caller has [entered](Context::enter), or else that of the calling task. Outside both it is
+/// none, and flows land in their runtime's default context.
 ///
 /// ```
 /// # let runtime = tasklane::Runtime::new()?;

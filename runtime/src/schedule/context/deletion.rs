@@ -15,9 +15,9 @@ impl ContextState {
         inheritor: &ContextState,
     ) -> Result<(), Error> {
         self.try_close(scheduler, deletion, inheritor)?;
-        // It can fail only for tasks that raced with the closing, and those are cancelled instead.
+        // The wait here can fail only for tasks that raced with the closing, and those are cancelled instead.
         if deletion == Deletion::Drain && self.workers().next().is_some() {
-            // Offers that no member can run are cancelled now.
+            // Tasks for the placer that no member can run are cancelled now.
             scheduler.registry.note_change();
             scheduler.placer.replan(scheduler, self);
             scheduler.recheck_queues_of([self]);
@@ -41,7 +41,7 @@ impl ContextState {
         Ok(())
     }
 
-    /// Makes a context's handles stale, unless its deletion is a mistake.
+    /// Makes its handles stale, unless its deletion is a mistake.
     fn try_close(&self, scheduler: &Scheduler, deletion: Deletion, inheritor: &ContextState) -> Result<(), Error> {
         let refuse = |kind, fault| Err(Error::new(kind, format!("can't delete context {:?}: {fault}", self.name())));
         let blocked = self.self_deadlock(scheduler);

@@ -1,4 +1,11 @@
-//! Contexts as users see them. The scheduler's side of one is a [`ContextState`].
+//! Contexts: named sets of workers, each with its own queues and policy.
+//!
+//! This file has the [`Context`] that users hold. They make one with the [`builder`], enter it to make it [`current`],
+//! and may attach an [`observer`].
+//!
+//! The scheduler's side of a context is its [`state`], which includes the [`counts`] of its tasks. The [`registry`]
+//! lists the contexts and moves workers between them. [`wait`] waits for all of a context's tasks, and [`deletion`]
+//! ends it.
 
 pub(super) mod builder;
 pub(super) mod counts;
@@ -150,14 +157,14 @@ impl Context {
     /// Removes a worker. Returns false if it isn't here.
     ///
     /// This doesn't wait for a task that the worker has claimed, and once it returns the worker claims no other. Queued
-    /// tasks go to the remaining workers. Any that are tied to this one wait for its return, and if it was the last, all
-    /// wait for the next to be added.
+    /// tasks go to the remaining workers. Any that are tied to this one wait for its return, and if it was the last,
+    /// all wait for the next to be added.
     pub fn remove(&self, worker: WorkerId) -> Result<bool, Error> {
         self.scheduler().move_worker(worker, Some(&self.state), None, Ties::Strand)
     }
 
-    /// [Removes](Self::remove) a worker and adds it to another context, in one step. Returns false, and changes nothing,
-    /// if it isn't here or `to` is this context.
+    /// [Removes](Self::remove) a worker and adds it to another context, in one step. Returns false, and changes
+    /// nothing, if it isn't here or `to` is this context.
     pub fn move_worker(&self, worker: WorkerId, to: &Self) -> Result<bool, Error> {
         self.scheduler().move_worker(worker, Some(&self.state), Some(&to.state), Ties::Strand)
     }
@@ -185,9 +192,10 @@ impl Context {
 
     /// Lends its cores to code that has threads of its own, such as rayon, OpenMP or a threaded BLAS.
     ///
-    /// This waits for each of its present workers to finish the task in hand, and they then sleep until `foreign` returns,
-    /// running no task of any context. In a pinned runtime the calling thread is confined to their CPUs meanwhile, and
-    /// threads that it starts inherit that. The foreign code must not wait for tasks that need these workers.
+    /// This waits for each of its present workers to finish the task in hand, and they then sleep until `foreign`
+    /// returns, running no task of any context. In a pinned runtime the calling thread is confined to their CPUs
+    /// meanwhile, and threads that it starts inherit that. The foreign code must not wait for tasks that need these
+    /// workers.
     ///
     /// ```
     /// # let runtime = tasklane::Runtime::new()?;

@@ -49,8 +49,8 @@ impl TaskInfo {
 /// Hears of the events of a context that it [observes](Context::observe). A [hypervisor](crate::hypervisor) is one.
 ///
 /// The methods are called on the thread where the event happens, and from many at once. They may query and resize
-/// contexts, but must not submit or wait for tasks. A panic in one is contained. When a cancelled flow drops tasks that no worker
-/// can reach, there are no events for them.
+/// contexts, but must not submit or wait for tasks. A panic in one is contained. When a cancelled flow drops tasks that
+/// no worker can reach, there are no events for them.
 ///
 /// ```
 /// use tasklane::{Observer, TaskInfo, WorkerId};
@@ -76,15 +76,15 @@ pub trait Observer: Send + Sync + 'static {
     /// A worker is about to run a task, or to skip it. A device pops several before the first is over.
     fn popped(&self, worker: WorkerId, task: &TaskInfo) {}
 
-    /// The task that this worker popped is over. No wait for it has returned, and its successors haven't started, but for
-    /// those of an unmarked task that its device has queued behind it.
+    /// The task that this worker popped is over. No wait for it has returned, and its successors haven't started, but
+    /// for those of an unmarked task that its device has queued behind it.
     fn finished(&self, worker: WorkerId, task: &TaskInfo) {}
 
     /// A member has run out of tasks, in all its contexts.
     fn idle(&self, worker: WorkerId) {}
 }
 
-/// So that the caller can keep a share, and read what the observer has gathered.
+/// With this the caller can keep a clone, and read what the observer has gathered.
 impl<O: Observer + ?Sized> Observer for Arc<O> {
     fn pushed(&self, task: &TaskInfo) {
         O::pushed(self, task);
@@ -110,7 +110,7 @@ pub struct Observation {
     observer: Arc<Attached>,
 }
 
-/// A worker may have the last reference, and must outlive a destructor that panics.
+/// An observer whose destructor may panic without harm, since a worker may have the last reference.
 pub(crate) struct Attached(Option<Box<dyn Observer>>);
 
 impl Drop for Attached {

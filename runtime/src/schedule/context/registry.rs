@@ -24,13 +24,13 @@ use crate::{
     },
 };
 
-/// A worker that has run out of work looks into each of its contexts, so there can't be any number.
+/// A worker that has run out of work looks into each of its contexts, so their number is bounded.
 const MAX_CONTEXTS: usize = 1024;
 
 pub(crate) type ContextList = Arc<[Arc<ContextState>]>;
 
 pub(crate) struct Registry {
-    /// Rises with every change of the list or of any members.
+    /// It rises with every change of the list, or of any context's members.
     epoch: CachePadded<AtomicU64>,
     listed: Mutex<ContextList>,
     chore_context: OnceLock<Arc<ContextState>>,
@@ -113,8 +113,8 @@ impl Registry {
         Ok(context)
     }
 
-    /// Where the chores of a group go while its home has no workers, since its tasks may all be in other contexts. It is
-    /// like a deleted context that is never forgotten.
+    /// Where the chores of a group go while its home has no workers, since its tasks may all be in other contexts. It
+    /// is like a deleted context that is never forgotten.
     pub(in crate::schedule) fn chore_context(&self, scheduler: &Scheduler) -> &Arc<ContextState> {
         self.chore_context.get_or_init(|| {
             let context = ContextState::new(scheduler.id, &scheduler.settings, "chores".into(), Builtin::Central, None);
@@ -126,7 +126,8 @@ impl Registry {
         })
     }
 
-    /// Must follow every change of members, once the lock is free.
+    /// Tells the policies, the trace, the pool and the placer of a change of members. It must follow every such change,
+    /// once the lock is free.
     pub(in crate::schedule) fn follow_resize<'a>(
         &self,
         scheduler: &Scheduler,
@@ -206,8 +207,8 @@ impl Scheduler {
         Err(Error::new(ErrorKind::StaleHandle, message))
     }
 
-    /// Takes a worker out of one context, puts it into another, or both. Returns false, and changes nothing, if it isn't
-    /// in `from`, or is only being added where it is already.
+    /// Takes a worker out of one context, puts it into another, or both. Returns false, and changes nothing, if it
+    /// isn't in `from`, or is only being added where it is already.
     pub(crate) fn move_worker(
         &self,
         worker: WorkerId,
@@ -236,7 +237,7 @@ impl Scheduler {
         drop(listed);
 
         self.registry.follow_resize(self, from.into_iter().chain(to));
-        // A submitter at its bound may now be waiting for tasks that can't run.
+        // A submitter whose window is full may now be waiting for tasks that can't run.
         if from.is_some_and(|from| from.has_no_cores() || from.has_ties(worker)) {
             self.pool.wake_waiters();
         }
@@ -249,7 +250,8 @@ impl Scheduler {
         if context.counts().submit(shard) { Ok(()) } else { self.admit_late(context, shard) }
     }
 
-    /// A task that is draining may still have work of its own to do, and keeps its context listed meanwhile.
+    /// Refuses a task for a closed context, unless it comes from one of that context's own tasks. A task that is being
+    /// drained may still have work to submit, and keeps the context listed meanwhile.
     #[cold]
     fn admit_late(&self, context: &ContextState, shard: Shard) -> Result<(), Error> {
         if running::is_in(context) {
@@ -261,7 +263,8 @@ impl Scheduler {
         Err(Error::new(ErrorKind::StaleHandle, message))
     }
 
-    /// [`admit`](Self::admit) for a task that is tied to a worker. The lock keeps a hypervisor from taking that away.
+    /// [`admit`](Self::admit) for a task that is tied to a worker. The lock keeps a hypervisor from taking that worker
+    /// away.
     pub(crate) fn admit_tied(&self, context: &ContextState, shard: Shard, worker: WorkerId) -> Result<(), Error> {
         self.check_worker(worker).map_err(|error| error.prefixed("can't be tied:"))?;
         let listed = self.registry.lock();
@@ -274,7 +277,8 @@ impl Scheduler {
         self.admit(context, shard).inspect_err(|_| context.counts().untie(worker))
     }
 
-    /// Must follow any step that may have left a context with nothing to wait for.
+    /// Wakes a context's waiters if it has no unfinished task, and unlists it if it has ended. It must follow any step
+    /// that may have left the context with nothing to wait for.
     pub(crate) fn notify_waiters(&self, context: &ContextState) {
         context.waiters().wake_if(|| context.unfinished() == 0);
         self.registry.unlist_if_unused(context);

@@ -1,10 +1,10 @@
 //! A context, as the scheduler knows it.
 //!
-//! 1. Tasks point at their context without owning it. It stays listed in the registry, and so alive, while it is open, has
-//!    an unfinished task or is the home of a group. Chores, which aren't counted, point at their group's home.
+//! 1. Tasks point at their context without owning it. It stays listed in the registry, and so alive, while it is open,
+//!    has an unfinished task or is the home of a group. Chores, which aren't counted, point at their group's home.
 //! 2. So whoever uses a context after giving up or counting its task needs a reference of their own.
-//! 3. A context that has *ended* has every worker as a member, and runs no body. Whatever is left in it is thus dropped by
-//!    the first worker to come by, through the usual path.
+//! 3. A context that has *ended* has every worker as a member, and runs no body. Whatever is left in it is thus dropped
+//!    by the first worker to come by, through the usual path.
 
 use std::{
     any::Any,
@@ -43,7 +43,7 @@ const ENDED: u8 = 8;
 
 pub(crate) struct ContextState {
     state: AtomicU8,
-    /// Its cores. Its devices are apart, since only offers concern them.
+    /// Its cores. Its devices are kept apart, since only the placer gives them tasks.
     members: WorkerSet,
     devices: WorkerSet,
     /// The number of the runtime's first device.
@@ -52,8 +52,9 @@ pub(crate) struct ContextState {
     counts: TaskCounts,
     /// The user's policy, if it has one.
     user_policy: Option<PolicyAdapter>,
+    /// The order of its backlog.
     order: Builtin,
-    /// The policy that it was given, by which the placer goes.
+    /// The policy that it was given, which the placer follows.
     policy: Builtin,
     placer_state: OnceLock<Box<dyn Any + Send + Sync>>,
     /// Tells it from any other, past or present.
@@ -71,10 +72,10 @@ pub(crate) struct ContextState {
 /// Who depends on what becomes of a context.
 #[derive(Default)]
 struct Dependents {
-    /// The groups whose home it is.
+    /// How many groups have it as their home.
     home_groups: AtomicUsize,
     waiters: ContextWaiters,
-    /// The groups that may have tasks of this context behind events.
+    /// The groups that may have tasks of this context waiting for events.
     event_groups: Mutex<FxHashMap<u64, Weak<TaskGroup>>>,
 }
 
@@ -93,7 +94,7 @@ impl ContextState {
         user_policy: Option<PolicyAdapter>,
     ) -> Arc<Self> {
         static IDS: AtomicU64 = AtomicU64::new(0);
-        // With a host, the order is for the tasks that don't go through the user's policy.
+        // With a user's policy, `order` is for the tasks that don't go through that policy.
         let usual = if policy.steals() { Builtin::WorkStealing } else { policy };
         let order = if user_policy.is_some() { Builtin::Priority } else { usual };
         Arc::new(Self {
@@ -336,13 +337,14 @@ impl ContextState {
                     || self.user_policy.as_ref().is_some_and(|policy| policy.may_have_task_for(worker)))
     }
 
-    /// Tasks of a closed context whose worker will never come. Any member takes them, to cancel them.
+    /// Tasks of a closed context that are tied to a worker which will never come. Any member takes them, to cancel
+    /// them.
     pub(in crate::schedule) fn orphans(&self) -> Option<&Backlog> {
         let is_orphaned = |&(worker, _): &(WorkerId, _)| self.has_ended() || !self.members.contains(worker);
         self.is_closed().then(|| self.queues.all_tied().find(is_orphaned))?.map(|(_, tied)| tied)
     }
 
-    /// Whether any tasks are queued for its devices, or for want of one.
+    /// Whether any tasks are queued for its devices, or because no member can run them.
     pub(crate) fn has_offers_off_cores(&self) -> bool {
         self.queues.placed().iter().any(Backlog::has_tasks)
     }
@@ -352,7 +354,8 @@ impl ContextState {
         (self.queues.len() + self.user_policy.as_ref().map_or(0, PolicyAdapter::len)) as u64
     }
 
-    /// Whether any queued task passes the test. The caller must look back, since this moves tasks.
+    /// Whether any queued task passes the test. This moves tasks, so the caller must then call
+    /// [`Scheduler::recheck_queues`].
     pub(in crate::schedule) fn any_queued(&self, mut test: impl FnMut(&Ready) -> bool) -> bool {
         self.queues.sweep();
         self.queues.backlogs().any(|backlog| backlog.any(&mut test))
@@ -370,7 +373,7 @@ impl ContextState {
         tasks
     }
 
-    /// Notes that a group is about to put a task of this context behind an event.
+    /// Notes that a group is about to make a task of this context wait for an event.
     pub(in crate::schedule) fn note_event_group(&self, group: &TaskGroup) {
         let mut event_groups = self.dependents.event_groups.lock();
         if event_groups.insert(group.id(), group.downgrade()).is_none() && event_groups.len() == event_groups.capacity()
@@ -434,7 +437,7 @@ impl ContextState {
     /// Records its number of workers in the trace, if there is one.
     pub(in crate::schedule) fn note_size(&self, scheduler: &Scheduler) {
         if let Some(trace) = &scheduler.trace {
-            // So that the last note has the last size.
+            // The lock makes sure that the last note has the last size.
             let _listed = scheduler.registry.lock();
             let workers = if self.has_ended() { 0 } else { self.workers().count() };
             trace.note(TraceNote::Resized { context: self.name().into(), workers });

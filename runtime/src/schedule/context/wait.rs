@@ -1,7 +1,8 @@
-//! Waiting for all of a context's tasks, and deleting it.
+//! Waiting for all of a context's tasks.
 //!
-//! A worker *stirs* a context when it stops running its tasks. It and a waiter each write, fence and read, as in the pool,
-//! so either the waiter sees the last task counted, or a worker that sees it counted also sees the waiter.
+//! A worker notifies a context's waiters when it stops running its tasks. It and a waiter each write, fence and read,
+//! as in the pool, so either the waiter sees the last task counted, or a worker that sees it counted also sees the
+//! waiter.
 
 use std::{
     sync::{
@@ -57,7 +58,7 @@ impl ContextWaiters {
 }
 
 impl ContextState {
-    /// Waits until a context has no unfinished task.
+    /// Waits until it has no unfinished task.
     pub(in crate::schedule) fn wait(&self, scheduler: &Scheduler, limit: Option<Duration>) -> Result<(), Error> {
         self.check_outside()?;
         scheduler.return_borrowed_seat();
@@ -90,7 +91,7 @@ impl ContextState {
         ))
     }
 
-    /// Fails if the caller is a task for which a task of this context is waiting, or is one itself.
+    /// Fails if a task of this context can't finish before the calling task does.
     pub(super) fn check_outside(&self) -> Result<(), Error> {
         if !running::is_in(self) {
             return Ok(());

@@ -1,11 +1,11 @@
 //! Running a user's policy.
 //!
-//! A push only enters the task in the ledger, and the policy hears of it at the next pop. So its code never runs inside a
-//! submission, and whatever it calls can push without needing its lock.
+//! A push only enters the task in the [`TokenTable`], and the policy hears of it at the next pop. So its code never
+//! runs inside a submission, and whatever it calls can push without needing its lock.
 //!
-//! The runtime can't tell which workers a policy has tasks for, so it asks each until that one has been *declined*. A
-//! worker marks itself declined before it collects the new tasks, and a pusher clears the marks after it has entered its
-//! own. So either the worker collects the task, or its mark is cleared and it asks again.
+//! The runtime can't tell which workers a policy has tasks for, so each worker asks until it has been *declined*. A
+//! worker marks itself declined before it collects the new tasks, and a pusher clears the marks after it has entered
+//! its own. So either the worker collects the task, or its mark is cleared and it asks again.
 
 use std::{
     cell::Cell,
@@ -39,7 +39,7 @@ thread_local! {
     static INSIDE: Cell<bool> = const { Cell::new(false) };
 }
 
-/// A policy with its collection of workers.
+/// A policy and its collection of workers, with their types erased.
 trait ErasedPolicy: Send {
     fn resize(&mut self, worker: WorkerId, joins: bool);
     fn push(&mut self, task: ReadyTask);
@@ -72,6 +72,7 @@ impl<P: Policy> ErasedPolicy for PolicyAndWorkers<P> {
     }
 }
 
+/// Lets the scheduler use a user's policy as a queue.
 #[expect(missing_debug_implementations, reason = "users never see one")]
 pub struct PolicyAdapter {
     /// None once the context has been deleted.
@@ -80,7 +81,7 @@ pub struct PolicyAdapter {
     /// Workers that have joined or left, of which the policy has yet to hear.
     resizes: Mutex<VecDeque<(WorkerId, bool)>>,
     declined: WorkerSet,
-    /// Every member has been declined, although there are tasks.
+    /// Whether every member has been declined, although there are tasks.
     stuck: AtomicBool,
     workers: usize,
 }
@@ -104,7 +105,7 @@ impl PolicyAdapter {
         self.table.len()
     }
 
-    /// Whether this worker should ask.
+    /// Whether this worker should ask the policy for a task.
     pub(in crate::schedule) fn may_have_task_for(&self, worker: WorkerId) -> bool {
         self.len() > 0 && !self.declined.contains(worker)
     }
@@ -113,12 +114,13 @@ impl PolicyAdapter {
         self.stuck.load(Relaxed) && self.len() > 0
     }
 
+    /// Lets every worker ask again.
     fn reopen(&self) {
         self.stuck.store(false, Relaxed);
         self.declined.iter_within(self.workers).for_each(|worker| _ = self.declined.remove(worker));
     }
 
-    /// Gives the task back if the context has been deleted.
+    /// Enters a task in the table. Gives it back if the context has been deleted.
     pub(in crate::schedule) fn push(&self, task: Ready) -> Option<Ready> {
         let refused = self.table.enter(task);
         self.reopen();
@@ -130,7 +132,8 @@ impl PolicyAdapter {
         _ = self.declined.insert(worker);
         let policy = policy.as_deref_mut()?;
         self.deliver_resizes(policy);
-        // No more than are here now, or a quick submitter could keep this worker from ever popping.
+        // It issues no more tokens than there are tasks now, or a quick submitter could keep this worker from ever
+        // popping.
         for token in (0..self.table.unissued()).map_while(|_| self.table.issue()) {
             self.call(|| policy.push(token));
         }
@@ -152,7 +155,7 @@ impl PolicyAdapter {
         outcome.inspect_err(|_| self.table.recall().into_iter().for_each(fail_as_lost)).ok()
     }
 
-    /// Under the registry's lock, which orders the notices.
+    /// Notes that a worker has joined or left. The caller holds the registry's lock, which orders these notes.
     pub(in crate::schedule) fn note_resize(&self, worker: WorkerId, joins: bool) {
         self.resizes.lock().push_back((worker, joins));
     }

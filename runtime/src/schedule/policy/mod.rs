@@ -1,7 +1,7 @@
 //! The order in which a context's ready tasks run, and on which of its workers.
 //!
-//! Give [`ContextBuilder::policy`](crate::ContextBuilder::policy) a [`Builtin`] or a [`Policy`] of your own. None of them
-//! can change a program's result, since they see only tasks that are ready.
+//! Give [`ContextBuilder::policy`](crate::ContextBuilder::policy) a [`Builtin`] or a [`Policy`] of your own. None of
+//! them can change a program's result, since they see only tasks that are ready.
 
 pub(super) mod adapter;
 mod token;
@@ -18,9 +18,9 @@ pub use crate::base::Builtin;
 
 /// A policy of your own. The runtime calls it from one thread at a time, so it needs no locks.
 ///
-/// It sees the context's CPU workers, and gets the ready tasks that are for them and aren't tied to one. Those that go to
-/// devices are chosen by [earliest finish](Builtin::EarliestFinish). Once a worker has been given none, that worker asks again
-/// only after a push, a change of members, or a pop that gave a task.
+/// It sees the context's CPU workers, and gets the ready tasks that are for them and aren't tied to one. Those that go
+/// to devices are chosen by [earliest finish](Builtin::EarliestFinish). Once a worker has been given none, that worker
+/// asks again only after a push, a change of members, or a pop that gave a task.
 ///
 /// A mistake here can't break memory safety. A token that is dropped fails its task, and a panic fails all the tasks
 /// that the policy holds. One that is never given back leaves its task waiting until the flow is cancelled. The methods
@@ -71,7 +71,8 @@ pub trait Policy: Send + 'static {
 pub type Set = WorkerSet;
 /// A context's workers, in the order in which they joined.
 pub type List = WorkerList<MAX_WORKERS>;
-/// A context's workers in the machine's topology, so that [`iter_from`](WorkerCollection::iter_from) goes nearest first.
+/// A context's workers in the machine's topology, so that [`iter_from`](WorkerCollection::iter_from) goes nearest
+/// first.
 pub type Tree = TopologyTree<MAX_WORKERS, { 3 * MAX_WORKERS }>;
 
 /// A [`Set`], a [`List`] or a [`Tree`].

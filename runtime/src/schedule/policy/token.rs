@@ -1,4 +1,4 @@
-//! What a user's policy holds in place of tasks. The tasks stay in a ledger, and a token is only a number in it, so
+//! What a user's policy holds in place of tasks. The tasks stay in a table, and a token is only a number in it, so
 //! nothing that is done with one can run a task twice, lose its memory or take it to another context.
 
 use std::{
@@ -17,8 +17,8 @@ use crate::{
     task::Fate,
 };
 
-/// A task that is ready to run, as a [`Policy`](super::Policy) holds it. Dropping it fails the task, and so does giving it
-/// to a worker of another context.
+/// A task that is ready to run, as a [`Policy`](super::Policy) holds it. Dropping it fails the task, and so does giving
+/// it to a worker of another context.
 #[must_use = "dropping it fails its task"]
 pub struct ReadyTask {
     table: Weak<TokenTable>,
@@ -47,14 +47,14 @@ impl Drop for ReadyTask {
     }
 }
 
-/// Queues a task to fail, past the policy.
+/// Queues a task that the policy has lost, so that it fails without going through the policy again.
 pub(crate) fn fail_as_lost(task: Ready) {
     task.share_owner().scheduler().queue_again(task.with_fate(Fate::LostByPolicy));
 }
 
 #[derive(Default)]
 pub(crate) struct TokenTable {
-    /// For looking at without the lock.
+    /// The number of tasks, which can be read without the lock.
     len: AtomicUsize,
     entries: Mutex<Tokens>,
 }
@@ -80,7 +80,7 @@ impl TokenTable {
         outcome
     }
 
-    /// Gives the task back if the ledger is closed.
+    /// Gives the task back if the table is closed.
     pub(super) fn enter(&self, task: Ready) -> Option<Ready> {
         self.change(|entries| {
             entries.entered += 1;
@@ -103,7 +103,7 @@ impl TokenTable {
         })
     }
 
-    /// The task, if the token is of this ledger and the task hasn't been taken away since.
+    /// The task, if the token is of this table and the task hasn't been taken away since.
     pub(super) fn redeem(self: &Arc<Self>, mut token: ReadyTask) -> Option<Ready> {
         if token.table.as_ptr() != Arc::as_ptr(self) {
             return None;
@@ -121,7 +121,7 @@ impl TokenTable {
         self.change(|entries| entries.tasks.extract_if(|_, task| test(task)).map(|(_, task)| task).collect())
     }
 
-    /// Takes away those for which tokens are out.
+    /// Takes away the tasks for which tokens are out.
     pub(super) fn recall(&self) -> Vec<Ready> {
         self.change(|Tokens { tasks, issued, .. }| {
             tasks.extract_if(|number, _| number <= issued).map(|(_, task)| task).collect()

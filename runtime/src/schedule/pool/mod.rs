@@ -3,29 +3,29 @@
 //! # States
 //!
 //! A seat is *free*, or held by a thread. A pool thread that holds one but has no task is *searching*: it is counted
-//! from the moment it is handed the seat. The promise is that while a task is queued and a seat that may run it is free,
-//! some such seat is searching, or is about to be woken.
+//! from the moment it is handed the seat. The promise is that while a task is queued and a seat that may run it is
+//! free, some such seat is searching, or is about to be woken.
 //!
 //! # Protocol
 //!
 //! - Whoever queues a task then asks [`Pool::needs_waking`] about the members of its context, and wakes a thread if one
 //!   of them is free and none searches.
-//! - Whoever frees a seat, stops searching or changes the members asks too, and wakes a thread if besides that a task is
-//!   queued.
+//! - Whoever frees a seat, stops searching or changes the members asks too, and wakes a thread if besides that a task
+//!   is queued.
 //!
 //! # Why nothing is lost
 //!
 //! Each side writes, passes the fence in [`Pool::has_free_seat`], and then reads what the other side writes. So either
-//! the pusher sees the free member and the released of searchers, or the other sees the task. A pusher that sees a
-//! searcher does nothing, rightly: that one has yet to stop or to be removed, and there will be another look then. One
-//! thread is woken at a time, and wakes the next when it finds work, so a burst spreads without the pusher paying for it.
+//! the pusher sees the free member and the lack of searchers, or the other sees the task. A pusher that sees a searcher
+//! does nothing, rightly: that one has yet to stop or to be removed, and there will be another look then. One thread is
+//! woken at a time, and wakes the next when it finds work, so a burst spreads without the pusher paying for it.
 //!
 //! When every seat is held, a push costs the fence and one load of a word that nobody is writing.
 //!
 //! # Claims
 //!
-//! A thread that needs a seat when none of those that it [`Want`]s is free leaves a claim, which *calls* them all. Their
-//! holders look for a call between tasks, and a released seat goes to the first claimant that wants it.
+//! A thread that needs a seat when none of those that it [`Want`]s is free leaves a *claim* on them all. Their holders
+//! look for a claim between tasks, and a released seat goes to the first claimant that wants it.
 
 use std::{collections::VecDeque, sync::Arc};
 
@@ -68,7 +68,7 @@ struct PoolState<S> {
     idle: Vec<(Arc<Parker<S>>, WorkerId)>,
     /// Tasks come before guests.
     claims: VecDeque<SeatClaim<S>>,
-    /// Waiters asleep, who must hear of a change of wake_epoch.
+    /// Waiters asleep, who must hear of a change of `wake_epoch`.
     blocked: Vec<Arc<Parker<S>>>,
     paused: bool,
     closed: bool,
@@ -100,7 +100,7 @@ impl Want {
     }
 }
 
-/// What waiters had been told when one of them last thought about whether to sleep.
+/// How many times the waiters had been woken when one of them last decided whether to sleep.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) struct WakeEpoch(u64);
 
@@ -176,14 +176,16 @@ impl<S> Pool<S> {
         [&self.free, &self.searching].into_iter().flat_map(|set| set.intersection_within(members, self.workers()))
     }
 
-    /// The protocol's fence, and its quick way out.
+    /// Passes the protocol's fence. Returns false if there is no thread to wake, since no seat is free or the pool is
+    /// paused.
     #[inline]
     pub(super) fn has_free_seat(&self) -> bool {
         fence(SeqCst);
         self.signals(SEAT_FREE | PAUSED) == SEAT_FREE
     }
 
-    /// A free member that is `suitable`, unless one is searching. It must come after [`has_free_seat`](Self::has_free_seat).
+    /// A free member that is `suitable`, unless one is searching. It must come after
+    /// [`has_free_seat`](Self::has_free_seat).
     #[inline]
     pub(super) fn needs_waking(&self, members: &WorkerSet, suitable: impl Fn(WorkerId) -> bool) -> Option<WorkerId> {
         let first = |set: &WorkerSet| set.intersection_within(members, self.workers()).find(|&worker| suitable(worker));
@@ -252,7 +254,7 @@ impl<S> Pool<S> {
         }
     }
 
-    /// Must follow a change of members, which changes what the claims want.
+    /// Hands free seats to the claims that now want them. It must follow every change of members.
     pub(super) fn review_claims(&self) {
         loop {
             let mut state = self.state.lock();
@@ -275,8 +277,8 @@ impl<S> Pool<S> {
         thread
     }
 
-    /// Sleeps as an idle thread until it is given a seat. With none, the pool has closed or the deadline has passed,
-    /// and the thread is no longer listed.
+    /// Sleeps as an idle thread until it is given a seat. Returns none if the pool has closed or the deadline has
+    /// passed. The thread is then no longer listed.
     pub(super) fn await_seat(&self, thread: &Arc<Parker<S>>, deadline: Option<Instant>) -> Option<S> {
         if !self.state.lock().closed {
             thread.park(deadline);
@@ -316,12 +318,12 @@ impl<S> Pool<S> {
         parker.take_seat()
     }
 
-    /// Whoever reads this sees all that came before the waiters were last roused.
+    /// Whoever reads this sees all that came before the waiters were last woken.
     pub(super) fn wake_epoch(&self) -> WakeEpoch {
         WakeEpoch(self.wake_epoch.load(Acquire))
     }
 
-    /// Sleeps as a waiter, unless the waiters have been roused since the caller read the `wake_epoch`.
+    /// Sleeps as a waiter, unless the waiters have been woken since the caller read the `wake_epoch`.
     pub(super) fn block(&self, parker: &Arc<Parker<S>>, wake_epoch: WakeEpoch, deadline: Option<Instant>) {
         let mut state = self.state.lock();
         if self.wake_epoch() == wake_epoch {

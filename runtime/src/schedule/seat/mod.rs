@@ -1,5 +1,9 @@
-//! What goes with a seat, and how a worker that has several contexts divides its time among them.
+//! A seat: the state of one worker, which goes to whichever thread is running tasks as that worker.
+//!
+//! - [`contexts`] chooses which of the worker's contexts it serves.
+//! - [`work`] finds that context's tasks and runs them.
 
+mod contexts;
 mod work;
 
 use std::{mem, ptr, sync::Arc, time::Duration};
@@ -14,17 +18,14 @@ use super::{
     shelf::ShelfKey,
 };
 use crate::{
-    base::{Affinity, Instant, Parker, WorkerLog, now},
+    base::{Affinity, Instant, Parker, WorkerLog},
     task::Retired,
 };
 
 /// How many tasks a worker runs from its newest work before it serves older work once, so that nothing starves.
 pub(crate) const STREAK: u32 = 64;
-/// How far ahead of another a context gets before the worker turns away. It keeps tiny tasks in runs.
-const SLICE: Duration = Duration::from_micros(10);
-/// How many of its other contexts a worker looks into between two tasks, while none has had work.
-const PROBES: usize = 4;
 
+/// What a thread needs to run tasks as one worker. Only the holder of the seat can reach it.
 #[repr(align(128))]
 pub(crate) struct WorkerState {
     worker: WorkerId,
@@ -32,31 +33,32 @@ pub(crate) struct WorkerState {
     local: LocalQueue,
     retired: Retired<TaskGroup>,
     log: Option<Box<WorkerLog>>,
-    /// Tasks run since the holder last looked beyond its newest work.
+    /// How many tasks it has run since it last looked beyond its newest work.
     streak: u32,
     /// Whether it has finished a task since it last told the context's waiters.
     has_unreported_tasks: bool,
-    /// Whether a tied task goes before the next untied one of its priority. They take turns.
+    /// Whether a tied task goes before the next untied one of its priority. The two kinds alternate.
     favours_ties: bool,
     /// Whether the watcher knows that a guest has it.
     lent: bool,
     /// The key to its shelf. It is none only while the seat lies there.
     shelf_key: Option<ShelfKey>,
-    /// The other workers, nearest first.
+    /// The workers to steal from, nearest first.
     victims: Box<[WorkerId]>,
-    /// The other listed contexts, as of the registry's `epoch`. It was a member of the first `memberships`.
+    /// The other listed contexts, as of the registry's `epoch`. The worker was then a member of the first `memberships`
+    /// of them.
     others: Vec<LocalQueue>,
     memberships: usize,
     epoch: u64,
-    /// The rival to look into next.
+    /// The index in `others` at which to look for work next.
     cursor: usize,
-    /// While contexts compete for it: when its time was last charged.
+    /// When it last added to `local.used`. It is none unless several contexts have work for it.
     timed_since: Option<Instant>,
-    /// What a context that has had no work is deemed to have used, so that it can't save up.
+    /// The least time that a context counts as having used, so that one which has had no work can't save up.
     floor: Duration,
 }
 
-/// A worker's place in one context.
+/// A worker's deque in one context, and that context's share of its time.
 pub(crate) struct LocalQueue {
     context: Arc<ContextState>,
     deque: Deque,
@@ -179,116 +181,8 @@ impl WorkerState {
         self.local.context.has_member(self.worker)
     }
 
-    #[inline]
-    fn has_other_contexts(&self) -> bool {
-        self.memberships > 0
-    }
-
-    /// Its contexts, and perhaps one that it has just left.
-    fn contexts(&self) -> impl Iterator<Item = &ContextState> {
-        self.others[..self.memberships].iter().chain([&self.local]).map(|local| &*local.context)
-    }
-
-    fn partition_others(&mut self) {
-        self.memberships = 0;
-        for index in 0..self.others.len() {
-            if self.others[index].context.has_member(self.worker) {
-                self.others.swap(index, self.memberships);
-                self.memberships += 1;
-            }
-        }
-    }
-
-    /// The other context with work that has had the least of this worker's time.
-    fn least_served(&mut self, probes: usize) -> Option<usize> {
-        let (start, probes) = (self.cursor, probes.min(self.memberships));
-        self.cursor = if probes < self.memberships { (start + probes) % self.memberships } else { 0 };
-        let indices = (start..start + probes)
-            .map(|index| if index < self.memberships { index } else { index % self.memberships });
-        indices.filter(|&index| self.others[index].has_work(self.worker)).min_by_key(|&index| self.others[index].used)
-    }
-
-    /// The context that is due this worker's next task, if that isn't the present one.
-    fn due(&mut self) -> Option<usize> {
-        let Some(index) = self.least_served(if self.timed_since.is_some() { usize::MAX } else { PROBES }) else {
-            self.timed_since = None;
-            return None;
-        };
-        let (now, other) = (now(), &mut self.others[index]);
-        other.used = other.used.max(self.floor);
-        // What came before the first sight of a rival wasn't timed, and counts as one slice.
-        self.local.used += self.timed_since.replace(now).map_or(SLICE, |timed_since| now - timed_since);
-        (other.used + SLICE <= self.local.used).then_some(index)
-    }
-
-    /// Another context with work, for a worker that has run out.
-    fn alternative(&mut self) -> Option<usize> {
-        if let Some(timed_since) = self.timed_since.take() {
-            self.local.used += now() - timed_since;
-        }
-        self.least_served(usize::MAX)
-    }
-
-    fn stop_timing(&mut self) {
-        self.timed_since = None;
-    }
-
-    /// Brings a seat up to date with the contexts that exist, and with its memberships.
-    #[inline]
-    fn refresh(&mut self, scheduler: &Scheduler) {
-        if self.epoch != scheduler.registry.epoch() {
-            self.reload(scheduler);
-        }
-    }
-
-    #[cold]
-    fn reload(&mut self, scheduler: &Scheduler) {
-        self.epoch = scheduler.registry.epoch();
-        let mut known: Vec<_> = mem::take(&mut self.others);
-        for context in scheduler.registry.listed().iter().filter(|context| !Arc::ptr_eq(context, &self.local.context)) {
-            let index = known.iter().position(|local| Arc::ptr_eq(&local.context, context));
-            self.others
-                .push(index.map_or_else(|| LocalQueue::new(context, self.worker), |index| known.swap_remove(index)));
-        }
-        self.partition_others();
-    }
-
-    /// Turns a seat to a context, which is listed.
-    #[inline]
-    pub(super) fn serve(&mut self, scheduler: &Scheduler, context: &ContextState) {
-        if !self.local.is_in(context) {
-            self.seek(scheduler, context);
-        }
-    }
-
-    #[inline(never)]
-    fn seek(&mut self, scheduler: &Scheduler, context: &ContextState) {
-        let find = |seat: &Self| seat.others.iter().position(|local| local.is_in(context));
-        let index = find(self).or_else(|| {
-            self.reload(scheduler);
-            find(self)
-        });
-        self.switch_context(scheduler, index.expect("a context with a task or a flow is listed"));
-    }
-
-    /// Turns a seat to one of its other contexts.
-    pub(super) fn switch_context(&mut self, scheduler: &Scheduler, index: usize) {
-        self.leave_context(scheduler);
-        mem::swap(&mut self.local, &mut self.others[index]);
-        self.floor = self.floor.max(self.local.used);
-        self.local.used = self.floor;
-        if index >= self.memberships || !self.others[index].context.has_member(self.worker) {
-            self.partition_others();
-        }
-    }
-
-    fn leave_context(&mut self, scheduler: &Scheduler) {
-        self.flush(scheduler);
-        self.local.context.queues().close(&mut self.local.deque);
-    }
-
-    /// Tells the group and the context of the tasks that this worker has finished. It must do so before it idles, turns to
-    /// another context or leaves its seat.
+    /// Tells the group and the context of the tasks that this worker has finished. It must do so before it idles,
+    /// switches to another context or leaves its seat.
     pub(super) fn flush(&mut self, scheduler: &Scheduler) {
         self.retired.flush();
         if mem::take(&mut self.has_unreported_tasks) {
@@ -296,29 +190,8 @@ impl WorkerState {
         }
     }
 
-    /// Whether a guest is keeping its seat from a task or a context that needs it.
-    #[inline]
-    pub(super) fn is_contested(&mut self, scheduler: &Scheduler) -> bool {
-        self.refresh(scheduler);
-        scheduler.pool.is_claimed_by_task(self.worker)
-            || self.has_other_contexts() && self.is_needed_elsewhere(scheduler)
-    }
-
-    /// The context to which a task that is helping a nested group should leave its seat. That takes another thread.
-    #[inline]
-    pub(super) fn context_to_yield_to(&mut self, scheduler: &Scheduler) -> Option<usize> {
-        self.refresh(scheduler);
-        self.has_other_contexts().then(|| self.due())?.filter(|_| !scheduler.threads.is_short_of_spares())
-    }
-
-    fn is_needed_elsewhere(&mut self, scheduler: &Scheduler) -> bool {
-        self.least_served(PROBES).is_some_and(|index| {
-            let other = &self.others[index].context;
-            !other.queues().any_work() || scheduler.pool.spare(other.members()).next().is_none()
-        })
-    }
-
-    /// Must come before this thread runs a task on a seat that it has just taken.
+    /// Pins this thread to the worker's CPU, if the runtime is pinned. It must come before the thread runs a task on a
+    /// seat that it has just taken.
     #[inline]
     pub(super) fn pin_thread(&self, scheduler: &Scheduler) {
         if scheduler.settings.pin
@@ -328,7 +201,7 @@ impl WorkerState {
         }
     }
 
-    /// Notes that a worker has nothing to do.
+    /// Notes that the worker has nothing to do.
     fn become_idle(&mut self, scheduler: &Scheduler) {
         self.stop_timing();
         if scheduler.idle_clocks.set_idle(self.worker, true) {
@@ -338,7 +211,7 @@ impl WorkerState {
         }
     }
 
-    /// Clears a seat of what belongs to its holder, and gives it up.
+    /// Clears it of what belongs to its holder, and gives it up. A pool `thread` becomes idle in the same step.
     pub(super) fn vacate(mut self: Box<Self>, scheduler: &Scheduler, thread: Option<&Arc<Parker<Seat>>>) {
         self.leave_context(scheduler);
         self.retired.clear();

@@ -15,7 +15,7 @@ use crate::{
 };
 
 impl WorkerState {
-    /// Runs tasks, starting as a searcher, until there are none or the seat is wanted.
+    /// Runs tasks until there are none or another thread wants the seat, and then gives it up. It starts as a searcher.
     pub(in crate::schedule) fn work(mut self: Box<Self>, scheduler: &Scheduler, thread: &Arc<Parker<Seat>>) {
         let mut filter = Filter::all_of(None);
         let (mut search, mut busy, mut next) = (Some(IdleBackoff::default()), BusyPeriod::default(), None);
@@ -42,7 +42,7 @@ impl WorkerState {
             }
 
             next = self.find(scheduler, next, &mut filter).or_else(|| self.find_elsewhere(scheduler));
-            // After the task is found, so that one submitted during a pause can't slip through.
+            // The pause is checked after the task is found, so that one submitted during a pause can't slip through.
             if scheduler.pool.is_paused() {
                 break;
             } else if let Some(task) = next {
@@ -70,17 +70,18 @@ impl WorkerState {
         self.vacate(scheduler, Some(thread));
     }
 
+    /// Notes that a searcher has found a task, and wakes the next searcher if there is more work.
     fn end_search(&mut self, scheduler: &Scheduler) {
         scheduler.pool.stop_searching(self.worker);
         scheduler.idle_clocks.set_idle(self.worker, false);
         if scheduler.pool.has_free_seat() {
-            // After the fence, so that it knows of every context whose pushers have counted on it.
+            // This comes after the fence, so that the seat knows of every context whose pushers have counted on it.
             self.refresh(scheduler);
             scheduler.wake_for_work(self.contexts());
         }
     }
 
-    /// A worker that took each task as it came would leave nothing to shuffle.
+    /// Lets a shuffled backlog fill up. A worker that took each task as it came would leave nothing to shuffle.
     fn let_shuffles_fill(&self) {
         let mut shuffles = self.contexts().filter(|context| matches!(context.order(), Builtin::Shuffle { .. }));
         if let Some(context) = shuffles.find(|context| context.backlog().has_tasks()) {
@@ -114,8 +115,9 @@ impl WorkerState {
         }
     }
 
-    /// Claims the best task of the seat's context: an urgent one, the one handed on, its own, the backlog's,
-    /// a stolen one, one of negative priority, and last the choice of the user's policy. Tied ones take turns with these.
+    /// Claims the best task of the context that it is serving. In order, that is one with a higher priority than
+    /// `next`, `next` itself, its own newest, the backlog's, a stolen one, one of negative priority, and the choice of
+    /// the user's policy. Tied tasks alternate with untied ones of the same priority.
     #[inline(always)]
     pub(in crate::schedule) fn find(
         &mut self,
@@ -134,6 +136,7 @@ impl WorkerState {
         None
     }
 
+    /// The slow path of [`find`](Self::find).
     #[inline(never)]
     fn search(
         &mut self,
@@ -178,14 +181,15 @@ impl WorkerState {
         })
     }
 
+    /// Switches to another of its contexts that has work, and claims a task there.
     fn find_elsewhere(&mut self, scheduler: &Scheduler) -> Option<Ready> {
         let other = self.has_other_contexts().then(|| self.alternative())??;
         self.switch_context(scheduler, other);
         self.find(scheduler, None, &mut Filter::all_of(None))
     }
 
-    /// Runs a task, and hands on the earliest of the successors that it made ready, where the context allows. The seat
-    /// that comes back is another if the task gave this one up to wait.
+    /// Runs a task, and returns the earliest of the successors that it made ready, if the context lets that run next.
+    /// The seat that comes back is another if the task gave this one up to wait.
     #[inline(always)]
     pub(in crate::schedule) fn run(mut self: Box<Self>, scheduler: &Scheduler, task: Ready) -> (Seat, Option<Ready>) {
         let Some(task) = task.acquire() else { return (self, None) };
