@@ -73,7 +73,7 @@ impl PartialEq for Queued {
 impl Eq for Queued {}
 
 #[derive(Default)]
-struct Lane {
+struct GroupLane {
     tasks: BinaryHeap<Reverse<Queued>>,
     /// Where the lane stands among the others.
     place: Option<Position>,
@@ -90,10 +90,10 @@ pub(crate) struct Backlog {
 #[derive(Default)]
 struct Lanes {
     /// Those that have tasks, by group.
-    groups: FxHashMap<u64, Lane>,
+    groups: FxHashMap<u64, GroupLane>,
     line: BTreeSet<(Position, u64)>,
     /// The last one to be emptied, kept for its capacity.
-    spare: Option<Lane>,
+    spare: Option<GroupLane>,
     arrivals: u64,
 }
 
@@ -180,7 +180,7 @@ impl Backlog {
     /// Takes every task that passes the test.
     pub(crate) fn extract(&self, test: impl Fn(&Ready) -> bool) -> Vec<Ready> {
         let (mut taken, lanes) = (Vec::new(), &mut *self.lanes.lock());
-        let has_any = |lane: &Lane| lane.tasks.iter().any(|entry| test(&entry.0.1));
+        let has_any = |lane: &GroupLane| lane.tasks.iter().any(|entry| test(&entry.0.1));
         let groups: Vec<_> = lanes.groups.iter().filter(|(_, lane)| has_any(lane)).map(|(&group, _)| group).collect();
         for group in groups {
             let tasks = &mut lanes.groups.get_mut(&group).expect("it was found just now").tasks;

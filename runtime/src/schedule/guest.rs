@@ -60,7 +60,7 @@ pub(crate) struct Lending {
     lent: WorkerSet,
     watcher: Parker<()>,
     /// Whether the watcher is asleep with no deadline. It and a new guest each write, fence and read, as in the pool,
-    /// so either it sees the loan or the guest wakes it.
+    /// so either it sees the lease or the guest wakes it.
     dormant: AtomicBool,
     closed: AtomicBool,
 }
@@ -95,7 +95,7 @@ impl Lending {
 
     /// Tells the watcher that a guest has this seat.
     #[cold]
-    fn begin_loan(&self, seat: &mut WorkerState) {
+    fn begin_lease(&self, seat: &mut WorkerState) {
         seat.set_lent(self.lent.insert(seat.worker()).is_ok());
         fence(SeqCst);
         if self.dormant.load(Relaxed) {
@@ -107,8 +107,8 @@ impl Lending {
         self.lent.intersection_within(context.members(), self.shelves.len()).next().is_some()
     }
 
-    /// Ends the loan of a seat, if it is on one.
-    pub(super) fn end_loan(&self, seat: &mut WorkerState) {
+    /// Tells the watcher that no guest has this seat any more, if one had.
+    pub(super) fn end_lease(&self, seat: &mut WorkerState) {
         if seat.is_lent() {
             seat.set_lent(false);
             self.lent.remove(seat.worker());
@@ -267,7 +267,7 @@ pub(super) fn shelve(scheduler: &Scheduler, mut seat: Seat, progress: u32) {
         if scheduler.settings.simulated.is_some() {
             return scheduler.release(seat);
         }
-        scheduler.lending.begin_loan(&mut seat);
+        scheduler.lending.begin_lease(&mut seat);
     }
     let worker = seat.worker();
     let stamp = scheduler.lending.put(seat, progress);

@@ -118,7 +118,6 @@ pub(crate) struct Scheduler {
     /// It is kept only for the watchdog.
     stalls: Option<StallTracker>,
     registry: Registry,
-
     pool: Pool<Seat>,
     idle_clocks: IdleClocks,
     lending: Lending,
@@ -161,7 +160,6 @@ impl Scheduler {
             services,
             trace,
             stalls: settings.watchdog.map(|threshold| StallTracker::new(threshold, settings.all_workers())),
-
             pool,
             idle_clocks: IdleClocks::new(settings.all_workers()),
             lending,

@@ -45,7 +45,7 @@ pub(crate) struct TaskCounts {
 }
 
 impl TaskCounts {
-    pub(in crate::schedule) fn new(workers: usize) -> Self {
+    pub(super) fn new(workers: usize) -> Self {
         let by_worker = (0..workers).map(|_| CachePadded::default()).collect();
         Self { submitted: Default::default(), by_worker, discarded: AtomicU64::new(0) }
     }
@@ -53,15 +53,15 @@ impl TaskCounts {
     /// Counts a task. If this returns false the context is closed, and the caller may [`retract`](Self::retract) the
     /// task.
     #[inline(always)]
-    pub(in crate::schedule) fn submit(&self, Shard(shard): Shard) -> bool {
+    pub(super) fn submit(&self, Shard(shard): Shard) -> bool {
         self.submitted[shard % SHARDS].fetch_add(ONE_TASK, Relaxed) & CLOSED == 0
     }
 
-    pub(in crate::schedule) fn retract(&self, Shard(shard): Shard) {
+    pub(super) fn retract(&self, Shard(shard): Shard) {
         self.submitted[shard % SHARDS].fetch_sub(ONE_TASK, Relaxed);
     }
 
-    pub(in crate::schedule) fn close(&self) {
+    pub(super) fn close(&self) {
         self.submitted.iter().for_each(|shard| _ = shard.fetch_or(CLOSED, AcqRel));
     }
 
@@ -79,7 +79,7 @@ impl TaskCounts {
         counts.tasks.store(counts.tasks.load(Relaxed) + 1, Release);
     }
 
-    pub(in crate::schedule) fn tie(&self, worker: WorkerId) {
+    pub(super) fn tie(&self, worker: WorkerId) {
         self.by_worker[worker.index()].ties.fetch_add(1, Relaxed);
     }
 
@@ -87,27 +87,27 @@ impl TaskCounts {
         self.by_worker[worker.index()].ties.fetch_sub(1, Relaxed);
     }
 
-    pub(in crate::schedule) fn has_ties(&self, worker: WorkerId) -> bool {
+    pub(super) fn has_ties(&self, worker: WorkerId) -> bool {
         self.by_worker[worker.index()].ties.load(Relaxed) != 0
     }
 
     /// The tasks submitted, and those finished.
-    pub(in crate::schedule) fn totals(&self) -> (u64, u64) {
+    pub(super) fn totals(&self) -> (u64, u64) {
         let counts = self.by_worker.iter().map(|counts| &counts.tasks).chain([&self.discarded]);
         let finished = counts.map(|count| count.load(Acquire)).sum();
         (self.submitted.iter().map(|shard| shard.load(Relaxed) / ONE_TASK).sum(), finished)
     }
 
-    pub(in crate::schedule) fn finished_by(&self, worker: WorkerId) -> u64 {
+    pub(super) fn finished_by(&self, worker: WorkerId) -> u64 {
         self.by_worker[worker.index()].tasks.load(Acquire)
     }
 
-    pub(in crate::schedule) fn unfinished(&self) -> u64 {
+    pub(super) fn unfinished(&self) -> u64 {
         let (submitted, finished) = self.totals();
         submitted - finished
     }
 
-    pub(in crate::schedule) fn flops(&self) -> u64 {
+    pub(super) fn flops(&self) -> u64 {
         self.by_worker.iter().fold(0, |total, counts| total.saturating_add(counts.flops.load(Relaxed)))
     }
 }

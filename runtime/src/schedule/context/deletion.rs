@@ -8,7 +8,7 @@ use crate::{
 };
 
 impl ContextState {
-    pub(in crate::schedule) fn delete(
+    pub(super) fn delete(
         &self,
         scheduler: &Scheduler,
         deletion: Deletion,

@@ -54,11 +54,11 @@ impl Registry {
         self.listed.lock().clone()
     }
 
-    pub(in crate::schedule) fn lock(&self) -> MutexGuard<'_, ContextList> {
+    pub(super) fn lock(&self) -> MutexGuard<'_, ContextList> {
         self.listed.lock()
     }
 
-    pub(in crate::schedule) fn note_change(&self) {
+    pub(super) fn note_change(&self) {
         self.epoch.fetch_add(1, Release);
     }
 
@@ -68,7 +68,7 @@ impl Registry {
     }
 
     /// Forgets a context that has ended, if nothing depends on it any more.
-    pub(in crate::schedule) fn unlist_if_unused(&self, context: &ContextState) {
+    fn unlist_if_unused(&self, context: &ContextState) {
         let is_unused = || !context.is_home() && context.unfinished() == 0;
         if context.has_ended() && is_unused() {
             let mut listed = self.lock();
@@ -80,11 +80,11 @@ impl Registry {
     }
 
     /// The contexts that haven't been deleted, oldest first.
-    pub(in crate::schedule) fn open_contexts(&self) -> Vec<Arc<ContextState>> {
+    pub(super) fn open_contexts(&self) -> Vec<Arc<ContextState>> {
         self.lock().iter().filter(|context| !context.is_closed()).cloned().collect()
     }
 
-    pub(in crate::schedule) fn create(
+    pub(super) fn create(
         &self,
         scheduler: &Scheduler,
         name: String,
@@ -128,7 +128,7 @@ impl Registry {
 
     /// Tells the policies, the trace, the pool and the placer of a change of members. It must follow every such change,
     /// once the lock is free.
-    pub(in crate::schedule) fn follow_resize<'a>(
+    pub(super) fn follow_resize<'a>(
         &self,
         scheduler: &Scheduler,
         contexts: impl Iterator<Item = &'a ContextState> + Clone,
@@ -141,7 +141,7 @@ impl Registry {
     }
 
     /// Looks at open contexts, whose members don't change meanwhile.
-    pub(in crate::schedule) fn inspect<R>(
+    pub(super) fn inspect<R>(
         &self,
         scheduler: &Scheduler,
         contexts: &[&ContextState],

@@ -272,7 +272,7 @@ impl ContextState {
     }
 
     /// Its members of both sorts, by rising number.
-    pub(in crate::schedule) fn workers(&self) -> impl Iterator<Item = WorkerId> {
+    pub(super) fn workers(&self) -> impl Iterator<Item = WorkerId> {
         self.members.iter().chain(self.devices.iter())
     }
 
@@ -305,17 +305,17 @@ impl ContextState {
         self.user_policy.is_some()
     }
 
-    pub(in crate::schedule) fn set_observed(&self, observed: bool) {
+    pub(super) fn set_observed(&self, observed: bool) {
         _ = if observed { self.state.fetch_or(OBSERVED, SeqCst) } else { self.state.fetch_and(!OBSERVED, SeqCst) };
     }
 
-    pub(in crate::schedule) fn close(&self) {
+    pub(super) fn close(&self) {
         self.state.fetch_or(CLOSED, SeqCst);
         self.counts.close();
     }
 
     /// The state comes first, so that a worker which finds itself a member also finds that it has ended (rule 3).
-    pub(in crate::schedule) fn end(&self, workers: impl Iterator<Item = WorkerId>) {
+    pub(super) fn end(&self, workers: impl Iterator<Item = WorkerId>) {
         self.state.fetch_or(ENDED, SeqCst);
         workers.for_each(|worker| _ = self.members.insert(worker));
     }
@@ -382,7 +382,7 @@ impl ContextState {
         }
     }
 
-    pub(in crate::schedule) fn take_event_groups(&self) -> impl Iterator<Item = Arc<TaskGroup>> + use<> {
+    pub(super) fn take_event_groups(&self) -> impl Iterator<Item = Arc<TaskGroup>> + use<> {
         std::mem::take(&mut *self.dependents.event_groups.lock()).into_values().filter_map(|group| group.upgrade())
     }
 

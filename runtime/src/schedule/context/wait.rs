@@ -59,7 +59,7 @@ impl ContextWaiters {
 
 impl ContextState {
     /// Waits until it has no unfinished task.
-    pub(in crate::schedule) fn wait(&self, scheduler: &Scheduler, limit: Option<Duration>) -> Result<(), Error> {
+    pub(super) fn wait(&self, scheduler: &Scheduler, limit: Option<Duration>) -> Result<(), Error> {
         self.check_outside()?;
         scheduler.return_borrowed_seat();
         if self.unfinished() == 0 {

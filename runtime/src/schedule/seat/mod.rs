@@ -215,7 +215,7 @@ impl WorkerState {
     pub(super) fn vacate(mut self: Box<Self>, scheduler: &Scheduler, thread: Option<&Arc<Parker<Seat>>>) {
         self.leave_context(scheduler);
         self.retired.clear();
-        scheduler.lending.end_loan(&mut self);
+        scheduler.lending.end_lease(&mut self);
         self.refresh(scheduler);
         self.become_idle(scheduler);
         scheduler.pool.release(self.worker, self, thread);
