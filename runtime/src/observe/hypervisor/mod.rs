@@ -1,21 +1,19 @@
 //! Moving workers to where the work is.
 //!
-//! A [`Hypervisor`] observes some contexts, and has a [`Strategy`] review them while things are happening there. It carries
-//! out the moves that the contexts' [`Limits`] allow, and logs them.
+//! A [`Hypervisor`] observes some contexts, and has a [`Strategy`] review them while things are happening there. It
+//! carries out the moves that the contexts' [`Limits`] allow, and logs them.
 
+mod controller;
+mod history;
+mod managed;
 mod review;
 mod strategy;
-mod watch;
 
-use std::{
-    fmt,
-    sync::{Arc, atomic::Ordering::Relaxed},
-    time::Duration,
-};
+use std::{fmt, sync::Arc, time::Duration};
 
 use tasklane_core::WorkerId;
 
-use self::watch::{Managed, Watch};
+use self::{controller::Controller, managed::Managed};
 use crate::{
     base::{Error, ErrorKind, JoinHandle, spawn},
     schedule::{Context, Observation},
@@ -25,6 +23,13 @@ pub use {
     review::{Load, Move, Review},
     strategy::{Idle, OnMark, Rate, Strategy},
 };
+
+// The files here are private, so their map is not part of the module's documentation:
+// - `controller` decides when to review, and keeps the log.
+// - `managed` measures the work of one context.
+// - `review` is what a strategy sees, and has the rules that its moves must pass.
+// - `history` remembers earlier moves, for those rules.
+// - `strategy` has the built-in strategies.
 
 /// Short beside any phase that is worth a move, and long beside the few microseconds that a review takes.
 const PERIOD: Duration = Duration::from_micros(500);
@@ -112,11 +117,11 @@ impl Builder {
             runtime.scheduler().check_own(context.state()).and_then(|()| limits.check(&context))?;
             Managed::new(context, limits)
         });
-        let watch = Watch::new(contexts.collect::<Result<_, _>>()?, self.strategy, self.period);
-        let (observations, theirs) = (watch.observe()?, watch.clone());
-        let thread = spawn("tasklane-hyper", runtime.scheduler().settings().stack_size, move || theirs.run())
+        let controller = Controller::new(contexts.collect::<Result<_, _>>()?, self.strategy, self.period);
+        let (observations, shared) = (controller.observe()?, controller.clone());
+        let thread = spawn("tasklane-hyper", runtime.scheduler().settings().stack_size, move || shared.run())
             .map_err(|error| Error::new(ErrorKind::OutOfResources, format!("can't start a thread: {error}")))?;
-        Ok(Hypervisor { watch, thread: Some(thread), observations })
+        Ok(Hypervisor { controller, thread: Some(thread), observations })
     }
 }
 
@@ -148,7 +153,7 @@ impl fmt::Debug for Builder {
 /// ```
 #[must_use = "the hypervisor stops when this is dropped"]
 pub struct Hypervisor {
-    watch: Arc<Watch>,
+    controller: Arc<Controller>,
     thread: Option<JoinHandle>,
     observations: Vec<Observation>,
 }
@@ -162,18 +167,18 @@ impl Hypervisor {
     /// Says how many flops a context has left to do, counting tasks that are yet to be submitted. [`Rate`] needs that.
     pub fn declare(&self, context: &Context, flops: u64) -> Result<(), Error> {
         context.state().check_open()?;
-        let managed = self.watch.find(context).ok_or_else(|| {
+        let managed = self.controller.find(context).ok_or_else(|| {
             let message = format!("context {:?} is not one of this hypervisor's; give it to manage()", context.name());
             Error::new(ErrorKind::InvalidArgument, message)
         })?;
-        managed.remaining.store(flops, Relaxed);
-        self.watch.stir();
+        managed.declare(flops);
+        self.controller.notify();
         Ok(())
     }
 
     /// Its latest 4,096 moves, oldest first.
     pub fn log(&self) -> Vec<Move> {
-        self.watch.log()
+        self.controller.log()
     }
 
     /// Stops it, as dropping it does, and reports a panic of its strategy, after which it will have stopped already.
@@ -186,8 +191,10 @@ impl Hypervisor {
     fn halt(&mut self) -> Result<(), Error> {
         self.observations.clear();
         let thread = self.thread.take();
-        let Some(outcome) = self.watch.stop() else { return Ok(()) };
-        thread.into_iter().for_each(JoinHandle::join);
+        let Some(outcome) = self.controller.stop() else { return Ok(()) };
+        if let Some(thread) = thread {
+            thread.join();
+        }
         outcome
     }
 }
@@ -200,8 +207,6 @@ impl Drop for Hypervisor {
 
 impl fmt::Debug for Hypervisor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Hypervisor")
-            .field(&Vec::from_iter(self.watch.contexts.iter().map(|managed| &managed.context)))
-            .finish()
+        f.debug_tuple("Hypervisor").field(&Vec::from_iter(self.controller.contexts())).finish()
     }
 }

@@ -1,20 +1,14 @@
 //! What a strategy sees, and the rules that its moves must pass.
 
-use std::{collections::HashMap, fmt, time::Duration};
+use std::{fmt, time::Duration};
 
 use tasklane_core::WorkerId;
 
-use super::watch::Watch;
+use super::{controller::Controller, history::MoveHistory};
 use crate::{
-    base::{Instant, now},
     offload::DevicePlacer,
     schedule::{Context, Ties},
 };
-
-/// How many periods a worker stays where it has been moved.
-const STAY: u32 = 4;
-/// That doubles each time that it is moved again soon, this many times at most.
-const DOUBLINGS: u32 = 7;
 
 /// One context, as it was at the start of a review, but for the workers, which follow the review's moves.
 #[derive(Clone, Debug)]
@@ -57,54 +51,22 @@ impl fmt::Display for Move {
     }
 }
 
-impl Debt {
-    pub(super) fn is_owed(&self) -> bool {
-        self.creditor.state().members_like(self.worker).is_empty()
-    }
-}
-
-/// What keeps workers from going back and forth.
-#[derive(Default)]
-pub(crate) struct Damper {
-    /// When each worker was last moved, and how often its stay has doubled.
-    moves: HashMap<WorkerId, (Instant, u32)>,
-    /// The contexts that a move has left with no workers, and that have had none since.
-    pub(super) debts: Vec<Debt>,
-}
-
-/// The last core or the last device of a context, and where it went.
-pub(crate) struct Debt {
-    pub(super) worker: WorkerId,
-    pub(super) creditor: Context,
-    pub(super) debtor: Context,
-}
-
-impl Damper {
-    /// A context with no workers waits for no more than the shortest stay.
-    fn allows(&self, worker: WorkerId, period: Duration, is_starved: bool) -> bool {
-        let stay = |doublings: u32| period * (STAY << if is_starved { 0 } else { doublings });
-        self.moves.get(&worker).is_none_or(|&(moved, doublings)| now() - moved >= stay(doublings))
-    }
-
-    fn note(&mut self, worker: WorkerId, period: Duration) {
-        let now = now();
-        let is_restless = |&&(moved, doublings): &&(Instant, u32)| now - moved < 4 * period * (STAY << doublings);
-        let doublings = self.moves.get(&worker).filter(is_restless).map_or(0, |&(_, doublings)| doublings + 1);
-        self.moves.insert(worker, (now, doublings.min(DOUBLINGS)));
-    }
-}
-
 /// One chance for a [`Strategy`](super::Strategy) to look at the contexts and to move workers.
 pub struct Review<'a> {
-    watch: &'a Watch,
-    damper: &'a mut Damper,
+    controller: &'a Controller,
+    history: &'a mut MoveHistory,
     loads: Vec<Load>,
     mark: Option<u32>,
 }
 
 impl<'a> Review<'a> {
-    pub(super) fn new(watch: &'a Watch, damper: &'a mut Damper, loads: Vec<Load>, mark: Option<u32>) -> Self {
-        Self { watch, damper, loads, mark }
+    pub(super) fn new(
+        controller: &'a Controller,
+        history: &'a mut MoveHistory,
+        loads: Vec<Load>,
+        mark: Option<u32>,
+    ) -> Self {
+        Self { controller, history, loads, mark }
     }
 
     /// The contexts, in the order in which the hypervisor was given them, less any that have been deleted.
@@ -119,7 +81,7 @@ impl<'a> Review<'a> {
 
     /// How long a worker has had no task of any context. It is none for one that is busy.
     pub fn idle_for(&self, worker: WorkerId) -> Option<Duration> {
-        self.watch.contexts[0].context.scheduler().idle_for(worker)
+        self.controller.scheduler().idle_for(worker)
     }
 
     /// Whether [`move_worker`](Self::move_worker) would agree.
@@ -129,7 +91,7 @@ impl<'a> Review<'a> {
     /// is four periods, and doubles each time that the worker is moved again soon, up to 512.
     pub fn can_move(&self, worker: WorkerId, from: &Context, to: &Context) -> bool {
         let find = |context: &Context| {
-            Some((self.loads.iter().find(|load| load.context == *context)?, &self.watch.find(context)?.limits))
+            Some((self.loads.iter().find(|load| load.context == *context)?, self.controller.find(context)?.limits()))
         };
         let (Some((giver, least)), Some((taker, most))) = (find(from), find(to)) else { return false };
         giver.workers.contains(&worker)
@@ -139,19 +101,16 @@ impl<'a> Review<'a> {
             && !least.fixed.contains(&worker)
             && !from.state().has_ties(worker)
             && (self.mark.is_some()
-                || self.damper.allows(worker, self.watch.period, to.state().members_like(worker).is_empty()))
+                || self.history.allows(worker, self.controller.period(), to.state().members_like(worker).is_empty()))
     }
 
     /// Moves a worker and logs the reason, if the [rules](Self::can_move) allow it. Returns whether they did.
     pub fn move_worker(&mut self, worker: WorkerId, from: &Context, to: &Context, reason: impl Into<String>) -> bool {
         let shift = || from.scheduler().move_worker(worker, Some(from.state()), Some(to.state()), Ties::Respect);
-        if !self.can_move(worker, from, to) || !self.watch.record(worker, from, to, reason.into(), shift) {
+        if !self.can_move(worker, from, to) || !self.controller.record(worker, from, to, reason.into(), shift) {
             return false;
         }
-        self.damper.note(worker, self.watch.period);
-        if from.state().members_like(worker).is_empty() {
-            self.damper.debts.push(Debt { worker, creditor: from.clone(), debtor: to.clone() });
-        }
+        self.history.note(worker, from, to, self.controller.period());
         for load in &mut self.loads {
             if load.context == *from {
                 load.workers.retain(|&other| other != worker);

@@ -71,7 +71,7 @@ impl Strategy for Idle {
                 backlog.checked_div(size(context).unwrap_or(0) as u64).unwrap_or(u64::MAX)
             });
             let Some((to, backlog)) = needs.last_mut() else { return };
-            let helped = self.give_idle_worker(review, to, *backlog) || rescue(review, to, *backlog);
+            let helped = self.give_idle_worker(review, to, *backlog) || give_to_starved(review, to, *backlog);
             *backlog = if helped { *backlog - 1 } else { 0 };
         }
     }
@@ -81,25 +81,25 @@ impl Idle {
     fn give_idle_worker(&self, review: &mut Review<'_>, to: &Context, backlog: u64) -> bool {
         // A context whose own workers of one sort aren't all busy has no use for more.
         let is_wanted = |worker| to.state().members_like(worker).iter().all(|peer| review.idle_for(peer).is_none());
-        let offers =
+        let candidates =
             review.loads().iter().filter(|load| load.ready == 0 || load.workers.len() > 1).filter_map(|load| {
                 let worker = review.spare_among(&load.context, to, is_wanted)?;
                 Some((review.idle_for(worker).filter(|&idle| idle >= self.patience)?, worker, load.context.clone()))
             });
-        offers.max_by_key(|&(idle, ..)| idle).is_some_and(|(idle, worker, from)| {
+        candidates.max_by_key(|&(idle, ..)| idle).is_some_and(|(idle, worker, from)| {
             review.move_worker(worker, &from, to, format!("idle for {idle:.1?}, beside a backlog of {backlog}"))
         })
     }
 }
 
-fn rescue(review: &mut Review<'_>, to: &Context, backlog: u64) -> bool {
-    let offers = review.loads().iter().filter_map(|load| {
+fn give_to_starved(review: &mut Review<'_>, to: &Context, backlog: u64) -> bool {
+    let candidates = review.loads().iter().filter_map(|load| {
         let size = |context: &Context, worker| context.state().members_like(worker).iter().count();
         let worker =
             review.spare_among(&load.context, to, |worker| size(to, worker) == 0 && size(&load.context, worker) > 1)?;
         Some((size(&load.context, worker), worker, load.context.clone()))
     });
-    offers.min_by_key(|&(size, ..)| Reverse(size)).is_some_and(|(_, worker, from)| {
+    candidates.min_by_key(|&(size, ..)| Reverse(size)).is_some_and(|(_, worker, from)| {
         review.move_worker(worker, &from, to, format!("no workers for a backlog of {backlog}"))
     })
 }
@@ -131,8 +131,9 @@ impl Rate {
         else {
             return false;
         };
-        let offers = known().filter_map(|early| Some((early, review.spare_worker(&early.0.context, &late.0.context)?)));
-        let Some((early, worker)) = offers.min_by(|a, b| end(a.0, -1.0).total_cmp(&end(b.0, -1.0))) else {
+        let candidates =
+            known().filter_map(|early| Some((early, review.spare_worker(&early.0.context, &late.0.context)?)));
+        let Some((early, worker)) = candidates.min_by(|a, b| end(a.0, -1.0).total_cmp(&end(b.0, -1.0))) else {
             return false;
         };
         if end(early, -1.0).max(end(late, 1.0)) >= Self::WORTHWHILE * end(late, 0.0) {
