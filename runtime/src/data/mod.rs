@@ -19,8 +19,10 @@ pub(crate) use self::{
     coherence::{
         copy::PendingCopies,
         device::AnyDevice,
-        directory::{BlockLease, Eviction, Extent, OwnDirectory},
-        memory::{CopyTimes, DeviceBlock, DeviceMemory, footprint},
+        directory::{Eviction, Extent, OwnDirectory, PinnedBlock},
+        memory::{DeviceBlock, DeviceMemory},
+        pool::footprint,
+        traffic::CopyTimes,
     },
     handle::Key,
     held::Claimed,

@@ -33,7 +33,7 @@ pub trait BindDevice<'s>: Bind<'s> + for<'a> DeviceView<'a> {
 #[expect(missing_debug_implementations, reason = "users never see one")]
 pub struct Need {
     /// None for scratch, and for what is empty.
-    pub(super) site: Option<Extent>,
+    pub(super) extent: Option<Extent>,
     pub(super) mode: AccessMode,
     pub(super) bytes: usize,
 }
@@ -76,7 +76,7 @@ impl Operand for DatumOperand<'_> {
         let Self(record, mode) = *self;
         record.materialise()?;
         // SAFETY: the datum is plain. The task's predecessors have finished, or are before it in this device's queue.
-        Ok(Need { site: unsafe { Permit::new(record, mode).site() }, mode, bytes: record.bytes() })
+        Ok(Need { extent: unsafe { Permit::new(record, mode).site() }, mode, bytes: record.bytes() })
     }
 }
 
@@ -87,8 +87,8 @@ impl<T: Pod + Send> Operand for Member<'_, T> {
 
     fn need(&mut self, Staging(device, _): Staging<'_>) -> Result<Need, Error> {
         // SAFETY: the elements are plain, and staging uses the site only for this task.
-        let site = unsafe { self.check_out_to_device(device) }?;
-        Ok(Need { site, mode: AccessMode::Update, bytes: self.record().bytes() })
+        let extent = unsafe { self.check_out_to_device(device) }?;
+        Ok(Need { extent, mode: AccessMode::Update, bytes: self.record().bytes() })
     }
 
     fn set_down(&mut self, device: WorkerId) {
@@ -103,7 +103,7 @@ impl<T> Operand for ScratchGrant<T> {
     }
 
     fn need(&mut self, _staging: Staging<'_>) -> Result<Need, Error> {
-        Ok(Need { site: None, mode: AccessMode::Scratch, bytes: self.buffer().0 })
+        Ok(Need { extent: None, mode: AccessMode::Scratch, bytes: self.buffer().0 })
     }
 }
 
@@ -116,8 +116,8 @@ pub(super) fn sites(offer: &Ready) -> Sites {
     let mut sites = SmallVec::new();
     touches(offer.job(), |record, mode| {
         // SAFETY: an offer's data are plain. Its predecessors have finished, or it is being adopted behind them.
-        if let Some(site) = unsafe { Permit::new(record, mode).site() }.filter(|_| mode != AccessMode::Reduce) {
-            sites.push((site, mode));
+        if let Some(extent) = unsafe { Permit::new(record, mode).site() }.filter(|_| mode != AccessMode::Reduce) {
+            sites.push((extent, mode));
         }
     });
     sites

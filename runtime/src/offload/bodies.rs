@@ -192,12 +192,12 @@ impl<'s, A: DeviceAccess<'s>> AnyBodies for Offered<'s, A> {
         Ok(began.map(|began| now() - began))
     }
 
-    fn launch(&mut self, queue: &dyn Any, node: &DeviceMemory, buffers: &[DeviceMut<'_, u8>]) -> Result<(), Error> {
-        let index = self.set.devices.iter().position(|(driver, ..)| *driver == node.device.driver_id());
+    fn launch(&mut self, queue: &dyn Any, memory: &DeviceMemory, buffers: &[DeviceMut<'_, u8>]) -> Result<(), Error> {
+        let index = self.set.devices.iter().position(|(driver, ..)| *driver == memory.device().driver_id());
         let (.., body) =
             self.set.devices.swap_remove(index.expect("only a task with a body for it is placed on a device"));
         body(queue, A::device_view(&self.grant, &mut buffers.iter()))
-            .map_err(|error| node.blame(format_args!("failed on"), error))
+            .map_err(|error| memory.task_error(format_args!("failed on"), error))
     }
 
     fn operands(&mut self, visit: &mut dyn FnMut(&mut dyn Operand)) {

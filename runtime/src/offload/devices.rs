@@ -19,7 +19,7 @@ use super::{
     model::{Class, Models, copies::CopyModels},
 };
 use crate::{
-    base::{Error, Parker, Recorder, warn},
+    base::{Direction, Error, Parker, Recorder, warn},
     data::DeviceMemory,
     schedule::{Scheduler, Service},
 };
@@ -29,7 +29,7 @@ pub(crate) const MAX_DEVICES: usize = u64::BITS as usize;
 
 /// The side of a device's engine that other threads see.
 pub(crate) struct DeviceWorker {
-    pub(super) node: Arc<DeviceMemory>,
+    pub(super) memory: Arc<DeviceMemory>,
     device: Arc<dyn WorkerDevice>,
     pub(super) class: Class,
     pub(super) copy_models: Arc<CopyModels>,
@@ -63,9 +63,9 @@ impl DeviceSet {
         let (models, classes) = Models::new(names, file)?;
         let stations = (cores as u16..).zip(devices).zip(classes).map(|((worker, device), class)| {
             let copy_models = Arc::new(CopyModels::new(&models, class));
-            let node = Arc::new(DeviceMemory::new(WorkerId::new(worker), device.clone(), cap, copy_models.clone()));
+            let memory = Arc::new(DeviceMemory::new(WorkerId::new(worker), device.clone(), cap, copy_models.clone()));
             DeviceWorker {
-                node,
+                memory,
                 device,
                 class,
                 copy_models,
@@ -82,11 +82,11 @@ impl DeviceSet {
     }
 
     pub(crate) fn names(&self) -> impl Iterator<Item = String> {
-        self.stations.iter().map(|station| station.node.to_string())
+        self.stations.iter().map(|station| station.memory.to_string())
     }
 
     pub(crate) fn trace_to(&self, recorder: &Arc<Recorder>) {
-        self.stations.iter().for_each(|station| _ = station.node.trace.set(recorder.clone()));
+        self.stations.iter().for_each(|station| station.memory.trace_to(recorder.clone()));
     }
 
     /// The stations in a set, with their indices.
@@ -96,8 +96,8 @@ impl DeviceSet {
 
     /// How much of each device's cap is in use.
     pub(super) fn fullness(&self) -> String {
-        let fullness = |DeviceWorker { node, .. }: &DeviceWorker| {
-            format!("{node} uses {} of its {} bytes", node.usage().live, node.cap)
+        let fullness = |DeviceWorker { memory, .. }: &DeviceWorker| {
+            format!("{memory} uses {} of its {} bytes", memory.usage().live, memory.cap())
         };
         Vec::from_iter(self.stations.iter().map(fullness)).join(", and ")
     }
@@ -111,9 +111,9 @@ impl Service for DeviceSet {
     /// Each device has an engine, and a thread for its copies in each direction.
     fn start(self: Arc<Self>, scheduler: &Scheduler) -> io::Result<()> {
         for (index, station) in self.stations.iter().enumerate() {
-            let (inward, outward, device) = (station.node.clone(), station.node.clone(), station.device.clone());
-            scheduler.spawn("tasklane-in", move |_| inward.device.run_courier(&inward.inbound))?;
-            scheduler.spawn("tasklane-out", move |_| outward.device.run_courier(&outward.outbound))?;
+            let (inward, outward, device) = (station.memory.clone(), station.memory.clone(), station.device.clone());
+            scheduler.spawn("tasklane-in", move |_| inward.run_copies(Direction::In))?;
+            scheduler.spawn("tasklane-out", move |_| outward.run_copies(Direction::Out))?;
             scheduler.spawn("tasklane-device", move |scheduler| device.run_engine(&scheduler, index))?;
         }
         Ok(())
@@ -122,11 +122,8 @@ impl Service for DeviceSet {
     fn stop(&self) {
         self.is_closed.store(true, SeqCst);
         self.unpark();
-        self.stations.iter().for_each(|station| station.node.evacuate());
-        self.stations
-            .iter()
-            .flat_map(|station| [&station.node.inbound, &station.node.outbound])
-            .for_each(|c| c.close());
+        self.stations.iter().for_each(|station| station.memory.evict_all());
+        self.stations.iter().for_each(|station| station.memory.close());
         self.models.save().unwrap_or_else(|error| warn(format_args!("{error}")));
     }
 }

@@ -114,7 +114,7 @@ impl<'a, D: Driver> Engine<'a, D> {
     }
 
     fn run(mut self) {
-        running::become_device(self.station.node.worker);
+        running::become_device(self.station.memory.worker());
         let devices = DeviceSet::of(self.scheduler);
         while !devices.is_closed.load(SeqCst) {
             self.land();
@@ -133,18 +133,18 @@ impl<'a, D: Driver> Engine<'a, D> {
 
     /// Takes a task that was placed here, or else adopts one. Returns false if there is none.
     fn take(&mut self) -> bool {
-        let node = &self.station.node;
+        let memory = &self.station.memory;
         let Some(mut task) = self.queues.pop().or_else(|| self.adopt()) else { return false };
         if self.queue.is_none() {
-            self.queue = self.device.queue().inspect_err(|error| node.lose(error)).ok();
+            self.queue = self.device.queue().inspect_err(|error| memory.mark_lost(error)).ok();
         }
-        if node.is_lost() && task.state() != State::Adopted {
+        if memory.is_lost() && task.state() != State::Adopted {
             self.scheduler.queue_again(task);
             return true;
         }
         let mut stage = mem::take(&mut self.spare);
         // SAFETY: the task came from the queue with its locks, or has been adopted. Its stage stays with it.
-        let staging = unsafe { Staging::new(node.worker) };
+        let staging = unsafe { Staging::new(memory.worker()) };
         match if task.is_void() { Err(void()) } else { task.inside(|offer| stage.open(offer, staging)) } {
             Ok(()) => self.staged.push_back(Staged { task, stage }),
             Err(error) => self.ground(task, stage, error),
@@ -163,14 +163,15 @@ impl<'a, D: Driver> Engine<'a, D> {
 
     /// Moves every staged task on, and launches those whose data are there.
     fn advance(&mut self) {
-        let (DeviceWorker { node, parker, .. }, mut index) = (self.station, 0);
+        let (DeviceWorker { memory, parker, .. }, mut index) = (self.station, 0);
         self.is_short_of_room = false;
         while let Some(Staged { stage, task }) = self.staged.get_mut(index) {
-            let progress = stage.advance(node, parker);
+            let progress = stage.advance(memory, parker);
             let is_full = matches!(progress, Ok(Progress::Full));
             task.set_placement(if is_full { Placement::AwaitingMemory } else { Placement::Device });
             // Nothing but this task holds memory, so the driver has less than the cap promised.
-            let is_hopeless = is_full && index == 0 && self.flights.is_empty() && stage.bytes().0 == node.usage().live;
+            let is_hopeless =
+                is_full && index == 0 && self.flights.is_empty() && stage.bytes().0 == memory.usage().live;
             if matches!(progress, Ok(Progress::Waiting | Progress::Full)) && !is_hopeless {
                 self.is_short_of_room = is_full;
                 if !stage.has_blocks() {
@@ -192,28 +193,30 @@ impl<'a, D: Driver> Engine<'a, D> {
 
     /// Leaves a task to the other workers, or to fail if there are none.
     fn give_up(&mut self, mut task: Ready, stage: Stage) {
-        let (node, (_, bytes)) = (&self.station.node, stage.bytes());
+        let (memory, (_, bytes)) = (&self.station.memory, stage.bytes());
         drop(stage);
-        let message = format!("needs {bytes} bytes of device memory at once, and {node} has less free; split its data");
-        task.offer().operands(&mut |operand| operand.set_down(node.worker));
+        let message =
+            format!("needs {bytes} bytes of device memory at once, and {memory} has less free; split its data");
+        task.offer().operands(&mut |operand| operand.set_down(memory.worker()));
         self.queues.decline(task, Error::new(ErrorKind::OutOfResources, message));
     }
 
     fn launch(&mut self, mut task: Ready, mut stage: Stage) {
-        let (node, queue) = (&self.station.node, self.queue.as_ref().expect("a task is staged only with a queue"));
-        let blame = |error| node.blame(format_args!("failed on"), error);
+        let (memory, queue) = (&self.station.memory, self.queue.as_ref().expect("a task is staged only with a queue"));
+        let task_error = |error| memory.task_error(format_args!("failed on"), error);
         task.set_placement(Placement::Launched);
-        task.report_popped(node.worker);
+        task.report_popped(memory.worker());
         let launched = self.scheduler.trace().map(|trace| trace.ticks());
         let booking = task.offer().terms().booking.as_ref();
         let (seconds, is_trial) = booking.map_or((0.0, false), |booking| (booking.seconds(), booking.is_trial()));
         let began = (seconds > QUICK || is_trial || self.dice.u32(..FEW) == 0).then(now);
-        let body = |offer: &mut Offer| contain(|| offer.launch(queue, node, &stage));
-        let outcome = began.map_or(Ok(()), |_| queue.start_clock().map_err(blame)).and_then(|()| task.inside(body));
+        let body = |offer: &mut Offer| contain(|| offer.launch(queue, memory, &stage));
+        let outcome =
+            began.map_or(Ok(()), |_| queue.start_clock().map_err(task_error)).and_then(|()| task.inside(body));
         // Also after a failure, since the body may have enqueued something first.
-        let event = queue.mark().map_err(blame);
+        let event = queue.mark().map_err(task_error);
         stage.commit(outcome.is_ok());
-        task.offer().operands(&mut |operand| operand.set_down(node.worker));
+        task.offer().operands(&mut |operand| operand.set_down(memory.worker()));
         let outcome = outcome.and(event.as_ref().map(drop).map_err(Error::clone));
         let (event, launching, _blocks) = (event.ok(), began.map(|began| (began, now() - began)), stage.clear());
         self.flights.push_back(Flight {
@@ -246,7 +249,7 @@ impl<'a, D: Driver> Engine<'a, D> {
 
     /// Finishes the flights that are over.
     fn land(&mut self) {
-        let (node, before) = (&self.station.node, self.flights.len());
+        let (memory, before) = (&self.station.memory, self.flights.len());
         self.adoption.clear();
         self.visited = 0;
         while let Some(ended) =
@@ -255,7 +258,7 @@ impl<'a, D: Driver> Engine<'a, D> {
                 self.flights.pop_front()
         {
             drop(_blocks);
-            let outcome = outcome.and(ended.map_err(|error| node.blame(format_args!("failed on"), error)));
+            let outcome = outcome.and(ended.map_err(|error| memory.task_error(format_args!("failed on"), error)));
             // A body that marks the queue itself stops the clock. And a device is no quicker than its launches.
             let took = launching.zip(event).map(|((began, launching), event)| {
                 event.elapsed().unwrap_or_else(|| now() - began.max(self.last_landing)).max(launching)
@@ -265,7 +268,7 @@ impl<'a, D: Driver> Engine<'a, D> {
                 let (task, launched) =
                     ((task.owner().id(), task.sequence()), launched.unwrap_or_else(|| trace.ticks()));
                 let (seconds, failed) = (took.map_or(seconds, |took| took.as_secs_f64()), outcome.is_err());
-                trace.note(TraceNote::RanOnDevice { worker: node.worker, task, launched, seconds, failed });
+                trace.note(TraceNote::RanOnDevice { worker: memory.worker(), task, launched, seconds, failed });
             }
             self.queues.finish(task, outcome, took);
         }

@@ -32,7 +32,7 @@ pub(super) trait AnyBodies: Send {
     fn run_on_core(&mut self, running: Running<'_>, is_timed: bool) -> Result<Option<Duration>, Error>;
 
     /// Runs the body for the driver whose queue this is. There is a buffer for each operand.
-    fn launch(&mut self, queue: &dyn Any, node: &DeviceMemory, buffers: &[DeviceMut<'_, u8>]) -> Result<(), Error>;
+    fn launch(&mut self, queue: &dyn Any, memory: &DeviceMemory, buffers: &[DeviceMut<'_, u8>]) -> Result<(), Error>;
 
     /// Visits the accesses, in the order of their views.
     fn operands(&mut self, visit: &mut dyn FnMut(&mut dyn Operand));
@@ -64,8 +64,8 @@ impl Offer {
     }
 
     /// Enqueues its commands, on the buffers of a stage that is ready.
-    pub(super) fn launch(&mut self, queue: &dyn Any, node: &DeviceMemory, stage: &Stage) -> Result<(), Error> {
-        self.bodies.launch(queue, node, &stage.buffers(node))
+    pub(super) fn launch(&mut self, queue: &dyn Any, memory: &DeviceMemory, stage: &Stage) -> Result<(), Error> {
+        self.bodies.launch(queue, memory, &stage.buffers(memory))
     }
 
     fn run_on_core(&mut self, group: &TaskGroup, running: Running<'_>) -> Result<(), Error> {
@@ -194,11 +194,13 @@ impl DeviceSet {
         let largest = task.buffers.iter().max().map_or(0, |&bytes| footprint(bytes));
 
         let is_free = |index| task.tie.is_none_or(|tie| tie == Ok(index)) && !task.is_under_device;
-        let has_body = |node: &DeviceMemory| task.drivers.iter().any(|&(driver, _)| driver == node.device.driver_id());
-        let nodes = self.stations.iter().map(|station| &*station.node).enumerate();
-        let able = nodes.filter(|&(index, node)| is_free(index) && has_body(node));
-        let fits = |node: &DeviceMemory| need <= node.cap && largest <= node.device.properties().largest_buffer;
-        let devices = able.clone().filter(|(_, node)| fits(node)).fold(0, |set, (index, _)| set | 1 << index);
+        let has_body =
+            |memory: &DeviceMemory| task.drivers.iter().any(|&(driver, _)| driver == memory.device().driver_id());
+        let memories = self.stations.iter().map(|station| &*station.memory).enumerate();
+        let able = memories.filter(|&(index, memory)| is_free(index) && has_body(memory));
+        let fits =
+            |memory: &DeviceMemory| need <= memory.cap() && largest <= memory.device().properties().largest_buffer;
+        let devices = able.clone().filter(|(_, memory)| fits(memory)).fold(0, |set, (index, _)| set | 1 << index);
         let has_cpu = task.has_cpu && task.tie.is_none_or(|tie| tie.is_err());
 
         if has_cpu || devices != 0 {
@@ -214,12 +216,17 @@ impl DeviceSet {
                 outcome: None,
             }));
         }
-        let Some((_, node)) = able.max_by_key(|(_, node)| node.cap) else { return Err(self.explain_refusal(task)) };
-        let fault = match need <= node.cap {
+        let Some((_, memory)) = able.max_by_key(|(_, memory)| memory.cap()) else {
+            return Err(self.explain_refusal(task));
+        };
+        let fault = match need <= memory.cap() {
             true => {
-                format!("a buffer of {largest} bytes, and {node} allows {}", node.device.properties().largest_buffer)
+                format!(
+                    "a buffer of {largest} bytes, and {memory} allows {}",
+                    memory.device().properties().largest_buffer
+                )
             }
-            false => format!("{need} bytes of device memory at once, and the cap on {node} is {}", node.cap),
+            false => format!("{need} bytes of device memory at once, and the cap on {memory} is {}", memory.cap()),
         };
         Err(Error::new(ErrorKind::OutOfResources, format!("needs {fault}; split its data, or give it a CPU body")))
     }
@@ -232,7 +239,7 @@ impl DeviceSet {
                 "is inside a device's body, which must not wait for devices; give it a CPU body".into()
             }
             Some(tie) => {
-                let worker = tie.map_or_else(|core| core, |index| self.stations[index].node.worker);
+                let worker = tie.map_or_else(|core| core, |index| self.stations[index].memory.worker());
                 format!("is tied to {worker}, but has no body for it; add one, or choose another worker")
             }
             None => {

@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     base::{Builtin, Direction, Error, ErrorKind, Instant, Mutex, now},
-    data::{BlockLease, DeviceMemory, Extent},
+    data::{DeviceMemory, Extent, PinnedBlock},
     schedule::{ContextState, POLL_PERIOD, Placement, Placer, Ready, Scheduler, draw},
     task::{Fate, Needs},
 };
@@ -96,19 +96,19 @@ impl Bid<'_> {
 }
 
 /// Starts the copies that a ready task will need on a node, or on the host. It evicts nothing for them.
-pub(crate) fn prefetch(sites: Sites, node: Option<&Arc<DeviceMemory>>) {
-    for (site, mode) in sites.into_iter().filter(|&(_, mode)| mode != AccessMode::Commute) {
-        let Some(node) = node else {
-            site.start_copy_to_host(mode);
+pub(crate) fn prefetch(sites: Sites, memory: Option<&Arc<DeviceMemory>>) {
+    for (extent, mode) in sites.into_iter().filter(|&(_, mode)| mode != AccessMode::Commute) {
+        let Some(memory) = memory else {
+            extent.start_copy_to_host(mode);
             continue;
         };
         // The last quarter is left for the tasks whose turn has come.
-        let fresh = || node.allocate(site.bytes(), node.cap / 4 * 3).ok().flatten();
+        let fresh = || memory.allocate(extent.bytes(), memory.cap() / 4 * 3).ok().flatten();
         if mode != AccessMode::Write
-            && let Some(BlockLease { block, is_settled: false }) =
-                site.lease(node, mode, None).or_else(|| site.lease(node, mode, Some(fresh()?)))
+            && let Some(PinnedBlock { block, is_settled: false }) =
+                extent.pin(memory, mode, None).or_else(|| extent.pin(memory, mode, Some(fresh()?)))
         {
-            _ = site.fill(&block, mode);
+            _ = extent.fill(&block, mode);
         }
     }
 }
@@ -120,8 +120,9 @@ impl<'s> DevicePlacer<'s> {
 
     /// The devices of a context that could run a task.
     fn able_devices(&self, context: &ContextState, terms: &Terms) -> u64 {
-        let members = self.devices.among(terms.devices).filter(|(_, station)| context.has_device(station.node.worker));
-        members.filter(|(_, station)| !station.node.is_lost()).fold(0, |set, (index, _)| set | 1 << index)
+        let members =
+            self.devices.among(terms.devices).filter(|(_, station)| context.has_device(station.memory.worker()));
+        members.filter(|(_, station)| !station.memory.is_lost()).fold(0, |set, (index, _)| set | 1 << index)
     }
 
     /// Where the context's policy puts a task. One that follows the flights of a device can start `behind` them there, and
@@ -137,10 +138,10 @@ impl<'s> DevicePlacer<'s> {
         let cores = if terms.has_cpu { context.core_count() } else { 0 };
         let bid = |device: Option<usize>, sites: &[(Extent, AccessMode)]| {
             let station = device.map(|index| &self.devices.stations[index]);
-            let node = station.map(|station| &*station.node);
+            let memory = station.map(|station| &*station.memory);
             let (load, class, seats) = station.map_or((&plan.cores, Class::CPU, cores), |it| (&it.load, it.class, 1));
             let forecast = terms.kind.forecast(class, terms.size);
-            let copying = sites.iter().map(|(site, mode)| site.distance(node, *mode)).sum::<f64>();
+            let copying = sites.iter().map(|(extent, mode)| extent.copy_seconds(memory, *mode)).sum::<f64>();
             let is_trial = forecast.seconds.unwrap_or(0.0) + copying < forecast.trial_budget;
             Bid { device, load, class, seats, running: forecast.seconds, copying, is_trial }
         };
@@ -174,8 +175,9 @@ impl<'s> DevicePlacer<'s> {
         let index = match context.policy() {
             Builtin::EarliestFinish => {
                 let (now, leader) = (now(), behind.map(|index| &self.devices.stations[index]));
-                let earliest = leader
-                    .map_or(0.0, |leader| leader.load.wait(i32::MAX, 1, now) + leader.node.predict(Direction::Out, 0));
+                let earliest = leader.map_or(0.0, |leader| {
+                    leader.load.wait(i32::MAX, 1, now) + leader.memory.predict(Direction::Out, 0)
+                });
                 let finish = |bid: &Bid<'_>| {
                     let wait = bid.load.wait(priority, bid.seats, now);
                     Some(bid.running? + bid.copying + if bid.device == behind { wait } else { wait.max(earliest) })
@@ -204,13 +206,13 @@ impl<'s> DevicePlacer<'s> {
         let sites = access::sites(&task);
         let Some(bid) = self.choose(&context, &task, &sites, None) else {
             let (has_cpu, devices) = (task.terms().has_cpu, task.terms().devices);
-            let nodes = || self.devices.among(devices).map(|(_, station)| &station.node);
-            if !has_cpu && nodes().all(|node| node.is_lost()) {
-                let lost = |node: &Arc<DeviceMemory>| {
-                    Some(node.blame(format_args!("can't run, after the loss of"), node.loss()?.clone()))
+            let memories = || self.devices.among(devices).map(|(_, station)| &station.memory);
+            if !has_cpu && memories().all(|memory| memory.is_lost()) {
+                let lost = |memory: &Arc<DeviceMemory>| {
+                    Some(memory.task_error(format_args!("can't run, after the loss of"), memory.loss()?.clone()))
                 };
                 let unrunnable = || Error::new(ErrorKind::Unrunnable, "has no worker left that can run it");
-                task.offer().terms().outcome = Some(Err(nodes().find_map(lost).unwrap_or_else(unrunnable)));
+                task.offer().terms().outcome = Some(Err(memories().find_map(lost).unwrap_or_else(unrunnable)));
                 return Some(task.abandon());
             } else if context.is_closed() {
                 return Some(task.with_fate(Fate::ContextDeleted).abandon());
@@ -236,7 +238,7 @@ impl<'s> DevicePlacer<'s> {
         };
         let station = &self.devices.stations[index];
         task.set_placement(Placement::Device);
-        prefetch(sites, Some(&station.node));
+        prefetch(sites, Some(&station.memory));
         context.placed_on(index).push(task);
         station.parker.unpark();
         None

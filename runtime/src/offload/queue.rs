@@ -48,7 +48,7 @@ impl<'a> DeviceQueue<'a> {
             placer: DevicePlacer::of(scheduler),
             station,
             index,
-            worker: station.node.worker,
+            worker: station.memory.worker(),
             listed,
             epoch,
             cursor,
@@ -89,7 +89,7 @@ impl<'a> DeviceQueue<'a> {
     /// Books a task that is behind this device's flights, if it belongs here and can be staged before they are over.
     pub(super) fn wants(&mut self, task: &mut Ready) -> bool {
         let (scheduler, context, places) = (self.scheduler, task.share_context(), sites(task));
-        let is_clear = || places.iter().all(|(site, _)| site.is_clear_on(&self.station.node));
+        let is_clear = || places.iter().all(|(extent, _)| extent.needs_no_write_back_from(&self.station.memory));
         if scheduler.is_paused() || context.is_closed() || !task.owner().is_healthy() || !is_clear() {
             return false;
         }

@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     base::{Error, Parker, contain},
-    data::{BlockLease, DeviceBlock, DeviceMemory, Eviction, PendingCopies},
+    data::{DeviceBlock, DeviceMemory, Eviction, PendingCopies, PinnedBlock},
 };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -35,7 +35,7 @@ pub(crate) struct Stage {
     needs: Vec<Need>,
     /// For the first needs. One that is settled loses its site.
     blocks: DeviceBlocks,
-    waits: PendingCopies,
+    pending: PendingCopies,
 }
 
 impl Stage {
@@ -54,7 +54,7 @@ impl Stage {
     /// Readies it for another task, and returns the last one's memory.
     pub(super) fn clear(&mut self) -> DeviceBlocks {
         self.needs.clear();
-        self.waits = PendingCopies::default();
+        self.pending = PendingCopies::default();
         std::mem::take(&mut self.blocks)
     }
 
@@ -71,52 +71,55 @@ impl Stage {
         (held, held + self.needs[self.blocks.len()..].iter().map(|need| need.bytes).sum::<usize>())
     }
 
-    pub(super) fn advance(&mut self, node: &Arc<DeviceMemory>, parker: &Arc<Parker<()>>) -> Result<Progress, Error> {
-        while self.waits.are_over(parker)? {
-            if let Some(Need { site, bytes, mode }) = self.needs.get_mut(self.blocks.len()) {
-                let mut lease = |fresh| {
-                    let Some(own) = site.as_ref() else { return fresh };
-                    let BlockLease { block, is_settled } = own.lease(node, *mode, fresh)?;
-                    site.take_if(|_| is_settled);
+    pub(super) fn advance(&mut self, memory: &Arc<DeviceMemory>, parker: &Arc<Parker<()>>) -> Result<Progress, Error> {
+        while self.pending.are_over(parker)? {
+            if let Some(Need { extent, bytes, mode }) = self.needs.get_mut(self.blocks.len()) {
+                let mut pin = |fresh| {
+                    let Some(own) = extent.as_ref() else { return fresh };
+                    let PinnedBlock { block, is_settled } = own.pin(memory, *mode, fresh)?;
+                    extent.take_if(|_| is_settled);
                     Some(block)
                 };
                 if *bytes == 0 {
                     self.blocks.push(None);
-                } else if let Some(block) = lease(None) {
+                } else if let Some(block) = pin(None) {
                     self.blocks.push(Some(block));
-                } else if let Some(fresh) = node.allocate(*bytes, node.cap)? {
-                    self.blocks.push(lease(Some(fresh)));
+                } else if let Some(fresh) = memory.allocate(*bytes, memory.cap())? {
+                    self.blocks.push(pin(Some(fresh)));
                 } else {
-                    match node.evict() {
+                    match memory.evict() {
                         Eviction::Done => {}
-                        Eviction::Leaving(waits) => self.waits = waits,
+                        Eviction::WritingBack(pending) => self.pending = pending,
                         Eviction::InUse => return Ok(Progress::Full),
                     }
                 }
                 continue;
             }
             for (need, block) in self.needs.iter().zip(&self.blocks) {
-                need.site.iter().zip(block).for_each(|(site, block)| self.waits.append(site.fill(block, need.mode)));
+                need.extent
+                    .iter()
+                    .zip(block)
+                    .for_each(|(extent, block)| self.pending.append(extent.fill(block, need.mode)));
             }
-            if self.waits.is_empty() {
+            if self.pending.is_empty() {
                 return Ok(Progress::Ready);
             }
         }
         Ok(Progress::Waiting)
     }
 
-    pub(super) fn buffers<'a>(&'a self, node: &'a DeviceMemory) -> SmallVec<[DeviceMut<'a, u8>; 4]> {
+    pub(super) fn buffers<'a>(&'a self, memory: &'a DeviceMemory) -> SmallVec<[DeviceMut<'a, u8>; 4]> {
         let mut views = SmallVec::new();
         self.blocks
             .iter()
-            .for_each(|block| views.push(block.as_deref().map_or_else(|| node.nothing.view(), DeviceBlock::view)));
+            .for_each(|block| views.push(block.as_deref().map_or_else(|| memory.empty_view(), DeviceBlock::view)));
         views
     }
 
     /// Must follow the body.
     pub(super) fn commit(&self, succeeded: bool) {
         for (need, block) in self.needs.iter().zip(&self.blocks).filter(|(need, _)| need.mode != AccessMode::Read) {
-            need.site.iter().zip(block).for_each(|(site, block)| site.commit(block, succeeded));
+            need.extent.iter().zip(block).for_each(|(extent, block)| extent.commit(block, succeeded));
         }
     }
 }

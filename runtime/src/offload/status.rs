@@ -1,6 +1,6 @@
 //! What users can learn about a runtime's devices.
 
-use std::{sync::atomic::Ordering::Relaxed, time::Duration};
+use std::time::Duration;
 
 use tasklane_core::WorkerId;
 use tasklane_devices::Properties;
@@ -56,23 +56,23 @@ pub struct LinkStatus {
     pub bytes_per_second: Option<f64>,
 }
 
-fn describe(DeviceWorker { node, copy_models, .. }: &DeviceWorker) -> DeviceStatus {
+fn describe(DeviceWorker { memory, copy_models, .. }: &DeviceWorker) -> DeviceStatus {
     let [uploads, downloads, peer_copies] = [Direction::In, Direction::Out, Direction::Peer].map(|link| {
-        let (traffic, (latency, slope)) = (node.traffic(link), copy_models.line(link).unzip());
+        let (traffic, (latency, slope)) = (memory.traffic(link), copy_models.line(link).unzip());
         LinkStatus {
-            copies: traffic.copies.load(Relaxed),
-            bytes: traffic.bytes.load(Relaxed),
+            copies: traffic.copies(),
+            bytes: traffic.bytes(),
             latency: latency.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()),
             bytes_per_second: slope.filter(|&slope| slope > 0.0).map(f64::recip),
         }
     });
-    let usage = node.usage();
+    let usage = memory.usage();
     DeviceStatus {
-        worker: node.worker,
-        driver: node.device.driver_name(),
-        properties: node.device.properties().clone(),
-        lost: node.loss().cloned(),
-        memory_cap: node.cap,
+        worker: memory.worker(),
+        driver: memory.device().driver_name(),
+        properties: memory.device().properties().clone(),
+        lost: memory.loss().cloned(),
+        memory_cap: memory.cap(),
         memory_used: usage.live,
         memory_peak: usage.peak,
         evictions: usage.evictions,

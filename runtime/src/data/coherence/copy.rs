@@ -17,21 +17,22 @@ pub(crate) enum CopyRoute {
 pub(crate) struct DeviceCopy(Mutex<CopyState>);
 
 struct CopyState {
-    /// Until a courier takes it.
-    order: Option<(Extent, CopyRoute)>,
+    /// What to copy, and which way. The thread of its queue takes this.
+    request: Option<(Extent, CopyRoute)>,
     is_urgent: bool,
     outcome: Option<Result<(), Error>>,
     parkers: SmallVec<[Arc<Parker<()>>; 1]>,
 }
 
 impl DeviceCopy {
-    pub(super) fn new(site: Extent, route: CopyRoute) -> Arc<Self> {
-        let state = CopyState { order: Some((site, route)), is_urgent: false, outcome: None, parkers: SmallVec::new() };
+    pub(super) fn new(extent: Extent, route: CopyRoute) -> Arc<Self> {
+        let state =
+            CopyState { request: Some((extent, route)), is_urgent: false, outcome: None, parkers: SmallVec::new() };
         Arc::new(Self(Mutex::new(state)))
     }
 
-    pub(super) fn take_order(&self) -> Option<(Extent, CopyRoute)> {
-        self.0.lock().order.take()
+    pub(super) fn take_request(&self) -> Option<(Extent, CopyRoute)> {
+        self.0.lock().request.take()
     }
 
     pub(super) fn is_over(&self) -> bool {
@@ -44,34 +45,39 @@ impl DeviceCopy {
         state.parkers.drain(..).for_each(|parker| parker.unpark());
     }
 
-    /// Its outcome. If there is none yet, the parker will ring, and it goes ahead of those that nobody is waiting for.
+    /// Returns its outcome. If there is none yet, the copy overtakes those that nobody is waiting for, and will unpark
+    /// the parker when it ends.
     fn poll(self: &Arc<Self>, parker: &Arc<Parker<()>>) -> Option<Result<(), Error>> {
         let mut state = self.0.lock();
         if state.outcome.is_none() && !state.parkers.iter().any(|other| Arc::ptr_eq(other, parker)) {
             state.parkers.push(parker.clone());
         }
-        if !std::mem::replace(&mut state.is_urgent, true) {
-            state.order.iter().for_each(|(_, route)| route.courier().hurry(self.clone()));
+        if !std::mem::replace(&mut state.is_urgent, true)
+            && let Some((_, route)) = &state.request
+        {
+            route.queue().prioritise(self.clone());
         }
         state.outcome.clone()
     }
 }
 
-/// The transfers that must be over before an access can take its next step.
+/// The copies that must be over before an access can take its next step.
 #[derive(Default)]
 #[must_use]
-pub(crate) struct PendingCopies(SmallVec<[(Arc<DeviceCopy>, Stake); 2]>);
+pub(crate) struct PendingCopies(SmallVec<[(Arc<DeviceCopy>, CopyRole); 2]>);
 
+/// Why an access waits for a copy.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Stake {
-    /// The access fails with the transfer.
+pub(crate) enum CopyRole {
+    /// The access fails if the copy does.
     Needed,
-    InTheWay,
+    /// The copy touches the same elements, so the access only waits for it to end.
+    Conflicting,
 }
 
 impl PendingCopies {
-    pub(super) fn push(&mut self, transfer: Arc<DeviceCopy>, stake: Stake) {
-        self.0.push((transfer, stake));
+    pub(super) fn push(&mut self, copy: Arc<DeviceCopy>, role: CopyRole) {
+        self.0.push((copy, role));
     }
 
     pub(crate) fn append(&mut self, mut other: Self) {
@@ -82,14 +88,14 @@ impl PendingCopies {
         self.0.is_empty()
     }
 
-    /// Whether they are all over. If not, the parker will ring.
+    /// Whether they are all over. If not, the parker will be unparked when one ends.
     pub(crate) fn are_over(&mut self, parker: &Arc<Parker<()>>) -> Result<bool, Error> {
         if self.is_empty() {
             return Ok(true);
         }
         let mut outcome = Ok(());
-        self.0.retain(|(transfer, stake)| match transfer.poll(parker) {
-            Some(Err(error)) if *stake == Stake::Needed => {
+        self.0.retain(|(copy, role)| match copy.poll(parker) {
+            Some(Err(error)) if *role == CopyRole::Needed => {
                 outcome = Err(error);
                 false
             }

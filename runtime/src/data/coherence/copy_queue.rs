@@ -11,7 +11,10 @@ use super::{
     directory::Extent,
     memory::{DeviceBlock, DeviceMemory},
 };
-use crate::base::{Direction, Error, ErrorKind, Instant, Mutex, Parker, now};
+use crate::{
+    base::{Direction, Error, ErrorKind, Instant, Mutex, Parker, now},
+    data::matrix::Region,
+};
 
 /// Two copies are enqueued, so that the link never waits, and more while they are small. Others stay here, where an
 /// urgent one can overtake them.
@@ -19,12 +22,12 @@ const MOST_COPIES: usize = 16;
 const MOST_BYTES: usize = 1 << 20;
 
 pub(crate) struct CopyQueue {
-    orders: Mutex<Orders>,
+    backlog: Mutex<CopyBacklog>,
     parker: Parker<()>,
 }
 
 #[derive(Default)]
-struct Orders {
+struct CopyBacklog {
     /// These are in `all` too, and are carried out from whichever reaches them first.
     urgent: VecDeque<Arc<DeviceCopy>>,
     all: VecDeque<Arc<DeviceCopy>>,
@@ -33,90 +36,107 @@ struct Orders {
 
 impl Default for CopyQueue {
     fn default() -> Self {
-        Self { orders: Mutex::default(), parker: Parker::new() }
+        Self { backlog: Mutex::default(), parker: Parker::new() }
     }
 }
 
 impl CopyRoute {
-    fn node(&self) -> &Arc<DeviceMemory> {
+    fn memory(&self) -> &Arc<DeviceMemory> {
         let (Self::Upload(block) | Self::Download(block) | Self::Peer { to: block, .. }) = self;
-        &block.node
+        block.memory()
     }
 
-    pub(super) fn courier(&self) -> &CopyQueue {
-        if matches!(self, Self::Download(_)) { &self.node().outbound } else { &self.node().inbound }
-    }
-
-    /// Under the directory's lock. So the transfer is over on return only if it has been refused, and will never land.
-    pub(super) fn send(self, site: Extent) -> Arc<DeviceCopy> {
-        let (node, is_out) = (self.node().clone(), matches!(self, Self::Download(_)));
-        let (courier, transfer) = (if is_out { &node.outbound } else { &node.inbound }, DeviceCopy::new(site, self));
-        let mut orders = courier.orders.lock();
-        if orders.is_closed {
-            drop((orders, transfer.take_order()));
-            let message = format!("needed a datum that {node} could not write back before its runtime ended");
-            transfer.complete(Err(Error::new(ErrorKind::Device, message)));
-        } else {
-            orders.all.push_back(transfer.clone());
-            courier.parker.unpark();
+    fn direction(&self) -> Direction {
+        match self {
+            Self::Upload(_) => Direction::In,
+            Self::Download(_) => Direction::Out,
+            Self::Peer { .. } => Direction::Peer,
         }
-        transfer
+    }
+
+    pub(super) fn queue(&self) -> &CopyQueue {
+        self.memory().copy_queue(self.direction())
+    }
+
+    /// Queues a copy. The caller holds the directory's lock, so the copy is over on return only if it was refused. The
+    /// directory then never hears of its end.
+    pub(super) fn send(self, extent: Extent) -> Arc<DeviceCopy> {
+        let memory = self.memory().clone();
+        let (queue, copy) = (memory.copy_queue(self.direction()), DeviceCopy::new(extent, self));
+        let mut backlog = queue.backlog.lock();
+        if backlog.is_closed {
+            drop((backlog, copy.take_request()));
+            let message = format!("needed a datum that {memory} could not write back before its runtime ended");
+            copy.complete(Err(Error::new(ErrorKind::Device, message)));
+        } else {
+            backlog.all.push_back(copy.clone());
+            queue.parker.unpark();
+        }
+        copy
     }
 }
 
-struct Trip<D: Driver> {
-    transfer: Arc<DeviceCopy>,
-    site: Extent,
+/// A copy that has been given to the driver.
+struct EnqueuedCopy<D: Driver> {
+    copy: Arc<DeviceCopy>,
+    extent: Extent,
     route: CopyRoute,
     began: Instant,
     event: Result<D::Event, devices::Error>,
 }
 
 impl CopyQueue {
-    pub(super) fn hurry(&self, transfer: Arc<DeviceCopy>) {
-        self.orders.lock().urgent.push_back(transfer);
+    /// Moves a queued copy before those that nobody is waiting for.
+    pub(super) fn prioritise(&self, copy: Arc<DeviceCopy>) {
+        self.backlog.lock().urgent.push_back(copy);
         self.parker.unpark();
     }
 
-    /// It ends once it has carried out the orders that it has.
+    /// Refuses further copies. The thread ends once it has carried out those that are queued.
     pub(crate) fn close(&self) {
-        self.orders.lock().is_closed = true;
+        self.backlog.lock().is_closed = true;
         self.parker.unpark();
     }
 
-    /// The next order, or else whether more may come.
+    /// Takes the next copy. If there is none, the error says whether more may come.
     fn next(&self) -> Result<(Arc<DeviceCopy>, Extent, CopyRoute), bool> {
         loop {
-            let mut orders = self.orders.lock();
-            let transfer = orders.urgent.pop_front().or_else(|| orders.all.pop_front()).ok_or(!orders.is_closed)?;
-            drop(orders);
-            if let Some((site, route)) = transfer.take_order() {
-                return Ok((transfer, site, route));
+            let mut backlog = self.backlog.lock();
+            let copy = backlog.urgent.pop_front().or_else(|| backlog.all.pop_front()).ok_or(!backlog.is_closed)?;
+            drop(backlog);
+            if let Some((extent, route)) = copy.take_request() {
+                return Ok((copy, extent, route));
             }
         }
     }
 
-    /// The courier's thread.
+    /// The loop of the queue's thread.
     pub(super) fn run<D: Driver>(&self, device: &Device<D>) {
-        let (driver, mut queue, mut trips, mut free_since) = (device.driver(), None, VecDeque::<Trip<D>>::new(), now());
+        let driver = device.driver();
+        let mut queue = None;
+        let mut enqueued = VecDeque::<EnqueuedCopy<D>>::new();
+        let mut free_since = now();
         loop {
-            let bytes: usize = trips.iter().map(|trip| trip.site.bytes()).sum();
-            let has_room = trips.len() < 2 || trips.len() < MOST_COPIES && bytes < MOST_BYTES;
-            let is_over = |trip: &Trip<D>| trip.event.as_ref().map_or(true, |event| driver.poll(event).is_ready());
-            let order = if has_room && !trips.front().is_some_and(is_over) { self.next() } else { Err(true) };
-            match (order, trips.is_empty()) {
-                (Ok((transfer, site, route)), _) => {
+            let bytes: usize = enqueued.iter().map(|entry| entry.extent.bytes()).sum();
+            let has_room = enqueued.len() < 2 || enqueued.len() < MOST_COPIES && bytes < MOST_BYTES;
+            let is_over =
+                |entry: &EnqueuedCopy<D>| entry.event.as_ref().map_or(true, |event| driver.poll(event).is_ready());
+            let request = if has_room && !enqueued.front().is_some_and(is_over) { self.next() } else { Err(true) };
+            match request {
+                Ok((copy, extent, route)) => {
                     let queue = match &mut queue {
                         Some(queue) => Ok(&*queue),
                         unopened => driver.queue().map(|queue| &*unopened.insert(queue)),
                     };
                     let began = now();
-                    let event = queue.and_then(|queue| enqueue(driver, queue, &site, &route));
-                    trips.push_back(Trip { transfer, site, route, began, event });
+                    let event = queue.and_then(|queue| enqueue(driver, queue, &extent, &route));
+                    enqueued.push_back(EnqueuedCopy { copy, extent, route, began, event });
                 }
-                (Err(_), false) => trips.pop_front().into_iter().for_each(|trip| trip.end(driver, &mut free_since)),
-                (Err(true), true) => self.parker.park(None),
-                (Err(false), true) => return,
+                Err(more_may_come) => match enqueued.pop_front() {
+                    Some(oldest) => oldest.end(driver, &mut free_since),
+                    None if more_may_come => self.parker.park(None),
+                    None => return,
+                },
             }
         }
     }
@@ -125,7 +145,7 @@ impl CopyQueue {
 fn enqueue<D: Driver>(
     driver: &D,
     queue: &D::Queue,
-    site: &Extent,
+    extent: &Extent,
     route: &CopyRoute,
 ) -> Result<D::Event, devices::Error> {
     fn on_device<D: Driver>(block: &DeviceBlock, bytes: usize) -> (driver::Place<'_, D>, usize) {
@@ -133,36 +153,36 @@ fn enqueue<D: Driver>(
         (driver::Place::Device(owner, block.view().address(), 0), bytes)
     }
 
-    let (host, bytes, runs) =
-        ((driver::Place::Host(site.host.start), site.host.stride), site.host.rows, site.host.columns);
+    let Region { start, rows: bytes, columns: runs, stride } = extent.host();
+    let host = (driver::Place::Host(start), stride);
     let ((from, from_pitch), (to, to_pitch)) = match route {
         CopyRoute::Upload(to) => (host, on_device(to, bytes)),
         CopyRoute::Download(from) => (on_device(from, bytes), host),
         CopyRoute::Peer { from, to } => (on_device(from, bytes), on_device(to, bytes)),
     };
-    // SAFETY: the blocks were made for this site and are kept until the trip ends. Until then the directory keeps the host's
-    // elements alive, and others away from them (its rules 2 and 4).
+    // SAFETY: the blocks were made for this extent, and its `EnqueuedCopy` keeps them until the copy ends. Until then
+    // the directory keeps the host's elements alive, and others away from them (its rules 2 and 4).
     unsafe { driver.copy(queue, driver::Transfer { from, from_pitch, to, to_pitch, bytes, runs }) }?;
     driver.mark(queue)
 }
 
-impl<D: Driver> Trip<D> {
+impl<D: Driver> EnqueuedCopy<D> {
     fn end(self, driver: &D, free_since: &mut Instant) {
-        let Self { transfer, site, route, began, event } = self;
+        let Self { copy, extent, route, began, event } = self;
         let outcome = event.and_then(|event| driver.wait(&event));
         let began = began.max(std::mem::replace(free_since, now()));
-        let (node, bytes) = (route.node(), site.bytes());
-        let (link, direction) = match route {
-            CopyRoute::Upload(_) => (Direction::In, "to"),
-            CopyRoute::Download(_) => (Direction::Out, "from"),
-            CopyRoute::Peer { .. } => (Direction::Peer, "from another device to"),
+        let (memory, bytes) = (route.memory(), extent.bytes());
+        let way = match route {
+            CopyRoute::Upload(_) => "to",
+            CopyRoute::Download(_) => "from",
+            CopyRoute::Peer { .. } => "from another device to",
         };
         let outcome = outcome
-            .map(|()| node.record(link, bytes, (*free_since - began).as_secs_f64()))
-            .map_err(|error| node.blame(format_args!("needed a copy of {bytes} bytes {direction}"), error));
-        site.land(&route, outcome.is_ok());
-        // First, so that whoever wakes finds the blocks free to be evicted.
-        drop((site, route));
-        transfer.complete(outcome);
+            .map(|()| memory.record(route.direction(), bytes, (*free_since - began).as_secs_f64()))
+            .map_err(|error| memory.task_error(format_args!("needed a copy of {bytes} bytes {way}"), error));
+        extent.end_copy(&route, outcome.is_ok());
+        // These go first, so that whoever wakes finds the blocks free to be evicted.
+        drop((extent, route));
+        copy.complete(outcome);
     }
 }

@@ -13,7 +13,7 @@ pub(crate) trait AnyDevice: Debug + Send + Sync {
     fn allocate(&self, bytes: usize) -> Result<Buffer<u8>, Error>;
     /// Whether it can copy straight from the device that has this view.
     fn is_linked_to(&self, peer: DeviceRef<'_, u8>) -> bool;
-    fn run_courier(&self, courier: &CopyQueue);
+    fn run_copy_queue(&self, queue: &CopyQueue);
 }
 
 impl<D: Driver> AnyDevice for Device<D> {
@@ -37,7 +37,7 @@ impl<D: Driver> AnyDevice for Device<D> {
         peer.driver().is_some_and(|peer| self.driver().is_linked_to(peer))
     }
 
-    fn run_courier(&self, courier: &CopyQueue) {
-        courier.run(self);
+    fn run_copy_queue(&self, queue: &CopyQueue) {
+        queue.run(self);
     }
 }

@@ -1,12 +1,12 @@
-//! Which memories hold which parts of a datum. An *area* is a rectangle that has a copy on some device.
+//! Which memories hold which parts of a datum. An *area* is a rectangle that has a *replica* on some device.
 //!
-//! 1. The host has every element, except those of areas that are *ahead*. Such an area has a valid copy, and no area that
-//!    overlaps it has one. So different rectangles meet on the host, and only equal ones go from device to device.
+//! 1. The host has every element, except those of areas that are *dirty*. Such an area has a valid replica, and no area
+//!    that overlaps it has one. So different rectangles meet on the host, and only equal ones go from device to device.
 //! 2. Nothing reads or writes host elements while a write-back that overlaps them is under way, and nothing writes any
 //!    elements while a copy of them is arriving.
-//! 3. The task graph keeps conflicting accesses apart, so between the steps of one access only an eviction can intervene.
+//! 3. The task graph keeps conflicting accesses apart, so only an eviction can come between the steps of one access.
 //! 4. The host's memory outlives the areas: its owner [`abandon`](Directory::abandon)s them first.
-//! 5. A block that anyone but its area shares is in use, and isn't evicted. Shares are made only under the lock.
+//! 5. A block that anyone but its area shares is *pinned*, and isn't evicted. Shares are made only under the lock.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -15,7 +15,7 @@ use tasklane_core::AccessMode;
 
 use super::{
     areas::{AreaKey, overlapping},
-    copy::{CopyRoute, DeviceCopy, PendingCopies, Stake},
+    copy::{CopyRole, CopyRoute, DeviceCopy, PendingCopies},
     memory::{DeviceBlock, DeviceMemory},
 };
 use crate::{
@@ -31,9 +31,9 @@ type Areas = BTreeMap<AreaKey, Area>;
 struct Area {
     host: Region,
     replicas: SmallVec<[Replica; 1]>,
-    is_ahead: bool,
-    leaving: Option<Arc<DeviceCopy>>,
-    /// It has been written since the write-back in `leaving` began.
+    is_dirty: bool,
+    write_back: Option<Arc<DeviceCopy>>,
+    /// It has been written since the write-back in `write_back` began.
     is_superseded: bool,
 }
 
@@ -44,43 +44,44 @@ struct Replica {
 }
 
 impl Area {
-    fn on(&mut self, node: &DeviceMemory) -> Option<&mut Replica> {
-        self.replicas.iter_mut().find(|replica| replica.block.is_on(node))
+    fn on(&mut self, memory: &DeviceMemory) -> Option<&mut Replica> {
+        self.replicas.iter_mut().find(|replica| replica.block.is_on(memory))
     }
 
-    /// The valid copies, with those on devices that have been lost last.
+    /// The valid replicas, with those on devices that have been lost last.
     fn sources(&self) -> impl Iterator<Item = &Arc<DeviceBlock>> {
         let valid =
-            move |is_lost| self.replicas.iter().filter(move |r| r.is_valid && r.block.node.is_lost() == is_lost);
+            move |is_lost| self.replicas.iter().filter(move |r| r.is_valid && r.block.memory().is_lost() == is_lost);
         valid(false).chain(valid(true)).map(|replica| &replica.block)
     }
 
-    /// Forgets its copies.
+    /// Forgets its replicas.
     fn invalidate(&mut self) {
         self.replicas.clear();
-        (self.is_ahead, self.is_superseded) = (false, self.leaving.is_some());
+        (self.is_dirty, self.is_superseded) = (false, self.write_back.is_some());
     }
 }
 
-/// Starts to bring home an area that is ahead, unless that or an older write-back of the same elements is under way.
-fn write_back(areas: &mut Areas, directory: &Arc<Directory>, key: AreaKey, waits: &mut PendingCopies) {
+/// Starts to copy a dirty area to the host, unless that or an older write-back of the same elements is under way.
+fn start_write_back(areas: &mut Areas, directory: &Arc<Directory>, key: AreaKey, pending: &mut PendingCopies) {
     for other in overlapping(areas, key).iter().map(|other| &areas[other]) {
-        if let Some(leaving) = &other.leaving {
-            return waits.push(leaving.clone(), if other.is_superseded { Stake::InTheWay } else { Stake::Needed });
+        if let Some(write_back) = &other.write_back {
+            return pending
+                .push(write_back.clone(), if other.is_superseded { CopyRole::Conflicting } else { CopyRole::Needed });
         }
     }
     let area = areas.get_mut(&key).expect("the caller has found it");
     let source = area.sources().next().expect("rule 1").clone();
-    let transfer = CopyRoute::Download(source).send(Extent { directory: directory.clone(), key, host: area.host });
-    area.leaving = Some(transfer.clone()).filter(|transfer| !transfer.is_over());
-    waits.push(transfer, Stake::Needed);
+    let copy = CopyRoute::Download(source).send(Extent { directory: directory.clone(), key, host: area.host });
+    area.write_back = Some(copy.clone()).filter(|copy| !copy.is_over());
+    pending.push(copy, CopyRole::Needed);
 }
 
 /// Changes an area, if there is one, and removes it if that leaves it with nothing.
 fn edit<R>(areas: &mut Areas, key: AreaKey, change: impl FnOnce(&mut Area) -> R) -> Option<R> {
     let area = areas.get_mut(&key)?;
     let outcome = change(area);
-    if area.replicas.is_empty() && area.leaving.is_none() {
+    if area.replicas.is_empty() && area.write_back.is_none() {
         areas.remove(&key);
     }
     Some(outcome)
@@ -88,8 +89,8 @@ fn edit<R>(areas: &mut Areas, key: AreaKey, change: impl FnOnce(&mut Area) -> R)
 
 pub(crate) enum Eviction {
     Done,
-    /// It can be evicted after these.
-    Leaving(PendingCopies),
+    /// The replica can be evicted once these copies are over.
+    WritingBack(PendingCopies),
     InUse,
 }
 
@@ -98,35 +99,35 @@ impl Directory {
         self.0.lock().is_empty()
     }
 
-    /// Forgets every copy, once no transfer can touch the host's memory. No access may be under way or to come.
+    /// Forgets every replica, once no copy can touch the host's memory. No access may be under way or to come.
     pub(in crate::data) fn abandon(&self) {
         loop {
-            let (mut waits, mut areas) = (PendingCopies::default(), self.0.lock());
+            let (mut pending, mut areas) = (PendingCopies::default(), self.0.lock());
             for area in areas.values() {
-                let transfers = area.replicas.iter().flat_map(|replica| &replica.arriving).chain(&area.leaving);
-                transfers.for_each(|transfer| waits.push(transfer.clone(), Stake::InTheWay));
+                let copies = area.replicas.iter().flat_map(|replica| &replica.arriving).chain(&area.write_back);
+                copies.for_each(|copy| pending.push(copy.clone(), CopyRole::Conflicting));
             }
-            if waits.is_empty() {
+            if pending.is_empty() {
                 return areas.clear();
             }
             drop(areas);
-            _ = waits.block(Deadline::NEVER);
+            _ = pending.block(Deadline::NEVER);
         }
     }
 
-    pub(super) fn evict(self: &Arc<Self>, key: AreaKey, node: &DeviceMemory) -> Eviction {
-        let (areas, mut waits) = (&mut *self.0.lock(), PendingCopies::default());
+    pub(super) fn evict(self: &Arc<Self>, key: AreaKey, memory: &DeviceMemory) -> Eviction {
+        let (areas, mut pending) = (&mut *self.0.lock(), PendingCopies::default());
         let Some(area) = areas.get_mut(&key) else { return Eviction::InUse };
-        let Some(Replica { block, is_valid, .. }) = area.on(node) else { return Eviction::InUse };
+        let Some(Replica { block, is_valid, .. }) = area.on(memory) else { return Eviction::InUse };
         let (is_shared, is_valid) = (Arc::strong_count(block) > 1, *is_valid);
-        let has_twin = area.sources().any(|other| !other.is_on(node) && !other.node.is_lost());
-        if is_shared && area.leaving.is_none() {
+        let has_other_source = area.sources().any(|other| !other.is_on(memory) && !other.memory().is_lost());
+        if is_shared && area.write_back.is_none() {
             Eviction::InUse
-        } else if is_shared || is_valid && area.is_ahead && !has_twin {
-            write_back(areas, self, key, &mut waits);
-            Eviction::Leaving(waits)
+        } else if is_shared || is_valid && area.is_dirty && !has_other_source {
+            start_write_back(areas, self, key, &mut pending);
+            Eviction::WritingBack(pending)
         } else {
-            edit(areas, key, |area| area.replicas.retain(|replica| !replica.block.is_on(node)));
+            edit(areas, key, |area| area.replicas.retain(|replica| !replica.block.is_on(memory)));
             Eviction::Done
         }
     }
@@ -148,7 +149,8 @@ impl Drop for OwnDirectory {
     }
 }
 
-pub(crate) struct BlockLease {
+/// A replica's block, which isn't evicted while it is held (rule 5).
+pub(crate) struct PinnedBlock {
     pub(crate) block: Arc<DeviceBlock>,
     /// The access needs neither to fill it nor to commit it. That lasts, by rules 3 and 5.
     pub(crate) is_settled: bool,
@@ -160,15 +162,15 @@ pub(crate) struct Extent {
     directory: Arc<Directory>,
     key: AreaKey,
     /// In bytes.
-    pub(super) host: Region,
+    host: Region,
 }
 
 impl Extent {
     /// # Safety
     ///
-    /// The datum lies in `whole`, which has the rectangle, and outlives the directory's areas (rule 4). The site's methods
-    /// are called only for an access that the task graph, a claim or a loan allows (rule 3), and those that involve a
-    /// device only for plain data.
+    /// The datum lies in `whole`, which has the rectangle, and outlives the directory's areas (rule 4). The extent's
+    /// methods are called only for an access that the task graph, a claim or a loan allows (rule 3), and those that
+    /// involve a device only for plain data.
     pub(crate) unsafe fn new(
         directory: &Arc<Directory>,
         whole: Region,
@@ -179,7 +181,7 @@ impl Extent {
         if rows.is_empty() || columns.is_empty() || element_size == 0 {
             return None;
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the rectangle isn't empty and lies in `whole`, so its first element is inside the datum's allocation.
         let start = unsafe { whole.start.add((rows.start + columns.start * whole.stride) * element_size) };
         // With one column, nothing has bounded the leading dimension.
         let stride = element_size * if columns.len() == 1 { rows.len() } else { whole.stride };
@@ -187,54 +189,60 @@ impl Extent {
         Some(Self { directory: directory.clone(), key: AreaKey::new(rectangle), host })
     }
 
+    /// Where it lies on the host, counted in bytes.
+    pub(super) fn host(&self) -> Region {
+        self.host
+    }
+
     pub(crate) fn bytes(&self) -> usize {
         self.host.rows * self.host.columns
     }
 
-    /// Starts the write-backs that an access needs, but not its own area's if that is `spared`, and lists what it must wait
-    /// for (rules 1 and 2).
-    fn clear_way(&self, areas: &mut Areas, mode: AccessMode, spared: bool) -> PendingCopies {
-        let mut waits = PendingCopies::default();
+    /// Starts the write-backs that an access needs, and lists what it must wait for (rules 1 and 2). If `spared` is
+    /// set, the extent's own area may stay dirty.
+    fn resolve_conflicts(&self, areas: &mut Areas, mode: AccessMode, spared: bool) -> PendingCopies {
+        let mut pending = PendingCopies::default();
         for key in overlapping(areas, self.key) {
             let area = &areas[&key];
             let arrivals = area.replicas.iter().flat_map(|replica| &replica.arriving).filter(|_| mode.writes());
-            arrivals.for_each(|transfer| waits.push(transfer.clone(), Stake::InTheWay));
-            if area.is_ahead && !(mode == AccessMode::Write && self.key.covers(key) || spared && key == self.key) {
-                write_back(areas, &self.directory, key, &mut waits);
-            } else if let Some(leaving) = &area.leaving {
-                waits.push(leaving.clone(), Stake::InTheWay);
+            arrivals.for_each(|copy| pending.push(copy.clone(), CopyRole::Conflicting));
+            if area.is_dirty && !(mode == AccessMode::Write && self.key.covers(key) || spared && key == self.key) {
+                start_write_back(areas, &self.directory, key, &mut pending);
+            } else if let Some(write_back) = &area.write_back {
+                pending.push(write_back.clone(), CopyRole::Conflicting);
             }
         }
-        waits
+        pending
     }
 
     /// Starts what [`copy_to_host`](Self::copy_to_host) would wait for.
     pub(crate) fn start_copy_to_host(&self, mode: AccessMode) {
-        _ = self.clear_way(&mut self.directory.0.lock(), mode, false);
+        _ = self.resolve_conflicts(&mut self.directory.0.lock(), mode, false);
     }
 
-    /// Readies the host's elements for an access. One that writes leaves no copy.
+    /// Readies the host's elements for an access. One that writes leaves no replica.
     pub(crate) fn copy_to_host(&self, mode: AccessMode, deadline: Deadline) -> Result<(), Error> {
         loop {
             let mut areas = self.directory.0.lock();
-            let waits = self.clear_way(&mut areas, mode, false);
-            if waits.is_empty() {
+            let pending = self.resolve_conflicts(&mut areas, mode, false);
+            if pending.is_empty() {
                 let stale = if mode.writes() { overlapping(&areas, self.key) } else { SmallVec::new() };
                 stale.iter().for_each(|key| drop(areas.remove(key)));
                 return Ok(());
             }
             drop(areas);
-            waits.block(deadline)?;
+            pending.block(deadline)?;
         }
     }
 
-    /// Its block on a node, which is the most recently used from now on. If it has none, it takes the `fresh` one.
-    pub(crate) fn lease(
+    /// Pins its block in a device's memory, and makes that the most recently used. If it has none, it takes the `fresh`
+    /// one.
+    pub(crate) fn pin(
         &self,
-        node: &DeviceMemory,
+        memory: &DeviceMemory,
         mode: AccessMode,
         fresh: Option<Arc<DeviceBlock>>,
-    ) -> Option<BlockLease> {
+    ) -> Option<PinnedBlock> {
         let mut areas = self.directory.0.lock();
         let area = match areas.get_mut(&self.key) {
             Some(area) => area,
@@ -244,52 +252,52 @@ impl Extent {
                 areas.entry(self.key).or_insert(Area {
                     host,
                     replicas,
-                    is_ahead: false,
-                    leaving: None,
+                    is_dirty: false,
+                    write_back: None,
                     is_superseded: false,
                 })
             }
         };
-        if area.on(node).is_none() {
+        if area.on(memory).is_none() {
             area.replicas.push(Replica { block: fresh?, is_valid: false, arriving: None });
         }
-        let is_sole = area.is_ahead && area.leaving.is_none() && area.replicas.len() == 1;
-        let Replica { block, is_valid, .. } = area.on(node)?;
+        let is_sole = area.is_dirty && area.write_back.is_none() && area.replicas.len() == 1;
+        let Replica { block, is_valid, .. } = area.on(memory)?;
         block.touch(&self.directory, self.key);
-        Some(BlockLease { block: block.clone(), is_settled: *is_valid && (is_sole || !mode.writes()) })
+        Some(PinnedBlock { block: block.clone(), is_settled: *is_valid && (is_sole || !mode.writes()) })
     }
 
-    /// Takes the next step toward an access in a leased block. With nothing to wait for, the access may begin.
+    /// Takes the next step toward an access in a pinned block. With nothing to wait for, the access may begin.
     pub(crate) fn fill(&self, block: &Arc<DeviceBlock>, mode: AccessMode) -> PendingCopies {
-        let (areas, mut waits) = (&mut *self.directory.0.lock(), PendingCopies::default());
+        let (areas, mut pending) = (&mut *self.directory.0.lock(), PendingCopies::default());
         let area = areas.get_mut(&self.key).expect("rules 3 and 5");
-        let peer = area.sources().find(|source| area.is_ahead && block.node.is_linked_to(&source.node)).cloned();
-        let replica = area.on(&block.node).expect("rules 3 and 5");
+        let peer = area.sources().find(|source| area.is_dirty && block.memory().is_linked_to(source.memory())).cloned();
+        let replica = area.on(block.memory()).expect("rules 3 and 5");
         let is_filled = replica.is_valid || mode == AccessMode::Write;
         if let Some(arriving) = &replica.arriving {
-            waits.push(arriving.clone(), if is_filled { Stake::InTheWay } else { Stake::Needed });
+            pending.push(arriving.clone(), if is_filled { CopyRole::Conflicting } else { CopyRole::Needed });
         } else if !is_filled || mode.writes() {
-            waits = self.clear_way(areas, mode, is_filled || peer.is_some());
+            pending = self.resolve_conflicts(areas, mode, is_filled || peer.is_some());
         }
-        if !is_filled && waits.is_empty() {
+        if !is_filled && pending.is_empty() {
             let to = block.clone();
-            let transfer = match peer {
+            let copy = match peer {
                 Some(from) => CopyRoute::Peer { from, to }.send(self.clone()),
                 None => CopyRoute::Upload(to).send(self.clone()),
             };
-            let arriving = Some(transfer.clone()).filter(|transfer| !transfer.is_over());
-            edit(areas, self.key, |area| area.on(&block.node).map(|replica| replica.arriving = arriving));
-            waits.push(transfer, Stake::Needed);
+            let arriving = Some(copy.clone()).filter(|copy| !copy.is_over());
+            edit(areas, self.key, |area| area.on(block.memory()).map(|replica| replica.arriving = arriving));
+            pending.push(copy, CopyRole::Needed);
         }
-        waits
+        pending
     }
 
-    /// Makes a block that has been [filled](Self::fill) the only copy, since commands that write it have been enqueued. If
-    /// their body failed, a block that held nothing is left so, and the datum keeps its value.
+    /// Makes a block that has been [filled](Self::fill) the only replica, since commands that write it have been
+    /// enqueued. If their body failed, a block that held nothing is left so, and the datum keeps its value.
     pub(crate) fn commit(&self, block: &Arc<DeviceBlock>, succeeded: bool) {
         let areas = &mut *self.directory.0.lock();
         if !succeeded
-            && edit(areas, self.key, |area| area.on(&block.node).is_some_and(|own| own.is_valid)) != Some(true)
+            && edit(areas, self.key, |area| area.on(block.memory()).is_some_and(|own| own.is_valid)) != Some(true)
         {
             return;
         }
@@ -298,51 +306,53 @@ impl Extent {
                 area.invalidate();
                 if key == self.key {
                     area.replicas.push(Replica { block: block.clone(), is_valid: true, arriving: None });
-                    area.is_ahead = true;
+                    area.is_dirty = true;
                 }
             });
         }
     }
 
-    /// Records the end of a transfer.
-    pub(super) fn land(&self, route: &CopyRoute, succeeded: bool) {
+    /// Records the end of a copy.
+    pub(super) fn end_copy(&self, route: &CopyRoute, succeeded: bool) {
         edit(&mut self.directory.0.lock(), self.key, |area| match route {
             CopyRoute::Download(_) => {
-                area.is_ahead &= !succeeded || area.is_superseded;
-                (area.leaving, area.is_superseded) = (None, false);
+                area.is_dirty &= !succeeded || area.is_superseded;
+                (area.write_back, area.is_superseded) = (None, false);
             }
             CopyRoute::Upload(to) | CopyRoute::Peer { to, .. } => {
-                area.on(&to.node)
-                    .into_iter()
-                    .for_each(|replica| (replica.is_valid, replica.arriving) = (succeeded, None));
+                if let Some(replica) = area.on(to.memory()) {
+                    (replica.is_valid, replica.arriving) = (succeeded, None);
+                }
             }
         });
     }
 
-    /// Whether an access on this node needs no write-back, which could be of a block that a kernel is still writing.
-    pub(crate) fn is_clear_on(&self, node: &DeviceMemory) -> bool {
+    /// Whether an access in this memory can do without a write-back from it. One could read a block that a kernel is
+    /// still writing.
+    pub(crate) fn needs_no_write_back_from(&self, memory: &DeviceMemory) -> bool {
         let areas = self.directory.0.lock();
-        let is_here = |area: &Area| area.replicas.iter().any(|replica| replica.is_valid && replica.block.is_on(node));
+        let is_here = |area: &Area| area.replicas.iter().any(|replica| replica.is_valid && replica.block.is_on(memory));
         areas.get(&self.key).is_some_and(is_here)
-            || overlapping(&areas, self.key).iter().map(|key| &areas[key]).all(|area| !area.is_ahead || !is_here(area))
+            || overlapping(&areas, self.key).iter().map(|key| &areas[key]).all(|area| !area.is_dirty || !is_here(area))
     }
 
-    /// The seconds of copying that an access would take on a node, or on the host.
-    pub(crate) fn distance(&self, node: Option<&DeviceMemory>, mode: AccessMode) -> f64 {
+    /// The seconds of copying that an access would take in a device's memory, or else on the host.
+    pub(crate) fn copy_seconds(&self, memory: Option<&DeviceMemory>, mode: AccessMode) -> f64 {
         let areas = &mut *self.directory.0.lock();
         let mut link = Direction::In;
-        if let Some((area, node)) = areas.get_mut(&self.key).zip(node) {
-            if area.on(node).is_some_and(|replica| replica.is_valid || replica.arriving.is_some()) {
+        if let Some((area, memory)) = areas.get_mut(&self.key).zip(memory) {
+            if area.on(memory).is_some_and(|replica| replica.is_valid || replica.arriving.is_some()) {
                 return 0.0;
-            } else if area.is_ahead && area.sources().any(|source| node.is_linked_to(&source.node)) {
+            } else if area.is_dirty && area.sources().any(|source| memory.is_linked_to(source.memory())) {
                 link = Direction::Peer;
             }
         }
-        let inward = node.filter(|_| mode != AccessMode::Write).map_or(0.0, |node| node.predict(link, self.bytes()));
+        let inward =
+            memory.filter(|_| mode != AccessMode::Write).map_or(0.0, |memory| memory.predict(link, self.bytes()));
         let stays = |&key: &AreaKey| link == Direction::Peer || mode == AccessMode::Write && self.key.covers(key);
-        let ahead = overlapping(areas, self.key).into_iter().filter(|key| !stays(key)).map(|key| &areas[&key]);
-        let outward = ahead.filter(|area| area.is_ahead).filter_map(|area| {
-            Some(area.sources().next()?.node.predict(Direction::Out, area.host.rows * area.host.columns))
+        let dirty = overlapping(areas, self.key).into_iter().filter(|key| !stays(key)).map(|key| &areas[&key]);
+        let outward = dirty.filter(|area| area.is_dirty).filter_map(|area| {
+            Some(area.sources().next()?.memory().predict(Direction::Out, area.host.rows * area.host.columns))
         });
         inward + outward.sum::<f64>()
     }

@@ -1,8 +1,7 @@
-//! One device's memory: a pool of blocks under a cap, with the copies in them in the order of their last use.
+//! One device's memory: it hands out blocks under a cap, and evicts the replicas that were used least recently.
 
 use std::{
-    collections::BTreeMap,
-    fmt, mem, ptr,
+    fmt, ptr,
     sync::{
         Arc, OnceLock, Weak,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -18,88 +17,25 @@ use super::{
     copy_queue::CopyQueue,
     device::AnyDevice,
     directory::{Directory, Eviction},
+    pool::{BufferPool, Usage, footprint},
+    traffic::{CopyCounts, CopyTimes},
 };
 use crate::base::{Deadline, Direction, Error, Mutex, Recorder, TraceNote};
 
-/// DeviceBlocks are multiples of this, which is also what drivers align them to.
-const GRAIN: usize = 256;
-
-/// How much of the cap a buffer of this many bytes takes.
-pub(crate) fn footprint(bytes: usize) -> usize {
-    bytes.checked_next_multiple_of(GRAIN).unwrap_or(usize::MAX)
-}
-
-/// Learns how long a device's copies take.
-pub(crate) trait CopyTimes: Send + Sync {
-    fn record(&self, direction: Direction, bytes: usize, seconds: f64);
-
-    /// In seconds.
-    fn predict(&self, direction: Direction, bytes: usize) -> f64;
-}
-
-/// What has crossed one link.
-#[derive(Default)]
-pub(crate) struct CopyCounts {
-    pub(crate) copies: AtomicU64,
-    pub(crate) bytes: AtomicU64,
-}
-
 pub(crate) struct DeviceMemory {
-    pub(crate) worker: WorkerId,
-    pub(crate) device: Arc<dyn AnyDevice>,
+    worker: WorkerId,
+    device: Arc<dyn AnyDevice>,
     times: Arc<dyn CopyTimes>,
-    pub(crate) cap: usize,
-    pub(crate) inbound: CopyQueue,
-    pub(crate) outbound: CopyQueue,
+    cap: usize,
+    inbound: CopyQueue,
+    outbound: CopyQueue,
     /// For the views of empty data.
-    pub(crate) nothing: Buffer<u8>,
-    pub(crate) trace: OnceLock<Arc<Recorder>>,
+    empty: Buffer<u8>,
+    trace: OnceLock<Arc<Recorder>>,
     /// Why the device can't be used any more.
     lost: OnceLock<devices::Error>,
     traffic: [CopyCounts; 3],
     pool: Mutex<BufferPool>,
-}
-
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Usage {
-    /// In blocks.
-    pub(crate) live: usize,
-    /// Taken from the driver: the blocks and the spare buffers.
-    held: usize,
-    pub(crate) peak: usize,
-    pub(crate) evictions: u64,
-}
-
-#[derive(Default)]
-struct BufferPool {
-    usage: Usage,
-    most_live: usize,
-    /// By size.
-    spares: BTreeMap<usize, Vec<Buffer<u8>>>,
-    /// The blocks that are copies of data, by the tick of their last use.
-    recency: BTreeMap<u64, (Weak<Directory>, AreaKey)>,
-    ticks: u64,
-}
-
-impl BufferPool {
-    fn take_spare(&mut self, bytes: usize) -> Option<Buffer<u8>> {
-        let spares = self.spares.get_mut(&bytes)?;
-        let spare = spares.pop();
-        if spares.is_empty() {
-            self.spares.remove(&bytes);
-        }
-        spare
-    }
-
-    /// Takes out spares until no more than this is held, for the caller to free outside the lock.
-    fn trim(&mut self, most: usize) -> Vec<Buffer<u8>> {
-        let mut surplus = Vec::new();
-        while let Some((&bytes, _)) = self.spares.last_key_value().filter(|_| self.usage.held > most) {
-            surplus.extend(self.take_spare(bytes));
-            self.usage.held -= bytes;
-        }
-        surplus
-    }
 }
 
 impl DeviceMemory {
@@ -117,13 +53,50 @@ impl DeviceMemory {
             cap: cap.map_or(memory / 10 * 9, |cap| cap.min(memory)),
             inbound: CopyQueue::default(),
             outbound: CopyQueue::default(),
-            nothing: device.allocate(0).expect("an empty buffer takes no call of the driver"),
+            empty: device.allocate(0).expect("an empty buffer takes no call of the driver"),
             trace: OnceLock::new(),
             lost: OnceLock::new(),
             traffic: Default::default(),
             pool: Mutex::default(),
             device,
         }
+    }
+
+    pub(crate) fn worker(&self) -> WorkerId {
+        self.worker
+    }
+
+    pub(crate) fn device(&self) -> &dyn AnyDevice {
+        &*self.device
+    }
+
+    /// The most bytes that the runtime will take from the device.
+    pub(crate) fn cap(&self) -> usize {
+        self.cap
+    }
+
+    pub(crate) fn empty_view(&self) -> DeviceMut<'_, u8> {
+        self.empty.view()
+    }
+
+    pub(crate) fn trace_to(&self, recorder: Arc<Recorder>) {
+        _ = self.trace.set(recorder);
+    }
+
+    /// Copies from the host and from other devices share one queue.
+    pub(super) fn copy_queue(&self, direction: Direction) -> &CopyQueue {
+        if matches!(direction, Direction::Out) { &self.outbound } else { &self.inbound }
+    }
+
+    /// Carries out the copies in one direction, on this thread, until the memory is [closed](Self::close).
+    pub(crate) fn run_copies(&self, direction: Direction) {
+        self.device.run_copy_queue(self.copy_queue(direction));
+    }
+
+    /// Refuses further copies.
+    pub(crate) fn close(&self) {
+        self.inbound.close();
+        self.outbound.close();
     }
 
     pub(crate) fn loss(&self) -> Option<&devices::Error> {
@@ -134,21 +107,21 @@ impl DeviceMemory {
         self.loss().is_some()
     }
 
-    pub(crate) fn lose(&self, cause: &devices::Error) {
+    pub(crate) fn mark_lost(&self, cause: &devices::Error) {
         self.lost.get_or_init(|| cause.clone());
     }
 
-    /// A task's error for a failure of this device, which is noted if it is a final one.
+    /// Turns a failure of this device into a task's error. If the failure is final, it also marks the device as lost.
     #[cold]
-    pub(crate) fn blame(&self, action: fmt::Arguments<'_>, cause: devices::Error) -> Error {
+    pub(crate) fn task_error(&self, action: fmt::Arguments<'_>, cause: devices::Error) -> Error {
         if cause.kind() == devices::ErrorKind::Lost {
-            self.lose(&cause);
+            self.mark_lost(&cause);
         }
         Error::on_device(format!("{action} {self}: "), cause)
     }
 
     pub(super) fn is_linked_to(&self, peer: &Self) -> bool {
-        !ptr::eq(self, peer) && self.device.is_linked_to(*peer.nothing.view())
+        !ptr::eq(self, peer) && self.device.is_linked_to(*peer.empty.view())
     }
 
     pub(crate) fn traffic(&self, link: Direction) -> &CopyCounts {
@@ -156,10 +129,10 @@ impl DeviceMemory {
     }
 
     pub(super) fn record(&self, link: Direction, bytes: usize, seconds: f64) {
-        let traffic = self.traffic(link);
-        self.trace.get().inspect(|trace| trace.note(TraceNote::Copied { worker: self.worker, link, bytes, seconds }));
-        traffic.copies.fetch_add(1, Relaxed);
-        traffic.bytes.fetch_add(bytes as u64, Relaxed);
+        if let Some(trace) = self.trace.get() {
+            trace.note(TraceNote::Copied { worker: self.worker, link, bytes, seconds });
+        }
+        self.traffic(link).add(bytes);
         self.times.record(link, bytes, seconds);
     }
 
@@ -169,26 +142,20 @@ impl DeviceMemory {
     }
 
     pub(crate) fn usage(&self) -> Usage {
-        self.pool.lock().usage
+        self.pool.lock().usage()
     }
 
     /// A block, or none if that would take the live ones over `limit`, or the driver has no room.
     pub(crate) fn allocate(self: &Arc<Self>, bytes: usize, limit: usize) -> Result<Option<Arc<DeviceBlock>>, Error> {
         let (bytes, mut pool) = (footprint(bytes), self.pool.lock());
-        if pool.usage.live.saturating_add(bytes) > limit {
+        if !pool.reserve(bytes, limit) {
             return Ok(None);
         }
-        pool.usage.live += bytes;
-        pool.most_live = pool.most_live.max(pool.usage.live);
-        let block = |buffer| Some(Arc::new(DeviceBlock { buffer: Some(buffer), node: self.clone(), tick: 0.into() }));
+        let block = |buffer| Some(Arc::new(DeviceBlock { buffer: Some(buffer), memory: self.clone(), tick: 0.into() }));
         if let Some(spare) = pool.take_spare(bytes) {
             return Ok(block(spare));
         }
-        // Spares of sizes that never come again mustn't pile up to the cap.
-        pool.usage.held += bytes;
-        let most = self.cap.min(pool.most_live.saturating_mul(2));
-        let surplus = pool.trim(most);
-        pool.usage.peak = pool.usage.peak.max(pool.usage.held);
+        let surplus = pool.grow(bytes, self.cap);
         drop((pool, surplus));
 
         let is_full = |error: &devices::Error| error.kind() == devices::ErrorKind::OutOfMemory;
@@ -197,9 +164,8 @@ impl DeviceMemory {
             buffer = self.device.allocate(bytes);
         }
         buffer.map(block).or_else(|error| {
-            let usage = &mut self.pool.lock().usage;
-            (usage.live, usage.held) = (usage.live - bytes, usage.held - bytes);
-            if is_full(&error) { Ok(None) } else { Err(self.blame(format_args!("found no memory on"), error)) }
+            self.pool.lock().cancel(bytes);
+            if is_full(&error) { Ok(None) } else { Err(self.task_error(format_args!("found no memory on"), error)) }
         })
     }
 
@@ -209,15 +175,15 @@ impl DeviceMemory {
         !spares.is_empty()
     }
 
-    /// Evicts the least recently used copy that isn't in use, or starts to.
+    /// Evicts the least recently used replica that isn't in use, or starts to.
     pub(crate) fn evict(&self) -> Eviction {
         let mut after = 0;
         while let Some((tick, directory, key)) = self.oldest(after) {
             match directory.upgrade().map_or(Eviction::InUse, |directory| directory.evict(key, self)) {
                 Eviction::InUse => after = tick,
-                Eviction::Leaving(waits) => return Eviction::Leaving(waits),
+                Eviction::WritingBack(pending) => return Eviction::WritingBack(pending),
                 Eviction::Done => {
-                    self.pool.lock().usage.evictions += 1;
+                    self.pool.lock().count_eviction();
                     return Eviction::Done;
                 }
             }
@@ -225,30 +191,26 @@ impl DeviceMemory {
         Eviction::InUse
     }
 
+    /// The pool is unlocked on return, so that the caller may lock the directory.
     fn oldest(&self, after: u64) -> Option<(u64, Weak<Directory>, AreaKey)> {
-        self.pool
-            .lock()
-            .recency
-            .range(after + 1..)
-            .next()
-            .map(|(&tick, (directory, key))| (tick, directory.clone(), *key))
+        self.pool.lock().oldest(after)
     }
 
-    /// Brings home the kept data that only this device has, since they outlive it. One that fails stays, and says so to
-    /// whoever asks for it.
-    pub(crate) fn evacuate(&self) {
+    /// Evicts every replica. That writes back the kept data that only this device has, which outlive it. A replica
+    /// whose write-back fails stays, and whoever asks for its datum gets an error.
+    pub(crate) fn evict_all(&self) {
         let mut after = 0;
         while let Some((tick, directory, key)) = self.oldest(after) {
-            let is_left = match directory.upgrade().map(|directory| directory.evict(key, self)) {
-                Some(Eviction::Leaving(waits)) => waits.block(Deadline::NEVER).is_err(),
-                // Another runtime's device is copying from it, and it may yet be the only one.
+            let is_done = match directory.upgrade().map(|directory| directory.evict(key, self)) {
+                Some(Eviction::WritingBack(pending)) => pending.block(Deadline::NEVER).is_err(),
+                // Another runtime's device is copying from it, and it may yet be the only replica.
                 Some(Eviction::InUse) => {
                     std::thread::yield_now();
                     false
                 }
                 Some(Eviction::Done) | None => true,
             };
-            after = if is_left { tick } else { after };
+            after = if is_done { tick } else { after };
         }
         self.free_spares();
     }
@@ -263,8 +225,8 @@ impl fmt::Display for DeviceMemory {
 /// A buffer of the pool, to which it goes back.
 pub(crate) struct DeviceBlock {
     buffer: Option<Buffer<u8>>,
-    pub(super) node: Arc<DeviceMemory>,
-    /// Its key in `recency`, or 0. It changes under the pool's lock.
+    memory: Arc<DeviceMemory>,
+    /// The pool's tick at its last use as a replica, or 0. It changes under the pool's lock.
     tick: AtomicU64,
 }
 
@@ -273,26 +235,25 @@ impl DeviceBlock {
         self.buffer.as_ref().expect("only dropping takes it").view()
     }
 
-    pub(super) fn is_on(&self, node: &DeviceMemory) -> bool {
-        ptr::eq(&*self.node, node)
+    pub(super) fn memory(&self) -> &Arc<DeviceMemory> {
+        &self.memory
     }
 
+    pub(super) fn is_on(&self, memory: &DeviceMemory) -> bool {
+        ptr::eq(&*self.memory, memory)
+    }
+
+    /// Makes it the most recently used replica on its device.
     pub(super) fn touch(&self, directory: &Arc<Directory>, key: AreaKey) {
-        let pool = &mut *self.node.pool.lock();
-        if pool.ticks > 0 && self.tick.load(Relaxed) == pool.ticks {
-            return;
-        }
-        pool.ticks += 1;
-        let listed = pool.recency.remove(&self.tick.swap(pool.ticks, Relaxed));
-        pool.recency.insert(pool.ticks, listed.unwrap_or_else(|| (Arc::downgrade(directory), key)));
+        let mut pool = self.memory.pool.lock();
+        self.tick.store(pool.touch(self.tick.load(Relaxed), directory, key), Relaxed);
     }
 }
 
 impl Drop for DeviceBlock {
     fn drop(&mut self) {
-        let (pool, Some(buffer)) = (&mut *self.node.pool.lock(), mem::take(&mut self.buffer)) else { return };
-        pool.recency.remove(self.tick.get_mut());
-        pool.usage.live -= buffer.len();
-        pool.spares.entry(buffer.len()).or_default().push(buffer);
+        if let Some(buffer) = self.buffer.take() {
+            self.memory.pool.lock().release(buffer, *self.tick.get_mut());
+        }
     }
 }

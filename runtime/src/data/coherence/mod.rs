@@ -1,7 +1,11 @@
-//! Copies of data in the memories of devices.
+//! Replicas of data in the memories of devices, and the copies that keep them coherent.
 //!
-//! Each datum that has been near a device has a [`directory`] of its copies, which it finds by their [`areas`]. A device's
-//! memory is a [`node`], and its [`courier`]s carry out the [`transfer`]s. Locks are taken in that order.
+//! - [`directory`]: which memories hold which rectangles of one datum. It finds them through [`areas`].
+//! - [`memory`]: the blocks on one [`device`], and their eviction. [`pool`] counts their bytes and orders them by use.
+//! - [`copy`]: one copy between two memories, and waiting for it. A [`copy_queue`] carries it out, and [`traffic`] counts
+//!   it.
+//!
+//! A directory's lock is taken before a pool's, a copy's or a copy queue's, and a copy's before its queue's.
 
 mod areas;
 pub(super) mod copy;
@@ -9,3 +13,5 @@ mod copy_queue;
 pub(super) mod device;
 pub(super) mod directory;
 pub(super) mod memory;
+pub(super) mod pool;
+pub(super) mod traffic;
