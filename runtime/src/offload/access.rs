@@ -46,8 +46,8 @@ pub trait Operand {
     /// Gets the host's side ready.
     fn need(&mut self, staging: Staging<'_>) -> Result<Need, Error>;
 
-    /// The task has been launched, or won't be launched here.
-    fn set_down(&mut self, _worker: WorkerId) {}
+    /// Gives back what `need` took. The task has been launched, or won't be launched here.
+    fn release(&mut self, _worker: WorkerId) {}
 }
 
 /// Proof that a task is being staged on a device.
@@ -58,7 +58,7 @@ impl Staging<'_> {
     /// # Safety
     ///
     /// It is shown only to the operands of one task, which has its locks, and is ready or has been adopted by this device.
-    /// The sites that they give are used only for that task.
+    /// The extents that they give are used only for that task.
     pub(super) unsafe fn new(device: WorkerId) -> Self {
         Self(device, PhantomData)
     }
@@ -86,12 +86,12 @@ impl<T: Pod + Send> Operand for Member<'_, T> {
     }
 
     fn need(&mut self, Staging(device, _): Staging<'_>) -> Result<Need, Error> {
-        // SAFETY: the elements are plain, and staging uses the site only for this task.
+        // SAFETY: the elements are plain, and staging uses the extent only for this task.
         let extent = unsafe { self.check_out_to_device(device) }?;
         Ok(Need { extent, mode: AccessMode::Update, bytes: self.record().bytes() })
     }
 
-    fn set_down(&mut self, device: WorkerId) {
+    fn release(&mut self, device: WorkerId) {
         self.pass_on(device);
     }
 }
@@ -107,20 +107,20 @@ impl<T> Operand for ScratchGrant<T> {
     }
 }
 
-pub(super) type Sites = SmallVec<[(Extent, AccessMode); 4]>;
+pub(super) type Extents = SmallVec<[(Extent, AccessMode); 4]>;
 
 /// Where an offer's data are, for those that exist. One on which it commutes may be in another task's hands, so the caller
 /// may look at that, but must not copy it.
-pub(super) fn sites(offer: &Ready) -> Sites {
-    assert!(offer.needs(Needs::PLACER));
-    let mut sites = SmallVec::new();
-    touches(offer.job(), |record, mode| {
+pub(super) fn extents(offload_job: &Ready) -> Extents {
+    assert!(offload_job.needs(Needs::PLACER));
+    let mut extents = SmallVec::new();
+    touches(offload_job.job(), |record, mode| {
         // SAFETY: an offer's data are plain. Its predecessors have finished, or it is being adopted behind them.
         if let Some(extent) = unsafe { Permit::new(record, mode).site() }.filter(|_| mode != AccessMode::Reduce) {
-            sites.push((extent, mode));
+            extents.push((extent, mode));
         }
     });
-    sites
+    extents
 }
 
 /// Makes one kind of access a single operand.

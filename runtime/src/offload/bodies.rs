@@ -1,4 +1,4 @@
-//! Tasks that offer a body for each kind of worker.
+//! Submitting a task that has a body for each of several kinds of worker.
 
 use std::{
     any::{Any, TypeId},
@@ -13,7 +13,8 @@ use tasklane_devices::{DeviceMut, Driver, Queue};
 use super::{
     access::{DeviceAccess, DeviceView, Operand},
     devices::DeviceSet,
-    offer::{AnyBodies, Offer, Proposal},
+    job::{AnyBodies, OffloadJob},
+    plan::Requirements,
 };
 use crate::{
     base::{BoxError, Error, now},
@@ -136,7 +137,7 @@ impl<'f, 's, A: DeviceAccess<'s>> Bodies<'f, 's, A> {
         let Self { builder, set } = self;
         let (has_cpu, drivers) =
             (set.cpu.is_some(), set.devices.iter().map(|&(driver, name, _)| (driver, name)).collect());
-        let vet = |task: Submission<'_>, grant: &mut A::Grant| {
+        let check = |task: Submission<'_>, grant: &mut A::Grant| {
             let mut buffers = SmallVec::<[_; 4]>::new();
             A::operands(grant, &mut |operand| buffers.push(operand.buffer()));
             buffers.sort_unstable();
@@ -149,25 +150,26 @@ impl<'f, 's, A: DeviceAccess<'s>> Bodies<'f, 's, A> {
             })?;
             let tie = tie.map(|worker| flow.scheduler().device_index(worker).ok_or(worker));
             let is_under_device = flow.is_under_device();
-            let proposal = Proposal { label, flops, has_cpu, drivers, buffers, tie, is_under_device };
-            let terms = DeviceSet::of(flow.scheduler()).negotiate(&proposal)?;
+            let requirements = Requirements { label, flops, has_cpu, drivers, buffers, tie, is_under_device };
+            let plan = DeviceSet::of(flow.scheduler()).plan(&requirements)?;
             let placement =
-                terms.as_ref().map(|terms| if terms.devices == 0 { Placement::Cores } else { Placement::Device });
+                plan.as_ref().map(|plan| if plan.devices() == 0 { Placement::Cores } else { Placement::Device });
             if placement.is_some() {
                 submitter.note_task_elsewhere();
             }
             if placement == Some(Placement::Device) {
                 uses.iter().for_each(|&(id, _)| graph.allow_on_devices(id));
             }
-            Ok((placement, terms))
+            Ok((placement, plan))
         };
-        let make = |grant, terms| {
-            let offer: Box<Offer<dyn AnyBodies + '_>> = Box::new(Offer::new(terms, Offered::<A> { grant, set }));
-            // SAFETY: only the lifetime changes. The offer becomes a job, which is dropped within `'s`.
-            unsafe { mem::transmute::<Box<Offer<dyn AnyBodies + '_>>, Box<Offer>>(offer) }
+        let make = |grant, plan| {
+            let job: Box<OffloadJob<dyn AnyBodies + '_>> =
+                Box::new(OffloadJob::new(plan, GrantedBodies::<A> { grant, set }));
+            // SAFETY: only the lifetime changes. The job is dropped within `'s`.
+            unsafe { mem::transmute::<Box<OffloadJob<dyn AnyBodies + '_>>, Box<OffloadJob>>(job) }
         };
-        // SAFETY: the offer keeps the grant, and reaches data only through it. The grant and the bodies live for `'s`.
-        unsafe { builder.submit(vet, make) }
+        // SAFETY: the job keeps the grant, and reaches data only through it. The grant and the bodies live for `'s`.
+        unsafe { builder.submit(check, make) }
     }
 }
 
@@ -179,12 +181,12 @@ impl<'s, A: DeviceAccess<'s>> fmt::Debug for Bodies<'_, 's, A> {
 }
 
 /// The bodies, with the data that they were granted.
-struct Offered<'s, A: DeviceAccess<'s>> {
+struct GrantedBodies<'s, A: DeviceAccess<'s>> {
     grant: A::Grant,
     set: BodySet<'s, A>,
 }
 
-impl<'s, A: DeviceAccess<'s>> AnyBodies for Offered<'s, A> {
+impl<'s, A: DeviceAccess<'s>> AnyBodies for GrantedBodies<'s, A> {
     fn run_on_core(&mut self, running: Running<'_>, is_timed: bool) -> Result<Option<Duration>, Error> {
         let body = self.set.cpu.take().expect("only a task with a body for them is placed on the cores");
         let (arguments, began) = (views::<A>(&mut self.grant, running)?, is_timed.then(now));

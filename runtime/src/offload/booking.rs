@@ -78,11 +78,11 @@ impl BookedWork {
     pub(super) fn wait(&self, priority: i32, seats: usize, now: Instant) -> f64 {
         let state = self.0.lock();
         let (Bookings { queued, started, .. }, due) = (&*state, state.due(seats, now));
-        let ahead = queued.range(priority..).map(|(_, work)| work).fold(Work::default(), Work::plus);
-        match ahead.tasks + started.tasks < seats {
+        let before = queued.range(priority..).map(|(_, work)| work).fold(Work::default(), Work::plus);
+        match before.tasks + started.tasks < seats {
             true if queued.is_empty() => 0.0,
             true => (-due).max(0.0),
-            false => ahead.seconds / seats as f64 + due.abs(),
+            false => before.seconds / seats as f64 + due.abs(),
         }
     }
 

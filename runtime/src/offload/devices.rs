@@ -29,18 +29,49 @@ pub(crate) const MAX_DEVICES: usize = u64::BITS as usize;
 
 /// The side of a device's engine that other threads see.
 pub(crate) struct DeviceWorker {
-    pub(super) memory: Arc<DeviceMemory>,
+    memory: Arc<DeviceMemory>,
     device: Arc<dyn WorkerDevice>,
-    pub(super) class: Class,
-    pub(super) copy_models: Arc<CopyModels>,
-    pub(super) load: Arc<BookedWork>,
-    pub(super) parker: Arc<Parker<()>>,
+    class: Class,
+    copy_models: Arc<CopyModels>,
+    load: Arc<BookedWork>,
+    parker: Arc<Parker<()>>,
     /// The engine sleeps with no time limit, and so isn't watching the cores' queues.
-    pub(super) is_dormant: AtomicBool,
+    is_dormant: AtomicBool,
 }
 
 impl DeviceWorker {
-    /// Must follow booking a task on the cores that this device could run. This and the engine each write and then read.
+    pub(super) fn id(&self) -> WorkerId {
+        self.memory.worker()
+    }
+
+    pub(super) fn memory(&self) -> &Arc<DeviceMemory> {
+        &self.memory
+    }
+
+    pub(super) fn class(&self) -> Class {
+        self.class
+    }
+
+    pub(super) fn copy_models(&self) -> &CopyModels {
+        &self.copy_models
+    }
+
+    pub(super) fn load(&self) -> &Arc<BookedWork> {
+        &self.load
+    }
+
+    /// Its engine sleeps on this.
+    pub(super) fn parker(&self) -> &Arc<Parker<()>> {
+        &self.parker
+    }
+
+    /// The engine sets this before it looks at the cores' queues, and clears it if it will look again unasked.
+    pub(super) fn set_dormant(&self, is_dormant: bool) {
+        self.is_dormant.store(is_dormant, SeqCst);
+    }
+
+    /// Wakes a dormant engine. Call it after booking a task on the cores that this device could run. The caller and the
+    /// engine each write and then read, so one of them sees the other.
     pub(super) fn alert(&self) {
         if self.is_dormant.load(SeqCst) && self.is_dormant.swap(false, SeqCst) {
             self.parker.unpark();
@@ -49,10 +80,11 @@ impl DeviceWorker {
 }
 
 pub(crate) struct DeviceSet {
-    pub(super) stations: Box<[DeviceWorker]>,
-    pub(super) models: Models,
-    pub(super) absences: Vec<(&'static str, String)>,
-    pub(super) is_closed: AtomicBool,
+    workers: Box<[DeviceWorker]>,
+    models: Models,
+    /// The drivers that found no devices, with their reasons.
+    absences: Vec<(&'static str, String)>,
+    is_closed: AtomicBool,
 }
 
 impl DeviceSet {
@@ -61,7 +93,7 @@ impl DeviceSet {
         let Chosen { devices, absences } = chosen;
         let names = devices.iter().map(|device| format!("{}: {}", device.driver_name(), device.properties().name));
         let (models, classes) = Models::new(names, file)?;
-        let stations = (cores as u16..).zip(devices).zip(classes).map(|((worker, device), class)| {
+        let workers = (cores as u16..).zip(devices).zip(classes).map(|((worker, device), class)| {
             let copy_models = Arc::new(CopyModels::new(&models, class));
             let memory = Arc::new(DeviceMemory::new(WorkerId::new(worker), device.clone(), cap, copy_models.clone()));
             DeviceWorker {
@@ -74,24 +106,45 @@ impl DeviceSet {
                 is_dormant: AtomicBool::new(false),
             }
         });
-        Ok(Self { stations: stations.collect(), models, absences, is_closed: AtomicBool::new(false) })
+        Ok(Self { workers: workers.collect(), models, absences, is_closed: AtomicBool::new(false) })
     }
 
     pub(super) fn of(scheduler: &Scheduler) -> &Self {
         (scheduler.placer() as &dyn Any).downcast_ref().expect("the builder makes it the placer")
     }
 
+    pub(super) fn workers(&self) -> &[DeviceWorker] {
+        &self.workers
+    }
+
+    pub(super) fn worker(&self, index: usize) -> &DeviceWorker {
+        &self.workers[index]
+    }
+
+    pub(super) fn models(&self) -> &Models {
+        &self.models
+    }
+
+    pub(super) fn absences(&self) -> &[(&'static str, String)] {
+        &self.absences
+    }
+
+    /// Whether the engines should end.
+    pub(super) fn is_closed(&self) -> bool {
+        self.is_closed.load(SeqCst)
+    }
+
     pub(crate) fn names(&self) -> impl Iterator<Item = String> {
-        self.stations.iter().map(|station| station.memory.to_string())
+        self.workers.iter().map(|worker| worker.memory.to_string())
     }
 
     pub(crate) fn trace_to(&self, recorder: &Arc<Recorder>) {
-        self.stations.iter().for_each(|station| station.memory.trace_to(recorder.clone()));
+        self.workers.iter().for_each(|worker| worker.memory.trace_to(recorder.clone()));
     }
 
-    /// The stations in a set, with their indices.
+    /// The workers in a set, with their indices.
     pub(super) fn among(&self, devices: u64) -> impl Iterator<Item = (usize, &DeviceWorker)> {
-        self.stations.iter().enumerate().filter(move |(index, _)| devices >> index & 1 == 1)
+        self.workers.iter().enumerate().filter(move |(index, _)| devices >> index & 1 == 1)
     }
 
     /// How much of each device's cap is in use.
@@ -99,19 +152,19 @@ impl DeviceSet {
         let fullness = |DeviceWorker { memory, .. }: &DeviceWorker| {
             format!("{memory} uses {} of its {} bytes", memory.usage().live, memory.cap())
         };
-        Vec::from_iter(self.stations.iter().map(fullness)).join(", and ")
+        Vec::from_iter(self.workers.iter().map(fullness)).join(", and ")
     }
 
     pub(super) fn unpark(&self) {
-        self.stations.iter().for_each(|station| station.parker.unpark());
+        self.workers.iter().for_each(|worker| worker.parker.unpark());
     }
 }
 
 impl Service for DeviceSet {
     /// Each device has an engine, and a thread for its copies in each direction.
     fn start(self: Arc<Self>, scheduler: &Scheduler) -> io::Result<()> {
-        for (index, station) in self.stations.iter().enumerate() {
-            let (inward, outward, device) = (station.memory.clone(), station.memory.clone(), station.device.clone());
+        for (index, worker) in self.workers.iter().enumerate() {
+            let (inward, outward, device) = (worker.memory.clone(), worker.memory.clone(), worker.device.clone());
             scheduler.spawn("tasklane-in", move |_| inward.run_copies(Direction::In))?;
             scheduler.spawn("tasklane-out", move |_| outward.run_copies(Direction::Out))?;
             scheduler.spawn("tasklane-device", move |scheduler| device.run_engine(&scheduler, index))?;
@@ -122,8 +175,8 @@ impl Service for DeviceSet {
     fn stop(&self) {
         self.is_closed.store(true, SeqCst);
         self.unpark();
-        self.stations.iter().for_each(|station| station.memory.evict_all());
-        self.stations.iter().for_each(|station| station.memory.close());
+        self.workers.iter().for_each(|worker| worker.memory.evict_all());
+        self.workers.iter().for_each(|worker| worker.memory.close());
         self.models.save().unwrap_or_else(|error| warn(format_args!("{error}")));
     }
 }

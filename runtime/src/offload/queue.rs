@@ -1,14 +1,9 @@
-//! A device's dealings with the scheduler: what a [seat](super::seat) and a worker's loop are to a core.
+//! A device's dealings with the scheduler: taking tasks, finishing them, and going idle.
 
-use std::{
-    sync::{Arc, atomic::Ordering::SeqCst},
-    time::Duration,
-};
-
-use tasklane_core::WorkerId;
+use std::{sync::Arc, time::Duration};
 
 use super::{
-    access::sites,
+    access::extents,
     devices::{DeviceSet, DeviceWorker},
     place::{ContextPlan, DevicePlacer},
 };
@@ -18,48 +13,51 @@ use crate::{
     task::Retired,
 };
 
-/// While the cores have offers queued, an idle device looks at them after a pause that doubles up to this.
+/// While the cores have offload tasks queued, an idle device looks at them after a pause that doubles up to this.
 const LONGEST_PAUSE: Duration = Duration::from_millis(32);
 
 pub(crate) struct DeviceQueue<'a> {
     scheduler: &'a Scheduler,
+    devices: &'a DeviceSet,
     placer: DevicePlacer<'a>,
-    station: &'a DeviceWorker,
+    worker: &'a DeviceWorker,
     index: usize,
-    worker: WorkerId,
+
     /// The contexts, as of the registry's `epoch`.
     listed: ContextList,
     epoch: Option<u64>,
-    /// The one to look into first. They take turns.
+    /// The context to look into first. They take turns.
     cursor: usize,
     retired: Retired<TaskGroup>,
     /// The contexts that have yet to hear of tasks that it has finished.
-    news: Vec<Arc<ContextState>>,
+    to_notify: Vec<Arc<ContextState>>,
     pause: Duration,
     next_look: Option<Instant>,
 }
 
 impl<'a> DeviceQueue<'a> {
     pub(super) fn new(scheduler: &'a Scheduler, index: usize) -> Self {
-        let station = &DeviceSet::of(scheduler).stations[index];
-        let (listed, epoch, cursor, retired, news, next_look) = Default::default();
+        let devices = DeviceSet::of(scheduler);
+
         Self {
             scheduler,
+            devices,
             placer: DevicePlacer::of(scheduler),
-            station,
+            worker: devices.worker(index),
             index,
-            worker: station.memory.worker(),
-            listed,
-            epoch,
-            cursor,
-            retired,
-            news,
+
+            listed: ContextList::default(),
+            epoch: None,
+            cursor: 0,
+            retired: Retired::default(),
+            to_notify: Vec::new(),
             pause: POLL_PERIOD,
-            next_look,
+            next_look: None,
         }
     }
 
-    /// Claims a task that was placed on this device. As for a core, the look at the members comes after taking it.
+    /// Claims a task that was placed on this device. Like a core, it checks that it is a member of the task's context
+    /// only after taking the task.
     pub(super) fn pop(&mut self) -> Option<Ready> {
         let (scheduler, epoch) = (self.scheduler, self.scheduler.contexts_epoch());
         if self.epoch.replace(epoch) != Some(epoch) {
@@ -71,14 +69,14 @@ impl<'a> DeviceQueue<'a> {
                 let placed = self.listed[self.cursor].placed_on(self.index);
                 placed.has_tasks().then(|| placed.take(&mut Filter::all_of(None), i32::MIN).pop())?
             })?;
-            if scheduler.is_paused() || !task.context().has_device(self.worker) {
+            if scheduler.is_paused() || !task.context().has_device(self.worker.id()) {
                 scheduler.queue_again(task);
                 continue;
             }
             // Another thread may have the task from the moment that it is set aside.
-            let booking = task.offer().terms().booking.take();
+            let booking = task.plan_mut().take_booking();
             if let Some(mut task) = task.acquire() {
-                task.offer().terms().booking = booking;
+                task.plan_mut().set_booking(booking);
                 self.begin(&mut task);
                 return Some(task);
             }
@@ -86,19 +84,22 @@ impl<'a> DeviceQueue<'a> {
         None
     }
 
-    /// Books a task that is behind this device's flights, if it belongs here and can be staged before they are over.
+    /// Books a task whose unfinished predecessors are enqueued here, if it belongs here and can be staged before they
+    /// are over. Returns whether it did.
     pub(super) fn wants(&mut self, task: &mut Ready) -> bool {
-        let (scheduler, context, places) = (self.scheduler, task.share_context(), sites(task));
-        let is_clear = || places.iter().all(|(extent, _)| extent.needs_no_write_back_from(&self.station.memory));
+        let (scheduler, context, extents) = (self.scheduler, task.share_context(), extents(task));
+        let is_clear = || extents.iter().all(|(extent, _)| extent.needs_no_write_back_from(self.worker.memory()));
         if scheduler.is_paused() || context.is_closed() || !task.owner().is_healthy() || !is_clear() {
             return false;
         }
-        let Some(bid) =
-            self.placer.choose(&context, task, &places, Some(self.index)).filter(|bid| bid.device == Some(self.index))
+        let Some(candidate) = self
+            .devices
+            .choose(&context, task, &extents, Some(self.index))
+            .filter(|candidate| candidate.device() == Some(self.index))
         else {
             return false;
         };
-        bid.book(task);
+        candidate.book(task);
         task.set_placement(Placement::Device);
         task.report_pushed();
         self.begin(task);
@@ -106,50 +107,50 @@ impl<'a> DeviceQueue<'a> {
     }
 
     fn begin(&mut self, task: &mut Ready) {
-        task.offer().terms().booking.iter_mut().for_each(|booking| booking.start());
-        self.scheduler.set_idle(self.worker, false);
+        task.plan_mut().start();
+        self.scheduler.set_idle(self.worker.id(), false);
         (self.pause, self.next_look) = (POLL_PERIOD, None);
     }
 
-    /// Gives a task that is truly ready back to the other workers. If none can run it, it fails with this error.
+    /// Gives a task whose predecessors have finished back to the other workers. If none can run it, it fails with this
+    /// error.
     pub(super) fn decline(&mut self, mut task: Ready, error: Error) {
-        let terms = task.offer().terms();
-        terms.devices &= !(1 << self.index);
-        if terms.devices == 0 && !terms.has_cpu {
-            terms.outcome = Some(Err(error));
-            task = task.abandon();
+        let plan = task.plan_mut();
+        if !plan.exclude_device(self.index) {
+            plan.set_outcome(Err(error));
+            task = task.mark_unrunnable();
         }
         self.scheduler.queue_again(task);
     }
 
     pub(super) fn finish(&mut self, mut task: Ready, outcome: Result<(), Error>, took: Option<Duration>) {
-        let (scheduler, context, terms) = (self.scheduler, task.share_context(), task.offer().terms());
-        took.filter(|_| outcome.is_ok())
-            .into_iter()
-            .for_each(|took| self.placer.learn(&context, terms, self.station.class, took));
-        terms.outcome = Some(outcome);
+        let (scheduler, context, plan) = (self.scheduler, task.share_context(), task.plan_mut());
+        if let Some(took) = took.filter(|_| outcome.is_ok()) {
+            self.placer.learn(&context, plan, self.worker.class(), took);
+        }
+        plan.set_outcome(outcome);
         self.retired.prepare_for(&task);
-        task.conclude_on(self.worker)
-            .finish(Some(self.worker), &mut self.retired, |successor| scheduler.queue(successor));
-        if self.news.iter().all(|known| known.id() != context.id()) {
-            self.news.push(context);
+        task.conclude_on(self.worker.id())
+            .finish(Some(self.worker.id()), &mut self.retired, |successor| scheduler.queue(successor));
+        if self.to_notify.iter().all(|known| known.id() != context.id()) {
+            self.to_notify.push(context);
         }
     }
 
     /// Tells the flows and the contexts of the tasks that have finished.
     pub(super) fn flush(&mut self) {
         self.retired.clear();
-        self.news.drain(..).for_each(|context| self.scheduler.notify_waiters(&context));
+        self.to_notify.drain(..).for_each(|context| self.scheduler.notify_waiters(&context));
     }
 
     /// Notes that the device has nothing to do, and returns when it should look again unasked.
-    pub(super) fn rest(&mut self) -> Option<Instant> {
-        let own = || self.listed.iter().filter(|context| context.has_device(self.worker));
-        if self.scheduler.set_idle(self.worker, true) {
-            own().for_each(|context| context.report_idle(self.worker));
+    pub(super) fn go_idle(&mut self) -> Option<Instant> {
+        let own = || self.listed.iter().filter(|context| context.has_device(self.worker.id()));
+        if self.scheduler.set_idle(self.worker.id(), true) {
+            own().for_each(|context| context.report_idle(self.worker.id()));
         }
-        self.station.is_dormant.store(true, SeqCst);
-        let busy = || own().filter(|context| ContextPlan::of(context).cores.has_queue());
+        self.worker.set_dormant(true);
+        let busy = || own().filter(|context| ContextPlan::of(context).core_load().has_queue());
         if self.next_look.is_some_and(|look| now() >= look) {
             self.next_look = None;
             self.pause = LONGEST_PAUSE.min(2 * self.pause);
@@ -159,7 +160,7 @@ impl<'a> DeviceQueue<'a> {
             self.next_look = after(self.pause);
         }
         if self.next_look.is_some() {
-            self.station.is_dormant.store(false, SeqCst);
+            self.worker.set_dormant(false);
         }
         self.next_look
     }

@@ -11,7 +11,7 @@ use tasklane_devices::DeviceMut;
 
 use super::{
     access::{Need, Staging},
-    offer::Offer,
+    job::OffloadJob,
 };
 use crate::{
     base::{Error, Parker, contain},
@@ -21,7 +21,7 @@ use crate::{
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Progress {
     Ready,
-    /// The parker will ring.
+    /// It waits for copies, which will unpark the engine.
     Waiting,
     /// Every block on the device is in use.
     Full,
@@ -33,17 +33,18 @@ pub(crate) type DeviceBlocks = SmallVec<[Option<Arc<DeviceBlock>>; 4]>;
 #[derive(Default)]
 pub(crate) struct Stage {
     needs: Vec<Need>,
-    /// For the first needs. One that is settled loses its site.
+    /// One for each of the first needs. A need whose block is settled loses its extent, and so isn't filled or
+    /// committed.
     blocks: DeviceBlocks,
     pending: PendingCopies,
 }
 
 impl Stage {
-    /// This may run the user's initialisers.
-    pub(super) fn open(&mut self, offer: &mut Offer, staging: Staging<'_>) -> Result<(), Error> {
+    /// Finds out what a task's operands need. This may run the user's initialisers.
+    pub(super) fn open(&mut self, job: &mut OffloadJob, staging: Staging<'_>) -> Result<(), Error> {
         contain(|| {
             let mut outcome = Ok(());
-            offer.operands(&mut |operand| match operand.need(staging) {
+            job.operands(&mut |operand| match operand.need(staging) {
                 Ok(need) => self.needs.push(need),
                 Err(error) => outcome = Err(error),
             });
@@ -71,6 +72,7 @@ impl Stage {
         (held, held + self.needs[self.blocks.len()..].iter().map(|need| need.bytes).sum::<usize>())
     }
 
+    /// Gets the blocks and starts the copies, as far as it can without blocking.
     pub(super) fn advance(&mut self, memory: &Arc<DeviceMemory>, parker: &Arc<Parker<()>>) -> Result<Progress, Error> {
         while self.pending.are_over(parker)? {
             if let Some(Need { extent, bytes, mode }) = self.needs.get_mut(self.blocks.len()) {
@@ -96,10 +98,9 @@ impl Stage {
                 continue;
             }
             for (need, block) in self.needs.iter().zip(&self.blocks) {
-                need.extent
-                    .iter()
-                    .zip(block)
-                    .for_each(|(extent, block)| self.pending.append(extent.fill(block, need.mode)));
+                if let (Some(extent), Some(block)) = (&need.extent, block) {
+                    self.pending.append(extent.fill(block, need.mode));
+                }
             }
             if self.pending.is_empty() {
                 return Ok(Progress::Ready);
@@ -116,10 +117,12 @@ impl Stage {
         views
     }
 
-    /// Must follow the body.
+    /// Tells the directories what the task writes. It must be called after the body has enqueued its commands.
     pub(super) fn commit(&self, succeeded: bool) {
         for (need, block) in self.needs.iter().zip(&self.blocks).filter(|(need, _)| need.mode != AccessMode::Read) {
-            need.extent.iter().zip(block).for_each(|(extent, block)| extent.commit(block, succeeded));
+            if let (Some(extent), Some(block)) = (&need.extent, block) {
+                extent.commit(block, succeeded);
+            }
         }
     }
 }

@@ -56,9 +56,10 @@ pub struct LinkStatus {
     pub bytes_per_second: Option<f64>,
 }
 
-fn describe(DeviceWorker { memory, copy_models, .. }: &DeviceWorker) -> DeviceStatus {
+fn describe(worker: &DeviceWorker) -> DeviceStatus {
+    let memory = worker.memory();
     let [uploads, downloads, peer_copies] = [Direction::In, Direction::Out, Direction::Peer].map(|link| {
-        let (traffic, (latency, slope)) = (memory.traffic(link), copy_models.line(link).unzip());
+        let (traffic, (latency, slope)) = (memory.traffic(link), worker.copy_models().line(link).unzip());
         LinkStatus {
             copies: traffic.copies(),
             bytes: traffic.bytes(),
@@ -85,7 +86,7 @@ fn describe(DeviceWorker { memory, copy_models, .. }: &DeviceWorker) -> DeviceSt
 impl Runtime {
     /// Its devices. As workers they are numbered after the [cores](Self::workers).
     pub fn devices(&self) -> Vec<DeviceStatus> {
-        DeviceSet::of(self.scheduler()).stations.iter().map(describe).collect()
+        DeviceSet::of(self.scheduler()).workers().iter().map(describe).collect()
     }
 
     /// How long a kind of task is expected to take on a worker, apart from its copies.
@@ -95,15 +96,15 @@ impl Runtime {
     pub fn predict(&self, kind: &str, worker: WorkerId, size: u64) -> Option<Duration> {
         let scheduler = self.scheduler();
         let class = match scheduler.device_index(worker) {
-            Some(index) => DeviceSet::of(scheduler).stations.get(index)?.class,
+            Some(index) => DeviceSet::of(scheduler).workers().get(index)?.class(),
             None => Class::CPU,
         };
-        Duration::try_from_secs_f64(DeviceSet::of(scheduler).models.predict(kind, class, size as f64)?).ok()
+        Duration::try_from_secs_f64(DeviceSet::of(scheduler).models().predict(kind, class, size as f64)?).ok()
     }
 
     /// Writes the [models file](crate::Builder::models), if there is one. The runtime does that when it ends too, but can
     /// then only warn of a failure.
     pub fn save_models(&self) -> Result<(), Error> {
-        DeviceSet::of(self.scheduler()).models.save()
+        DeviceSet::of(self.scheduler()).models().save()
     }
 }
