@@ -1,6 +1,6 @@
 //! Accesses as a device's body gets them. Only plain data can have one.
 
-use std::{marker::PhantomData, slice};
+use std::{marker::PhantomData, ptr, slice, sync::Arc};
 
 use smallvec::SmallVec;
 use tasklane_core::{AccessMode, WorkerId};
@@ -8,10 +8,10 @@ use tasklane_devices::{DeviceMut, DeviceRef, Pod};
 
 use crate::{
     base::Error,
-    data::{Datum, Extent, Permit, Record},
+    data::{Datum, DeviceMemory, Extent, Permit, PinnedBlock, Record},
     graph::{Access, Bind, Exclusive, List, Member, Read, Reduce, Scratch, ScratchGrant, Views, touches},
-    schedule::Ready,
-    task::Needs,
+    schedule::{Ready, Task},
+    task::{Needs, State},
 };
 
 /// The buffers of a task's operands, in order.
@@ -107,20 +107,57 @@ impl<T> Operand for ScratchGrant<T> {
     }
 }
 
-pub(super) type Extents = SmallVec<[(Extent, AccessMode); 4]>;
+/// Where the data of one offload task are, for those that exist. A datum on which the task commutes may be in another
+/// task's hands, and an adopted task's may still be being written. So the extents stay in here: they may be looked at, and
+/// only [`prefetch`](Self::prefetch) copies any.
+pub(super) struct TaskExtents {
+    /// The task's address.
+    task: usize,
+    extents: SmallVec<[(Extent, AccessMode); 4]>,
+}
 
-/// Where an offer's data are, for those that exist. One on which it commutes may be in another task's hands, so the caller
-/// may look at that, but must not copy it.
-pub(super) fn extents(offload_job: &Ready) -> Extents {
-    assert!(offload_job.needs(Needs::PLACER));
-    let mut extents = SmallVec::new();
-    touches(offload_job.job(), |record, mode| {
-        // SAFETY: an offer's data are plain. Its predecessors have finished, or it is being adopted behind them.
-        if let Some(extent) = unsafe { Permit::new(record, mode).site() }.filter(|_| mode != AccessMode::Reduce) {
-            extents.push((extent, mode));
+impl TaskExtents {
+    pub(super) fn of(task: &Ready) -> Self {
+        assert!(task.needs(Needs::PLACER));
+        let mut extents = SmallVec::new();
+        touches(task.job(), |record, mode| {
+            // SAFETY: an offload task's data are plain. Only `prefetch` touches their elements, and it checks that the task
+            // may have them.
+            if let Some(extent) = unsafe { Permit::new(record, mode).site() }.filter(|_| mode != AccessMode::Reduce) {
+                extents.push((extent, mode));
+            }
+        });
+        Self { task: ptr::from_ref::<Task>(task).addr(), extents }
+    }
+
+    /// The seconds of copying that the task would need in a device's memory, or else on the host.
+    pub(super) fn copy_seconds(&self, memory: Option<&DeviceMemory>) -> f64 {
+        self.extents.iter().map(|(extent, mode)| extent.copy_seconds(memory, *mode)).sum()
+    }
+
+    /// Whether the task can be staged in this memory while kernels there are still writing its data.
+    pub(super) fn need_no_write_back_from(&self, memory: &DeviceMemory) -> bool {
+        self.extents.iter().all(|(extent, _)| extent.needs_no_write_back_from(memory))
+    }
+
+    /// Starts the copies that the task will need in a device's memory, or else on the host. It evicts nothing for them.
+    pub(super) fn prefetch(self, task: &Ready, memory: Option<&Arc<DeviceMemory>>) {
+        assert!(ptr::from_ref::<Task>(task).addr() == self.task && task.state() != State::Adopted);
+        for (extent, mode) in self.extents.into_iter().filter(|&(_, mode)| mode != AccessMode::Commute) {
+            let Some(memory) = memory else {
+                extent.start_copy_to_host(mode);
+                continue;
+            };
+            // The last quarter is left for the tasks whose turn has come.
+            let fresh = || memory.allocate(extent.bytes(), memory.cap() / 4 * 3).ok().flatten();
+            if mode != AccessMode::Write
+                && let Some(PinnedBlock { block, is_settled: false }) =
+                    extent.pin(memory, mode, None).or_else(|| extent.pin(memory, mode, Some(fresh()?)))
+            {
+                _ = extent.fill(&block, mode);
+            }
         }
-    });
-    extents
+    }
 }
 
 /// Makes one kind of access a single operand.

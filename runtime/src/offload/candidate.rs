@@ -3,14 +3,12 @@
 use std::sync::Arc;
 
 use smallvec::SmallVec;
-use tasklane_core::AccessMode;
 
 use super::{
-    access::Extents, booking::BookedWork, devices::DeviceSet, model::Class, place::ContextPlan, plan::TaskPlan,
+    access::TaskExtents, booking::BookedWork, devices::DeviceSet, model::Class, place::ContextPlan, plan::TaskPlan,
 };
 use crate::{
     base::{Builtin, Direction, now},
-    data::Extent,
     schedule::{ContextState, Ready, draw},
 };
 
@@ -60,33 +58,32 @@ impl DeviceSet {
         &'a self,
         context: &'a ContextState,
         task: &Ready,
-        extents: &Extents,
+        extents: &TaskExtents,
         behind: Option<usize>,
     ) -> Option<Candidate<'a>> {
         let (core_load, plan) = (ContextPlan::of(context).core_load(), task.plan());
         let cores = if plan.has_cpu() { context.core_count() } else { 0 };
-        let candidate = |device: Option<usize>, extents: &[(Extent, AccessMode)]| {
+        let candidate = |device: Option<usize>, weighs_copies: bool| {
             let worker = device.map(|index| self.worker(index));
             let memory = worker.map(|worker| &**worker.memory());
             let (load, class, seats) = worker.map_or((core_load, Class::CPU, cores), |it| (it.load(), it.class(), 1));
             let forecast = plan.forecast(class);
-            let copying = extents.iter().map(|(extent, mode)| extent.copy_seconds(memory, *mode)).sum::<f64>();
+            let copying = if weighs_copies { extents.copy_seconds(memory) } else { 0.0 };
             let is_trial = forecast.seconds.unwrap_or(0.0) + copying < forecast.trial_budget;
             Candidate { device, load, class, seats, running: forecast.seconds, copying, is_trial }
         };
         let devices = self.able_devices(context, plan);
         if devices.count_ones() + u32::from(cores > 0) <= 1 {
             // With no choice to make, the copies of a task that is next in a chain aren't worth weighing.
-            let (device, extents) =
-                ((devices != 0).then(|| devices.ilog2() as usize), if behind.is_some() { &[][..] } else { extents });
+            let device = (devices != 0).then(|| devices.ilog2() as usize);
             return (cores > 0 || device.is_some())
-                .then(|| Candidate { is_trial: false, ..candidate(device, extents) });
+                .then(|| Candidate { is_trial: false, ..candidate(device, behind.is_none()) });
         }
         let mut candidates = SmallVec::<[_; 4]>::new();
         if cores > 0 {
-            candidates.push(candidate(None, extents));
+            candidates.push(candidate(None, true));
         }
-        self.among(devices).for_each(|(index, _)| candidates.push(candidate(Some(index), extents)));
+        self.among(devices).for_each(|(index, _)| candidates.push(candidate(Some(index), true)));
 
         // Cores that are lent, or busy with plain tasks, can hold no trial. Unless the models can weigh that delay, any
         // idle device is better.

@@ -51,9 +51,10 @@ impl OffloadJob {
         self.bodies.operands(visit);
     }
 
-    /// Enqueues its commands, on the buffers of a stage that is ready.
+    /// Enqueues its commands. It panics unless the stage is its own, and is ready.
     pub(super) fn launch(&mut self, queue: &dyn Any, memory: &DeviceMemory, stage: &Stage) -> Result<(), Error> {
-        self.bodies.launch(queue, memory, &stage.buffers(memory))
+        let buffers = stage.buffers(self, memory);
+        self.bodies.launch(queue, memory, &buffers)
     }
 
     fn run_on_core(&mut self, group: &TaskGroup, running: Running<'_>) -> Result<(), Error> {

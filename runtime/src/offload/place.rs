@@ -6,18 +6,12 @@
 
 use std::{cmp::Reverse, sync::Arc, time::Duration};
 
-use tasklane_core::{AccessMode, WorkerId};
+use tasklane_core::WorkerId;
 
-use super::{
-    access::{self, Extents},
-    booking::BookedWork,
-    devices::DeviceSet,
-    model::Class,
-    plan::TaskPlan,
-};
+use super::{access::TaskExtents, booking::BookedWork, devices::DeviceSet, model::Class, plan::TaskPlan};
 use crate::{
     base::{Error, ErrorKind, Instant, Mutex, now},
-    data::{DeviceMemory, PinnedBlock},
+    data::DeviceMemory,
     schedule::{ContextState, POLL_PERIOD, Placement, Placer, Ready, Scheduler},
     task::{Fate, Needs},
 };
@@ -75,24 +69,6 @@ impl Placer for DeviceSet {
     }
 }
 
-/// Starts the copies that a ready task will need in a device's memory, or else on the host. It evicts nothing for them.
-pub(crate) fn prefetch(extents: Extents, memory: Option<&Arc<DeviceMemory>>) {
-    for (extent, mode) in extents.into_iter().filter(|&(_, mode)| mode != AccessMode::Commute) {
-        let Some(memory) = memory else {
-            extent.start_copy_to_host(mode);
-            continue;
-        };
-        // The last quarter is left for the tasks whose turn has come.
-        let fresh = || memory.allocate(extent.bytes(), memory.cap() / 4 * 3).ok().flatten();
-        if mode != AccessMode::Write
-            && let Some(PinnedBlock { block, is_settled: false }) =
-                extent.pin(memory, mode, None).or_else(|| extent.pin(memory, mode, Some(fresh()?)))
-        {
-            _ = extent.fill(&block, mode);
-        }
-    }
-}
-
 impl<'s> DevicePlacer<'s> {
     pub(crate) fn of(scheduler: &'s Scheduler) -> Self {
         Self { scheduler, devices: DeviceSet::of(scheduler) }
@@ -108,7 +84,7 @@ impl<'s> DevicePlacer<'s> {
         } else if context.has_ended() {
             return Some(task.with_fate(Fate::ContextDeleted).mark_unrunnable());
         }
-        let extents = access::extents(&task);
+        let extents = TaskExtents::of(&task);
         let Some(candidate) = self.devices.choose(&context, &task, &extents, None) else {
             let (has_cpu, devices) = (task.plan().has_cpu(), task.plan().devices());
             let memories = || self.devices.among(devices).map(|(_, worker)| worker.memory());
@@ -138,12 +114,12 @@ impl<'s> DevicePlacer<'s> {
             let able = if context.has_own_policy() { 0 } else { self.devices.able_devices(&context, task.plan()) };
             task.set_placement(if able == 0 { Placement::Cores } else { Placement::Device });
             self.devices.among(able).for_each(|(_, worker)| worker.alert());
-            prefetch(extents, None);
+            extents.prefetch(&task, None);
             return Some(task);
         };
         let worker = self.devices.worker(index);
         task.set_placement(Placement::Device);
-        prefetch(extents, Some(worker.memory()));
+        extents.prefetch(&task, Some(worker.memory()));
         context.placed_on(index).push(task);
         worker.parker().unpark();
         None

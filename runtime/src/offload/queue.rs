@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use super::{
-    access::extents,
+    access::TaskExtents,
     devices::{DeviceSet, DeviceWorker},
     place::{ContextPlan, DevicePlacer},
 };
@@ -87,8 +87,8 @@ impl<'a> DeviceQueue<'a> {
     /// Books a task whose unfinished predecessors are enqueued here, if it belongs here and can be staged before they
     /// are over. Returns whether it did.
     pub(super) fn wants(&mut self, task: &mut Ready) -> bool {
-        let (scheduler, context, extents) = (self.scheduler, task.share_context(), extents(task));
-        let is_clear = || extents.iter().all(|(extent, _)| extent.needs_no_write_back_from(self.worker.memory()));
+        let (scheduler, context, extents) = (self.scheduler, task.share_context(), TaskExtents::of(task));
+        let is_clear = || extents.need_no_write_back_from(self.worker.memory());
         if scheduler.is_paused() || context.is_closed() || !task.owner().is_healthy() || !is_clear() {
             return false;
         }

@@ -3,7 +3,7 @@
 //! Tasks get their blocks strictly in turn. So those before the one that is short of room have all that they need and
 //! will finish, and those after it hold nothing: a task that fits under the cap always gets its memory.
 
-use std::sync::Arc;
+use std::{ptr, sync::Arc};
 
 use smallvec::SmallVec;
 use tasklane_core::AccessMode;
@@ -37,11 +37,16 @@ pub(crate) struct Stage {
     /// committed.
     blocks: DeviceBlocks,
     pending: PendingCopies,
+    /// The address of the job that it was opened for.
+    job: usize,
+    /// Whether every block has been filled.
+    is_ready: bool,
 }
 
 impl Stage {
     /// Finds out what a task's operands need. This may run the user's initialisers.
     pub(super) fn open(&mut self, job: &mut OffloadJob, staging: Staging<'_>) -> Result<(), Error> {
+        self.job = ptr::from_ref(job).addr();
         contain(|| {
             let mut outcome = Ok(());
             job.operands(&mut |operand| match operand.need(staging) {
@@ -54,6 +59,7 @@ impl Stage {
 
     /// Readies it for another task, and returns the last one's memory.
     pub(super) fn clear(&mut self) -> DeviceBlocks {
+        self.is_ready = false;
         self.needs.clear();
         self.pending = PendingCopies::default();
         std::mem::take(&mut self.blocks)
@@ -103,13 +109,20 @@ impl Stage {
                 }
             }
             if self.pending.is_empty() {
+                self.is_ready = true;
                 return Ok(Progress::Ready);
             }
         }
         Ok(Progress::Waiting)
     }
 
-    pub(super) fn buffers<'a>(&'a self, memory: &'a DeviceMemory) -> SmallVec<[DeviceMut<'a, u8>; 4]> {
+    /// A buffer for each of the job's operands. Until the stage is ready, copies may be writing them.
+    pub(super) fn buffers<'a>(
+        &'a self,
+        job: &OffloadJob,
+        memory: &'a DeviceMemory,
+    ) -> SmallVec<[DeviceMut<'a, u8>; 4]> {
+        assert!(self.is_ready && self.job == ptr::from_ref(job).addr(), "a task is launched on its own ready stage");
         let mut views = SmallVec::new();
         self.blocks
             .iter()
