@@ -57,8 +57,8 @@ pub struct Staging<'a>(WorkerId, PhantomData<&'a ()>);
 impl Staging<'_> {
     /// # Safety
     ///
-    /// It is shown only to the operands of one task, which has its locks, and is ready or has been adopted by this device.
-    /// The extents that they give are used only for that task.
+    /// It is shown only to the operands of one task, which has its locks, and is ready or has been adopted by this
+    /// device. The extents that they give are used only for that task.
     pub(super) unsafe fn new(device: WorkerId) -> Self {
         Self(device, PhantomData)
     }
@@ -108,8 +108,8 @@ impl<T> Operand for ScratchGrant<T> {
 }
 
 /// Where the data of one offload task are, for those that exist. A datum on which the task commutes may be in another
-/// task's hands, and an adopted task's may still be being written. So the extents stay in here: they may be looked at, and
-/// only [`prefetch`](Self::prefetch) copies any.
+/// task's hands, and an adopted task's may still be being written. So the extents stay in here: they may be looked at,
+/// and only [`prefetch`](Self::prefetch) copies any.
 pub(super) struct TaskExtents {
     /// The task's address.
     task: usize,
@@ -121,8 +121,8 @@ impl TaskExtents {
         assert!(task.needs(Needs::PLACER));
         let mut extents = SmallVec::new();
         touches(task.job(), |record, mode| {
-            // SAFETY: an offload task's data are plain. Only `prefetch` touches their elements, and it checks that the task
-            // may have them.
+            // SAFETY: an offload task's data are plain. Only `prefetch` touches their elements, and it checks that the
+            // task may have them.
             if let Some(extent) = unsafe { Permit::new(record, mode).site() }.filter(|_| mode != AccessMode::Reduce) {
                 extents.push((extent, mode));
             }

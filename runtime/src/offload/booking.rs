@@ -73,8 +73,8 @@ impl BookedWork {
 
     /// The seconds until a task of this priority would start.
     ///
-    /// Work that is overdue is expected to take as long again. That covers what isn't booked, such as plain tasks that are
-    /// keeping the cores busy.
+    /// Work that is overdue is expected to take as long again. That covers what isn't booked, such as plain tasks that
+    /// are keeping the cores busy.
     pub(super) fn wait(&self, priority: i32, seats: usize, now: Instant) -> f64 {
         let state = self.0.lock();
         let (Bookings { queued, started, .. }, due) = (&*state, state.due(seats, now));

@@ -110,21 +110,14 @@ impl DeviceSet {
                 });
                 let finish = |candidate: &Candidate<'_>| {
                     let wait = candidate.load.wait(priority, candidate.seats, now);
-                    Some(
-                        candidate.running?
-                            + candidate.copying
-                            + if candidate.device == behind { wait } else { wait.max(earliest) },
-                    )
+                    let start = if candidate.device == behind { wait } else { wait.max(earliest) };
+                    Some(candidate.running? + candidate.copying + start)
                 };
+                let trial = candidates.iter().position(|candidate| candidate.is_trial);
                 // Until the first trials have ended, the cores are best, since moving a task away from them costs
                 // nothing.
                 let on_cores = candidates.iter().position(|candidate| candidate.device.is_none());
-                candidates
-                    .iter()
-                    .position(|candidate| candidate.is_trial)
-                    .or_else(|| least(&finish))
-                    .or(on_cores)
-                    .or_else(shortest_queue)
+                trial.or_else(|| least(&finish)).or(on_cores).or_else(shortest_queue)
             }
             Builtin::Shuffle { seed } => Some(draw(!seed, task.sequence()) as usize % candidates.len()),
             _ => shortest_queue(),

@@ -1,12 +1,13 @@
 //! The thread that feeds one device.
 //!
-//! A task is *staged* while its data arrive. It is then launched, and is *enqueued* until its event is over. Tasks finish in
-//! the order in which they were enqueued. The engine sleeps on one parker, which copies, events and the scheduler unpark.
+//! A task is *staged* while its data arrive. It is then launched, and is *enqueued* until its event is over. Tasks
+//! finish in the order in which they were enqueued. The engine sleeps on one parker, which copies, events and the
+//! scheduler unpark.
 //!
 //! # Adoption
 //!
-//! Waiting for a kernel before launching its successor would idle the device for a round trip each time. But the queue is
-//! in order, so a task whose only unfinished predecessors are enqueued here can be launched behind them. The engine
+//! Waiting for a kernel before launching its successor would idle the device for a round trip each time. But the queue
+//! is in order, so a task whose only unfinished predecessors are enqueued here can be launched behind them. The engine
 //! *adopts* such a task, if the policy would place it here anyway. It still finishes after them, and is reported as
 //! skipped if one fails. [`Adoption`] finds such tasks.
 
@@ -76,9 +77,11 @@ impl Wake for Parker<()> {
 pub(crate) struct Engine<'a, D: Driver> {
     scheduler: &'a Scheduler,
     worker: &'a DeviceWorker,
+    /// Where it takes tasks from, and hands them back to.
     tasks: DeviceQueue<'a>,
     device: &'a Device<D>,
-    /// Opened for the first task, so that a device which is never used costs nothing.
+    /// The driver's queue of commands. It is opened for the first task, so that a device which is never used costs
+    /// nothing.
     queue: Option<Queue<D>>,
     staged: VecDeque<Staged>,
     enqueued: VecDeque<Enqueued<D>>,

@@ -101,10 +101,8 @@ impl Ready {
 
     fn task_and_job(&mut self) -> (&Task, &mut OffloadJob) {
         let (task, job) = self.parts();
-        (
-            task,
-            job.extension_mut().and_then(|job| job.downcast_mut::<Box<OffloadJob>>()).expect("it is an offload task"),
-        )
+        let job = job.extension_mut().and_then(|job| job.downcast_mut::<Box<OffloadJob>>());
+        (task, job.expect("it is an offload task"))
     }
 
     /// Runs a part of the task that may call the user's code, which can then find out which task it is in.

@@ -1,8 +1,8 @@
 //! Devices as workers.
 //!
-//! An *offload task* is one that was submitted with [`bodies`] for several kinds of worker. Once it is ready it is placed,
-//! on its context's cores or on one device. That device's engine gets its data there, launches it, and finishes it when
-//! the device has.
+//! An *offload task* is one that was submitted with [`bodies`] for several kinds of worker. Once it is ready it is
+//! placed, on its context's cores or on one device. That device's engine gets its data there, launches it, and finishes
+//! it when the device has.
 //!
 //! | Step | Files |
 //! |---|---|

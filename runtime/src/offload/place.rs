@@ -1,8 +1,8 @@
 //! Queueing an offload task for its context's cores or for one of its devices.
 //!
-//! The choice is made when the task becomes ready, so that the copies of its data can start. It isn't final: until a worker
-//! takes the task, a *replan* may take it back and choose again. That happens when the members change, when a measurement
-//! contradicts the model, and when a device sits idle beside the cores' queue.
+//! The choice is made when the task becomes ready, so that the copies of its data can start. It isn't final: until a
+//! worker takes the task, a *replan* may take it back and choose again. That happens when the members change, when a
+//! measurement contradicts the model, and when a device sits idle beside the cores' queue.
 
 use std::{cmp::Reverse, sync::Arc, time::Duration};
 

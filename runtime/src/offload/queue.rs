@@ -22,7 +22,6 @@ pub(crate) struct DeviceQueue<'a> {
     placer: DevicePlacer<'a>,
     worker: &'a DeviceWorker,
     index: usize,
-
     /// The contexts, as of the registry's `epoch`.
     listed: ContextList,
     epoch: Option<u64>,
@@ -38,14 +37,12 @@ pub(crate) struct DeviceQueue<'a> {
 impl<'a> DeviceQueue<'a> {
     pub(super) fn new(scheduler: &'a Scheduler, index: usize) -> Self {
         let devices = DeviceSet::of(scheduler);
-
         Self {
             scheduler,
             devices,
             placer: DevicePlacer::of(scheduler),
             worker: devices.worker(index),
             index,
-
             listed: ContextList::default(),
             epoch: None,
             cursor: 0,
@@ -92,11 +89,8 @@ impl<'a> DeviceQueue<'a> {
         if scheduler.is_paused() || context.is_closed() || !task.owner().is_healthy() || !is_clear() {
             return false;
         }
-        let Some(candidate) = self
-            .devices
-            .choose(&context, task, &extents, Some(self.index))
-            .filter(|candidate| candidate.device() == Some(self.index))
-        else {
+        let chosen = self.devices.choose(&context, task, &extents, Some(self.index));
+        let Some(candidate) = chosen.filter(|chosen| chosen.device() == Some(self.index)) else {
             return false;
         };
         candidate.book(task);

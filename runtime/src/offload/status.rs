@@ -91,8 +91,8 @@ impl Runtime {
 
     /// How long a kind of task is expected to take on a worker, apart from its copies.
     ///
-    /// The kind is a task's name, or else its `file:line`, and the size is its flops, or else the bytes of its data. Only
-    /// tasks that go through [`Bodies`](crate::Bodies), in a runtime with devices, are measured.
+    /// The kind is a task's name, or else its `file:line`, and the size is its flops, or else the bytes of its data.
+    /// Only tasks that go through [`Bodies`](crate::Bodies), in a runtime with devices, are measured.
     pub fn predict(&self, kind: &str, worker: WorkerId, size: u64) -> Option<Duration> {
         let scheduler = self.scheduler();
         let class = match scheduler.device_index(worker) {
@@ -102,8 +102,8 @@ impl Runtime {
         Duration::try_from_secs_f64(DeviceSet::of(scheduler).models().predict(kind, class, size as f64)?).ok()
     }
 
-    /// Writes the [models file](crate::Builder::models), if there is one. The runtime does that when it ends too, but can
-    /// then only warn of a failure.
+    /// Writes the [models file](crate::Builder::models), if there is one. The runtime does that when it ends too, but
+    /// can then only warn of a failure.
     pub fn save_models(&self) -> Result<(), Error> {
         DeviceSet::of(self.scheduler()).models().save()
     }

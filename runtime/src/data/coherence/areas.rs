@@ -1,7 +1,7 @@
 //! A map from rectangles that is quick to ask which of them overlap another, however many tiles a datum has.
 //!
-//! Rectangles are classed by their height and width, each rounded up to a power of two. Within a class, one that overlaps
-//! a given rectangle must start within that distance of it.
+//! Rectangles are classed by their height and width, each rounded up to a power of two. Within a class, one that
+//! overlaps a given rectangle must start within that distance of it.
 
 use std::collections::BTreeMap;
 

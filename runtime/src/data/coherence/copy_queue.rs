@@ -93,7 +93,7 @@ impl CopyQueue {
     }
 
     /// Refuses further copies. The thread ends once it has carried out those that are queued.
-    pub(crate) fn close(&self) {
+    pub(super) fn close(&self) {
         self.backlog.lock().is_closed = true;
         self.parker.unpark();
     }

@@ -203,8 +203,8 @@ impl Controller {
         history.drain_last_workers().for_each(|last| self.give_back(last));
     }
 
-    /// Gives an emptied context its last worker back, without which it would never run another task. It shares the worker
-    /// if the context that has it now can't spare it.
+    /// Gives an emptied context its last worker back, without which it would never run another task. It shares the
+    /// worker if the context that has it now can't spare it.
     fn give_back(&self, LastWorker { worker, emptied, moved_to }: LastWorker) {
         let can_spare = |other: &&Managed| {
             let workers = other.context().workers().unwrap_or_default();
@@ -229,7 +229,8 @@ impl Controller {
         }
     }
 
-    /// Makes a move, and returns whether it was made. It is logged first, so that whoever sees its effect finds it there.
+    /// Makes a move, and returns whether it was made. It is logged first, so that whoever sees its effect finds it
+    /// there.
     pub(super) fn record(
         &self,
         worker: WorkerId,

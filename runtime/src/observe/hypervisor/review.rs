@@ -86,9 +86,9 @@ impl<'a> Review<'a> {
 
     /// Whether [`move_worker`](Self::move_worker) would agree.
     ///
-    /// It doesn't if that would break either context's limits, if the worker is in `to` already, or if it has unfinished
-    /// tasks of `from` tied to it. Nor does it, except in the review of a mark, if the worker was moved a moment ago: that
-    /// is four periods, and doubles each time that the worker is moved again soon, up to 512.
+    /// It doesn't if that would break either context's limits, if the worker is in `to` already, or if it has
+    /// unfinished tasks of `from` tied to it. Nor does it, except in the review of a mark, if the worker was moved a
+    /// moment ago: that is four periods, and doubles each time that the worker is moved again soon, up to 512.
     pub fn can_move(&self, worker: WorkerId, from: &Context, to: &Context) -> bool {
         let find = |context: &Context| {
             Some((self.loads.iter().find(|load| load.context == *context)?, self.controller.find(context)?.limits()))
@@ -123,8 +123,8 @@ impl<'a> Review<'a> {
 
     /// The worker that `from` would miss least, of those that can be moved: the one that has been idle for longest.
     ///
-    /// A device counts only if `to` has a ready task that it can run, and a core doesn't if `to` has ready tasks for devices
-    /// alone.
+    /// A device counts only if `to` has a ready task that it can run, and a core doesn't if `to` has ready tasks for
+    /// devices alone.
     pub fn spare_worker(&self, from: &Context, to: &Context) -> Option<WorkerId> {
         self.spare_among(from, to, |_| true)
     }

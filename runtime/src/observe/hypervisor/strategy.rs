@@ -24,8 +24,8 @@ use crate::schedule::Context;
 /// # Ok::<(), tasklane::Error>(())
 /// ```
 pub trait Strategy: Send + 'static {
-    /// Called while there are events, or tasks waiting for workers: once a period, or every eighth while all the workers
-    /// are busy. Without events the gaps double. It is also called whenever a marked task ends.
+    /// Called while there are events, or tasks waiting for workers: once a period, or every eighth while all the
+    /// workers are busy. Without events the gaps double. It is also called whenever a marked task ends.
     ///
     /// It must not wait for tasks.
     fn review(&mut self, review: &mut Review<'_>);
@@ -39,8 +39,8 @@ impl<F: FnMut(&mut Review<'_>) + Send + 'static> Strategy for F {
 
 /// Moves a worker that has nothing to do to the context with the longest backlog for each of its workers.
 ///
-/// A context that has ready tasks and no workers needn't wait for one to be idle: it takes one from the context that has
-/// most, if that has several. Cores and devices are counted apart, and each goes only where there are tasks for it.
+/// A context that has ready tasks and no workers needn't wait for one to be idle: it takes one from the context that
+/// has most, if that has several. Cores and devices are counted apart, and each goes only where there are tasks for it.
 #[derive(Clone, Debug)]
 pub struct Idle {
     patience: Duration,
@@ -104,8 +104,8 @@ fn give_to_starved(review: &mut Review<'_>, to: &Context, backlog: u64) -> bool 
     })
 }
 
-/// Makes contexts finish together, from the flops that were [declared](super::Hypervisor::declare) for each and the rate at
-/// which it is seen to do its tasks' [flops](crate::TaskBuilder::flops).
+/// Makes contexts finish together, from the flops that were [declared](super::Hypervisor::declare) for each and the
+/// rate at which it is seen to do its tasks' [flops](crate::TaskBuilder::flops).
 ///
 /// It moves a worker to the context that would finish last, if that brings the later of the two ends forward by a tenth
 /// or more. It also does all that [`Idle`] does, which covers contexts that have finished or declared nothing.

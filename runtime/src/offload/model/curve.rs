@@ -62,8 +62,8 @@ impl Curve {
         self.points.last().is_some_and(|last| size > BASELINE * BASELINE * last.size)
     }
 
-    /// The seconds for each unit of size at the large end. Until the sizes are far enough apart to tell, time is taken to
-    /// be in proportion to size, with no more than `usual` for each unit.
+    /// The seconds for each unit of size at the large end. Until the sizes are far enough apart to tell, time is taken
+    /// to be in proportion to size, with no more than `usual` for each unit.
     fn slope(&self, usual: f64) -> Option<f64> {
         let last = self.points.last()?;
         let base = self.points.iter().rfind(|point| BASELINE * point.size <= last.size);

@@ -1,5 +1,5 @@
-//! What the runtime has learnt about how long things take. Each kind of task, and each kind of copy, has a [`curve`] for
-//! each class of worker.
+//! What the runtime has learnt about how long things take. Each kind of task, and each kind of copy, has a [`curve`]
+//! for each class of worker.
 //!
 //! There is no calibration. A class that knows too little is given a real task as a *trial*, one at a time. One that
 //! has been passed over gets another when the work done elsewhere makes its cost negligible, so no class is ruled out
