@@ -181,6 +181,31 @@ fn a_new_split_for_each_task_takes_few_arrows() {
 }
 
 #[test]
+fn overlapping_ranges_take_few_arrows_however_long_ago_they_were_touched() {
+    let (runtime, mut rng) = (traced("overlaps").build().unwrap(), Rng::with_seed(1));
+    let outcome = runtime.try_scope(|flow| {
+        let whole = flow.own_slice(vec![0u8; 400]);
+        for _ in 0..600 {
+            let (start, writes) = (rng.usize(..300), rng.bool());
+            let part = flow.chunk(whole, start..start + rng.usize(1..100))?;
+            flow.task((writes.then(|| part.update()), (!writes).then(|| part.read()))).run(|_| ());
+        }
+        let tiles = Vec::from_iter(flow.chunks(whole, Split::Every(2))?);
+        tiles.iter().for_each(|tile| _ = flow.task(tile.update()).run(|_| ()));
+        for round in 0..600 {
+            flow.task(tiles[rng.usize(..tiles.len())].update()).run(|_| ());
+            let writes = round >= 400;
+            flow.task((writes.then(|| whole.update()), (!writes).then(|| whole.read()))).run(|_| ());
+        }
+        Ok(())
+    });
+    outcome.and(runtime.end_trace()).unwrap();
+    let events = events("overlaps");
+    let arrows: usize = events.iter().filter_map(|event| event["args"]["after"].as_array()).map(Vec::len).sum();
+    assert!(arrows < 8 * of(&events, "task").count(), "{arrows}");
+}
+
+#[test]
 fn devices_copies_resizes_and_failures_are_there() {
     let runtime = traced("devices").device(Mock::pair()[0].clone()).build().unwrap();
     let context = runtime.context("\"a\"\n").workers([WorkerId::new(0)]).build().unwrap();

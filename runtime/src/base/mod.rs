@@ -26,7 +26,7 @@ pub(crate) use self::{
     sync::{Mutex, MutexGuard},
     thread::{Instant, JoinHandle, Locals, after, now, spawn},
     trace::{
-        Author, Direction, Recorder, Recording, TraceNote, USUAL_TRACE_MEMORY,
+        Author, Direction, FlowOpening, Recorder, Recording, TraceNote, USUAL_TRACE_MEMORY,
         buffer::TraceBuffer,
         clock::Clock,
         log::{self, Span, SpanId, TaskKey, WorkerLog},

@@ -54,7 +54,7 @@ pub(crate) enum Rights {
 
 impl Rights {
     #[inline]
-    pub(super) fn to(mode: AccessMode) -> Self {
+    pub(crate) fn to(mode: AccessMode) -> Self {
         match mode {
             AccessMode::Read => Self::Read,
             AccessMode::Commute | AccessMode::Reduce => Self::Group,
@@ -89,12 +89,12 @@ impl<E: Edges> History<E> {
     }
 
     #[inline(always)]
-    pub(super) fn rights(&self) -> Rights {
+    pub(crate) fn rights(&self) -> Rights {
         self.rights
     }
 
     /// Makes its next access acquire its rights again.
-    pub(super) fn revoke_rights(&mut self) {
+    pub(crate) fn revoke_rights(&mut self) {
         self.rights = Rights::None;
     }
 
@@ -105,7 +105,7 @@ impl<E: Edges> History<E> {
 
     /// Orders a task by one of its accesses, to which this node has the rights. The edges must ignore a task that follows itself.
     #[inline(always)]
-    pub(super) fn access(&mut self, mode: AccessMode, task: E::Task, edges: &mut E) {
+    pub(crate) fn access(&mut self, mode: AccessMode, task: E::Task, edges: &mut E) {
         // A member of a group is a reader to the history.
         let writes = matches!(mode, AccessMode::Write | AccessMode::Update);
         self.follow_conflicts(writes, edges);
@@ -121,7 +121,7 @@ impl<E: Edges> History<E> {
 
     /// Makes the next task or join follow all that conflicts with an access, to which this node has the rights.
     #[inline(always)]
-    pub(super) fn follow_conflicts(&self, writes: bool, edges: &mut E) {
+    pub(crate) fn follow_conflicts(&self, writes: bool, edges: &mut E) {
         if writes && !self.readers.is_empty() {
             self.readers.iter().for_each(|&reader| edges.follow(reader));
         } else {
@@ -151,14 +151,21 @@ impl<E: Edges> History<E> {
     }
 
     /// The node must have the right to be written.
-    pub(super) fn open_group(&mut self, edges: &mut E) {
+    pub(crate) fn open_group(&mut self, edges: &mut E) {
         self.follow_conflicts(true, edges);
         self.set_writer(edges.join());
         self.rights = Rights::Group;
     }
 
     /// The caller goes on to enter the write that closes the group.
-    pub(super) fn close_group(&mut self) {
+    pub(crate) fn close_group(&mut self) {
+        self.rights = Rights::Write;
+    }
+
+    /// Closes the group with a join in place of that write.
+    pub(crate) fn close_group_with_join(&mut self, edges: &mut E) {
+        self.follow_conflicts(true, edges);
+        self.set_writer(edges.join());
         self.rights = Rights::Write;
     }
 

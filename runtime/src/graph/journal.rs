@@ -13,7 +13,7 @@ use tasklane_core::AccessMode;
 
 use super::FlowData;
 use crate::{
-    base::{Author, Label, Recorder, TaskKey, TraceBuffer, TraceNote},
+    base::{Author, FlowOpening, Label, Recorder, TaskKey, TraceBuffer, TraceNote},
     data::{NodeId, Rectangle},
     schedule::running,
 };
@@ -40,27 +40,33 @@ thread_local! {
     static PREVIOUS: Cell<Option<u64>> = const { Cell::new(None) };
 }
 
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Use {
-    Read,
-    Write,
-    Commute,
-    Reduce,
-}
+/// An access as it is read back: the flow's number for the node, and the mode. A `write` comes back as an `update`.
+pub(crate) type JournalUse = (u32, AccessMode);
 
+/// Packs an access into the low half of a word.
 fn encode(node: NodeId, mode: AccessMode) -> u64 {
-    let usage = match mode {
-        AccessMode::Write | AccessMode::Update => Use::Write,
-        AccessMode::Commute => Use::Commute,
-        AccessMode::Reduce => Use::Reduce,
-        _ => Use::Read,
+    let mode = match mode {
+        AccessMode::Write | AccessMode::Update => 1,
+        AccessMode::Commute => 2,
+        AccessMode::Reduce => 3,
+        _ => 0,
     };
     // The recorder is full long before there are 2³⁰ data.
-    u64::from(node.number() << 2 | usage as u32)
+    u64::from(node.number() << 2 | mode)
 }
 
-fn decode(word: u64) -> (u32, Use) {
-    (word as u32 >> 2, [Use::Read, Use::Write, Use::Commute, Use::Reduce][word as usize & 3])
+fn decode(word: u64) -> JournalUse {
+    const MODES: [AccessMode; 4] = [AccessMode::Read, AccessMode::Update, AccessMode::Commute, AccessMode::Reduce];
+    (word as u32 >> 2, MODES[word as usize & 3])
+}
+
+/// Where a node lies.
+pub(crate) struct NodePlace {
+    /// Its root's generation and number, which no other root of the flow has.
+    pub(crate) root: u64,
+    /// The split that made it. Parts of one split don't overlap.
+    pub(crate) split: u32,
+    pub(crate) rectangle: Rectangle,
 }
 
 /// One end of a transfer between ranks.
@@ -80,16 +86,14 @@ pub(crate) enum JournalEntry {
         sequence: u64,
         kind: u32,
         is_chore: bool,
-        uses: Vec<(u32, Use)>,
+        uses: Vec<JournalUse>,
     },
     /// The next task comes after this one.
     After(u64),
-    /// What a node is from here on.
-    Datum {
-        node: u32,
-        root: u64,
-        split: u32,
-        rectangle: Rectangle,
+    /// Which node a number means from here on.
+    Node {
+        number: u32,
+        place: NodePlace,
     },
     /// The next task was submitted at this time, and the others no sooner.
     Time(u64),
@@ -97,7 +101,7 @@ pub(crate) enum JournalEntry {
     Waited {
         time: u64,
         span: u32,
-        held: Option<(u32, Use)>,
+        guard: Option<JournalUse>,
     },
     Message(TracedMessage),
 }
@@ -123,7 +127,8 @@ pub(crate) struct Journal {
 impl Journal {
     pub(crate) fn new(recorder: &Arc<Recorder>, flow: u64, tag: Option<(u64, Rank)>) -> Box<Self> {
         let parent = running::mark(|_| true);
-        recorder.note(TraceNote::Opened { flow, parent, previous: PREVIOUS.get().filter(|_| parent.is_none()), tag });
+        let previous = PREVIOUS.get().filter(|_| parent.is_none());
+        recorder.note(TraceNote::Opened(FlowOpening { flow, parent, previous, tag }));
         let (buffer, (kinds, last_kind, described, time)) =
             (TraceBuffer::new(recorder, Author::Flow(flow)), Default::default());
         let parent = parent.map(|parent| parent.task);
@@ -249,11 +254,14 @@ pub(crate) fn entries(mut words: impl Iterator<Item = u64>) -> impl Iterator<Ite
             class @ (tag::WAITED | tag::HELD) => JournalEntry::Waited {
                 time: next(),
                 span: next() as u32,
-                held: (class == tag::HELD).then(|| decode(rest)),
+                guard: (class == tag::HELD).then(|| decode(rest)),
             },
             tag::DATUM => {
                 let (root, [rows, columns]) = (next(), [(); 2].map(|()| next() as usize..next() as usize));
-                JournalEntry::Datum { node: low, root, split: high, rectangle: Rectangle { rows, columns } }
+                JournalEntry::Node {
+                    number: low,
+                    place: NodePlace { root, split: high, rectangle: Rectangle { rows, columns } },
+                }
             }
             tag::MESSAGE => {
                 let (peer, is_sent, is_large) = (Rank(rest as usize >> 2), rest & 2 != 0, rest & 1 != 0);

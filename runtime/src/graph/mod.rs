@@ -7,7 +7,7 @@ mod access;
 mod binder;
 mod claims;
 mod groups;
-mod history;
+pub(crate) mod history;
 pub(crate) mod journal;
 mod launch;
 mod named;
@@ -34,14 +34,14 @@ pub(crate) use self::{
     },
     binder::Binder,
     groups::Merge,
-    journal::{Journal, JournalEntry, TracedMessage, Use},
+    history::{Edges, History, Rights},
+    journal::{Journal, JournalEntry, JournalUse, NodePlace, TracedMessage},
     launch::{Chore, Launched, prefetch_to_host, touches},
     named::UnfinishedTask,
 };
 use self::{
     claims::Claim,
     groups::{AccessGroups, CloseGroup},
-    history::{Edges, History, Rights},
     named::NamedData,
 };
 use crate::{

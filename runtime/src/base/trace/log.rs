@@ -27,7 +27,7 @@ pub(crate) struct SpanId {
 /// A time for which a task had a worker. A task is cut wherever it waits, or lets others start.
 #[derive(Clone, Copy)]
 pub(crate) struct Span {
-    pub(crate) point: SpanId,
+    pub(crate) id: SpanId,
     pub(crate) worker: WorkerId,
     pub(crate) start: u64,
     pub(crate) end: u64,
@@ -90,7 +90,7 @@ pub(crate) fn spans(worker: WorkerId, mut words: impl Iterator<Item = u64>) -> i
         }
         let (start, end) = (words.next()?, words.next()?);
         let span = if first & LATER == 0 { 0 } else { words.next()? as u32 };
-        let point = SpanId { task: (flow, first & (LATER - 1)), span };
-        Some(Span { point, worker, start, end: end.max(start), failed: first & FAILED != 0 })
+        let id = SpanId { task: (flow, first & (LATER - 1)), span };
+        Some(Span { id, worker, start, end: end.max(start), failed: first & FAILED != 0 })
     })
 }

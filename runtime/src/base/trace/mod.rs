@@ -68,15 +68,20 @@ pub(crate) enum Author {
     Flow(u64),
 }
 
+#[derive(Clone, Copy)]
+pub(crate) struct FlowOpening {
+    pub(crate) flow: u64,
+    /// The span in which a task opened it.
+    pub(crate) parent: Option<SpanId>,
+    /// If it was opened outside any task: the flow that its thread ended last.
+    pub(crate) previous: Option<u64>,
+    /// For a distributed flow: a number that is the same on all its ranks, and this rank.
+    pub(crate) tag: Option<(u64, Rank)>,
+}
+
 /// What is rare enough to be recorded under a lock, with the time of its end.
 pub(crate) enum TraceNote {
-    /// `tag` is the same on all the ranks of a distributed flow.
-    Opened {
-        flow: u64,
-        parent: Option<SpanId>,
-        previous: Option<u64>,
-        tag: Option<(u64, Rank)>,
-    },
+    Opened(FlowOpening),
     /// A device sees only some time later that a task is over, so this has how long it is believed to have taken.
     RanOnDevice {
         worker: WorkerId,

@@ -5,7 +5,11 @@ use std::{
     io::{self, Write},
 };
 
-use super::graph::{Run, Step, StepClass, TracedTransfer};
+use super::{
+    replay::TracedTransfer,
+    run::Run,
+    steps::{Step, StepClass},
+};
 use crate::base::{Direction, TraceNote};
 
 /// Each takes two events, and a viewer that has to draw more becomes slow. Every step still lists what it follows.
@@ -156,7 +160,7 @@ pub(crate) fn write(
                     format_args!(r#""cat":"resize","name":{name},"args":{{"workers":{workers}}}"#),
                 )?;
             }
-            TraceNote::Opened { .. } | TraceNote::RanOnDevice { .. } | TraceNote::Released { .. } => {}
+            TraceNote::Opened(_) | TraceNote::RanOnDevice { .. } | TraceNote::Released { .. } => {}
         }
     }
 

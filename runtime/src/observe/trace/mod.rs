@@ -1,16 +1,24 @@
 //! Trace files.
 //!
-//! When a runtime ends, the task [`graph`] is worked out from what was recorded, so that it doesn't depend on which tasks
-//! had finished when. It is added to the [`file`](mod@file) as Chrome's [`events`].
+//! When a runtime ends, its recording becomes a [`run`]. The task graph is worked out only then, so that it doesn't depend
+//! on which tasks had finished when.
+//!
+//! - [`replay`] reads each flow's journal, and builds the graph of [`steps`].
+//! - [`nodes`] puts each access through the histories of the `graph` layer, which infer the dependencies as they do for a
+//!   running flow. [`geometry`] tells them which nodes overlap.
+//! - [`events`] writes the run in Chrome's trace format, and [`file`](mod@file) adds that to the file.
 
 mod events;
 mod file;
-mod graph;
-mod history;
+mod geometry;
+mod nodes;
+mod replay;
+mod run;
+mod steps;
 
 use std::{path::PathBuf, sync::Arc};
 
-use self::{file::TraceFile, graph::Run};
+use self::{file::TraceFile, run::Run};
 use crate::{
     base::{Clock, Error, Mutex, Recorder, warn},
     schedule::{Runtime, Service},
@@ -39,9 +47,7 @@ impl TraceWriter {
     /// Stops recording, and writes what there is. Later calls do nothing.
     fn write(&self) -> Result<(), Error> {
         let Some(file) = self.file.lock().take() else { return Ok(()) };
-        let ((recording, cut), clock) = (self.recorder.stop(), self.recorder.clock());
-        let mut run = Run::new(recording, clock.scale(), cut, clock.ticks());
-        run.dropped += self.recorder.dropped();
+        let (run, clock) = (Run::new(&self.recorder), self.recorder.clock());
         if run.dropped > 0 {
             warn(format_args!(
                 "the trace lacks the last {} tasks; raise TASKLANE_TRACE_MEMORY to keep them",

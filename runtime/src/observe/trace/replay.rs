@@ -1,0 +1,211 @@
+//! Replaying the flows' journals, to make steps of the tasks that ran and the submitters' waits.
+//!
+//! What is submitted after a wait follows it. A task that opens a flow or completes an event is several steps, with the
+//! flow's or the event's tasks between them. All times here are in nanoseconds, except those in a journal's entries.
+
+use std::{mem, ops::Range};
+
+use rustc_hash::FxHashMap;
+use tasklane_core::AccessMode;
+
+use super::{
+    nodes::TracedNodes,
+    steps::{Step, StepClass, StepGraph, StepId},
+};
+use crate::{
+    base::{FlowOpening, Span, SpanId, TaskKey},
+    data::NodeId,
+    graph::{JournalEntry, JournalUse, TracedMessage},
+};
+
+/// One end of a transfer, with its first and last steps.
+pub(crate) struct TracedTransfer {
+    pub(super) message: TracedMessage,
+    /// It is the same at both ends.
+    pub(super) name: String,
+    pub(super) steps: [StepId; 2],
+}
+
+#[derive(Default)]
+pub(crate) struct Replay {
+    graph: StepGraph,
+    transfers: Vec<TracedTransfer>,
+    /// Sorted by task, and then by time.
+    spans: Vec<Span>,
+    /// The steps of each task that ran.
+    tasks: FxHashMap<TaskKey, Range<StepId>>,
+    /// The last wait of each flow that has been replayed.
+    last_waits: FxHashMap<u64, StepId>,
+}
+
+/// A flow whose journal is being replayed.
+struct ReplayedFlow {
+    opening: FlowOpening,
+    nodes: TracedNodes,
+    /// Its opening counts as its first wait.
+    last_wait: StepId,
+    /// The last steps of its tasks since it last waited for everything.
+    unawaited: Vec<StepId>,
+    /// When the next task was submitted.
+    time: u64,
+    /// What the next task was explicitly told to follow.
+    after: Vec<StepId>,
+    /// The last steps of its latest two tasks, if they ran.
+    latest: [Option<StepId>; 2],
+    /// Each `commute` access, as its node and its task's first and last steps.
+    commutes: Vec<(NodeId, [StepId; 2])>,
+}
+
+impl Replay {
+    pub(super) fn new(mut spans: Vec<Span>) -> Self {
+        spans.sort_unstable_by_key(|span| span.id);
+        Self { spans, ..Self::default() }
+    }
+
+    /// Replays a flow that was opened at `time`. Flows must come in the order of their numbers. `nanos` converts ticks.
+    pub(super) fn add_flow(
+        &mut self,
+        time: u64,
+        opening: FlowOpening,
+        entries: impl Iterator<Item = JournalEntry>,
+        nanos: impl Fn(u64) -> u64,
+    ) {
+        let parent = opening.parent.and_then(|parent| self.step(parent));
+        let before = parent.or_else(|| self.last_waits.get(&opening.previous?).copied());
+        let mut flow = ReplayedFlow {
+            opening,
+            nodes: TracedNodes::default(),
+            last_wait: self.graph.push(Step::instant(StepClass::Wait, time, Vec::from_iter(before))),
+            unawaited: Vec::new(),
+            time,
+            after: Vec::new(),
+            latest: [None; 2],
+            commutes: Vec::new(),
+        };
+        for entry in entries {
+            match entry {
+                JournalEntry::Time(ticks) => flow.time = nanos(ticks),
+                JournalEntry::After(sequence) => {
+                    flow.after.extend(self.tasks.get(&(opening.flow, sequence)).map(|steps| steps.end - 1));
+                }
+                JournalEntry::Node { number, place } => flow.nodes.describe(number, place, &mut self.graph),
+                JournalEntry::Task { sequence, kind, is_chore, uses } => {
+                    let class = if is_chore { StepClass::Chore } else { StepClass::Task };
+                    flow.latest = [flow.latest[1], self.add_task(&mut flow, sequence, class, kind, &uses)];
+                }
+                JournalEntry::Waited { time, span, guard } => self.add_wait(&mut flow, nanos(time), span, guard),
+                JournalEntry::Message(message) => self.add_transfer(&flow, message),
+            }
+        }
+        self.last_waits.insert(opening.flow, flow.last_wait);
+        self.order_commutes(flow.commutes);
+    }
+
+    /// Notes that one of a task's events was completed at `time`, perhaps `by` another task.
+    pub(super) fn add_release(&mut self, task: TaskKey, by: Option<SpanId>, time: u64) {
+        if let Some(step) = self.step(SpanId { task, span: 0 }) {
+            let by = by.and_then(|by| self.step(by));
+            let step = &mut self.graph[step];
+            step.submitted = step.submitted.max(time.min(step.start));
+            step.after.extend(by);
+        }
+    }
+
+    /// How many tasks have steps.
+    pub(super) fn task_count(&self) -> usize {
+        self.tasks.len()
+    }
+
+    pub(super) fn finish(self) -> (Vec<Step>, Vec<TracedTransfer>) {
+        (self.graph.into_steps(), self.transfers)
+    }
+
+    fn step(&self, SpanId { task, span }: SpanId) -> Option<StepId> {
+        self.tasks.get(&task)?.clone().nth(span as usize)
+    }
+
+    /// Adds a step for each of a task's spans. Returns the last, or `None` if the task isn't known to have run.
+    fn add_task(
+        &mut self,
+        flow: &mut ReplayedFlow,
+        sequence: u64,
+        class: StepClass,
+        kind: u32,
+        uses: &[JournalUse],
+    ) -> Option<StepId> {
+        let (task, mut after) = ((flow.opening.flow, sequence), mem::take(&mut flow.after));
+        let spans = &self.spans[self.spans.partition_point(|span| span.id.task < task)..];
+        let count = (0..).zip(spans).take_while(|&(span, logged)| logged.id == SpanId { task, span }).count();
+        if count == 0 {
+            return None;
+        }
+        let uses = Vec::from_iter(uses.iter().filter_map(|&access| flow.nodes.find(access)));
+        after.extend(flow.nodes.enter_task(&uses, count as u32, &mut self.graph));
+        // Any task since the last wait follows that wait, but a join needn't.
+        if !after.iter().any(|&step| step > flow.last_wait && self.graph[step].class != StepClass::Join) {
+            after.push(flow.last_wait);
+        }
+        let first = self.graph.next_id();
+        for &Span { id, worker, start, end, failed } in &spans[..count] {
+            let (worker, submitted, is_resumed) = (Some(worker), flow.time.min(start), id.span > 0);
+            after =
+                vec![self.graph.push(Step { class, kind, worker, start, end, submitted, is_resumed, failed, after })];
+        }
+        let last = self.graph.next_id() - 1;
+        self.tasks.insert(task, first..last + 1);
+        let commutes = uses.iter().filter(|&&(_, mode)| mode == AccessMode::Commute);
+        flow.commutes.extend(commutes.map(|&(node, _)| (node, [first, last])));
+        flow.unawaited.push(last);
+        Some(last)
+    }
+
+    /// Adds a wait for a `guard`, or else for everything. If the flow's parent task waited, it went on in this `span`.
+    fn add_wait(&mut self, flow: &mut ReplayedFlow, time: u64, span: u32, guard: Option<JournalUse>) {
+        let mut after = match guard.map(|access| flow.nodes.find(access)) {
+            Some(Some(access)) => flow.nodes.wait_for(access, &mut self.graph),
+            Some(None) => return,
+            None => flow.unawaited.drain(..).filter(|&step| !self.graph.is_followed(step)).collect(),
+        };
+        if after.is_empty() {
+            return;
+        }
+        after.push(flow.last_wait);
+        let parent = flow.opening.parent.filter(|parent| span > parent.span);
+        let resumed = parent.and_then(|parent| self.step(SpanId { span, ..parent }));
+        let time = resumed.map_or(time, |resumed| self.graph[resumed].start);
+        flow.last_wait = self.graph.push(Step::instant(StepClass::Wait, time, after));
+        if let Some(resumed) = resumed {
+            self.graph[resumed].after.push(flow.last_wait);
+        }
+    }
+
+    /// Marks the flow's latest task, or its latest two, as one end of a transfer.
+    fn add_transfer(&mut self, flow: &ReplayedFlow, message: TracedMessage) {
+        let TracedMessage { peer, is_sent, number, is_large, .. } = message;
+        let (Some(first), Some(last), Some((tag, me))) =
+            (flow.latest[usize::from(!is_large)], flow.latest[1], flow.opening.tag)
+        else {
+            return;
+        };
+        let (class, from, to) = if is_sent { (StepClass::Send, me, peer) } else { (StepClass::Receive, peer, me) };
+        self.graph[first].class = class;
+        self.graph[last].class = class;
+        let name = format!("{tag:x}:{}:{}:{number}", from.0, to.0);
+        self.transfers.push(TracedTransfer { message, name, steps: [first, last] });
+    }
+
+    /// Makes the tasks that commute on a node follow each other as they ran. The order of those that took no time is unknown.
+    fn order_commutes(&mut self, mut commutes: Vec<(NodeId, [StepId; 2])>) {
+        let time = |graph: &StepGraph, [first, last]: [StepId; 2]| graph[first].start..graph[last].end;
+        commutes.retain(|&(_, steps)| !time(&self.graph, steps).is_empty());
+        commutes.sort_unstable_by_key(|&(node, steps)| (node, time(&self.graph, steps).start));
+        for &[(node, earlier), (next_node, later)] in commutes.array_windows() {
+            if node == next_node && time(&self.graph, earlier).end <= time(&self.graph, later).start {
+                let after = &mut self.graph[later[0]].after;
+                if !after.contains(&earlier[1]) {
+                    after.push(earlier[1]);
+                }
+            }
+        }
+    }
+}
