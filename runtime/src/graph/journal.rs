@@ -1,4 +1,7 @@
-//! What submitters put on their buffers, and reading that back.
+//! A flow's journal: what its submitter records in a traced run, and reading that back.
+//!
+//! It lists the tasks with their accesses, in the order of submission, but no edges. The trace works those out at the
+//! end.
 
 use std::{
     borrow::Cow,
@@ -18,22 +21,22 @@ use crate::{
     schedule::running,
 };
 
-/// In the low bits of a record's first word.
+/// The kinds of record. The tag is in the low bits of a record's first word.
 mod tag {
     pub(crate) const TASK: u64 = 0;
     pub(crate) const CHORE: u64 = 1;
     pub(crate) const AFTER: u64 = 2;
-    pub(crate) const DATUM: u64 = 3;
+    pub(crate) const NODE: u64 = 3;
     pub(crate) const TIME: u64 = 4;
     pub(crate) const WAITED: u64 = 5;
-    pub(crate) const HELD: u64 = 6;
+    pub(crate) const GUARD: u64 = 6;
     pub(crate) const MESSAGE: u64 = 7;
     pub(crate) const BITS: u32 = 3;
 }
 
-/// A submitter that takes fewer ticks than this for each task reads the clock only once in `BRISK_RUN` of them.
-const BRISK: u64 = 4096;
-const BRISK_RUN: u32 = 16;
+/// A submitter that takes fewer ticks than this for each task reads the clock only once in `TASKS_PER_READING` tasks.
+const FAST_TASK_TICKS: u64 = 4096;
+const TASKS_PER_READING: u32 = 16;
 
 thread_local! {
     /// The flow that this thread ended last, outside any task. Its next one comes after that.
@@ -76,7 +79,7 @@ pub(crate) struct TracedMessage {
     pub(crate) is_sent: bool,
     pub(crate) number: u64,
     pub(crate) bytes: u64,
-    /// Whether it is the last two tasks, and not only the last.
+    /// Whether the transfer is the journal's latest two tasks, and not only the latest.
     pub(crate) is_large: bool,
 }
 
@@ -88,16 +91,17 @@ pub(crate) enum JournalEntry {
         is_chore: bool,
         uses: Vec<JournalUse>,
     },
-    /// The next task comes after this one.
+    /// The next task explicitly follows the one with this sequence number.
     After(u64),
     /// Which node a number means from here on.
     Node {
         number: u32,
         place: NodePlace,
     },
-    /// The next task was submitted at this time, and the others no sooner.
+    /// The next task was submitted at this time, and later ones no sooner.
     Time(u64),
-    /// The submitter has waited, for one datum or for everything. If it is the task that opened the flow, it went on in this `span`.
+    /// The submitter has waited, for a `guard` or else for everything. If it is the task that opened the flow, it went
+    /// on in this `span`.
     Waited {
         time: u64,
         span: u32,
@@ -109,19 +113,28 @@ pub(crate) enum JournalEntry {
 /// The addresses of a source line and of a static name, and that name's length.
 type LabelKey = (usize, usize, usize);
 
+/// The journal's last reading of the clock.
+#[derive(Default)]
+struct ClockReading {
+    ticks: u64,
+    /// How many tasks share it, and how many of those are still to come.
+    tasks: u32,
+    tasks_left: u32,
+}
+
 pub(crate) struct Journal {
     buffer: TraceBuffer,
     flow: u64,
     /// The task that opened the flow.
     parent: Option<TaskKey>,
     /// Whether it has had no task since its last wait for everything.
-    is_settled: bool,
+    has_waited_for_all: bool,
+    /// These two remember what the recorder has answered, since asking it takes a lock.
     kinds: FxHashMap<LabelKey, u32>,
     last_kind: (LabelKey, u32),
     /// By node: one more than the generation that it has been described at.
     described: Vec<u32>,
-    /// The last reading of the clock, how many tasks it serves, and how many of those are left.
-    time: (u64, u32, u32),
+    reading: ClockReading,
 }
 
 impl Journal {
@@ -129,19 +142,26 @@ impl Journal {
         let parent = running::mark(|_| true);
         let previous = PREVIOUS.get().filter(|_| parent.is_none());
         recorder.note(TraceNote::Opened(FlowOpening { flow, parent, previous, tag }));
-        let (buffer, (kinds, last_kind, described, time)) =
-            (TraceBuffer::new(recorder, Author::Flow(flow)), Default::default());
-        let parent = parent.map(|parent| parent.task);
-        Box::new(Self { buffer, flow, parent, is_settled: true, kinds, last_kind, described, time })
+        Box::new(Self {
+            buffer: TraceBuffer::new(recorder, Author::Flow(flow)),
+            flow,
+            parent: parent.map(|parent| parent.task),
+            has_waited_for_all: true,
+            kinds: FxHashMap::default(),
+            last_kind: ((0, 0, 0), 0),
+            described: Vec::new(),
+            reading: ClockReading::default(),
+        })
     }
 
     #[inline(never)]
     pub(super) fn task(&mut self, label: &Label, sequence: u64, is_chore: bool, uses: &[(NodeId, AccessMode)]) {
         let Some(kind) = self.kind(label) else { return self.buffer.stop() };
-        if self.time.2 == 0 {
+        if self.reading.tasks_left == 0 {
             self.read_clock();
         }
-        (self.time.2, self.is_settled) = (self.time.2 - 1, false);
+        self.reading.tasks_left -= 1;
+        self.has_waited_for_all = false;
         let first = (u64::from(kind) << 32)
             | ((uses.len() as u64) << tag::BITS)
             | if is_chore { tag::CHORE } else { tag::TASK };
@@ -170,20 +190,25 @@ impl Journal {
     }
 
     #[inline(never)]
-    fn look_up(&mut self, site: LabelKey, label: &Label) -> Option<u32> {
-        let known = self.kinds.get(&site).copied();
-        known.or_else(|| self.buffer.recorder().kind(label).inspect(|&kind| _ = self.kinds.insert(site, kind)))
+    fn look_up(&mut self, key: LabelKey, label: &Label) -> Option<u32> {
+        if let Some(&kind) = self.kinds.get(&key) {
+            return Some(kind);
+        }
+        let kind = self.buffer.recorder().kind(label)?;
+        self.kinds.insert(key, kind);
+        Some(kind)
     }
 
     #[inline(never)]
     fn read_clock(&mut self) {
-        let (now, (before, served, _)) = (self.buffer.recorder().ticks(), self.time);
-        let run = if now.saturating_sub(before) < BRISK * u64::from(served) { BRISK_RUN } else { 1 };
-        self.time = (now, run, run);
+        let now = self.buffer.recorder().ticks();
+        let is_fast = now.saturating_sub(self.reading.ticks) < FAST_TASK_TICKS * u64::from(self.reading.tasks);
+        let tasks = if is_fast { TASKS_PER_READING } else { 1 };
+        self.reading = ClockReading { ticks: now, tasks, tasks_left: tasks };
         self.buffer.write([now << tag::BITS | tag::TIME]);
     }
 
-    /// Must come before a record that names the nodes.
+    /// Describes those of the nodes that are new. This must come before a record that names them.
     #[inline]
     pub(super) fn introduce(&mut self, data: &FlowData, uses: &[(NodeId, AccessMode)]) {
         for &(node, _) in uses {
@@ -206,7 +231,7 @@ impl Journal {
             (record.rectangle(), u64::from(record.split()) << 32 | (index as u64) << tag::BITS);
         let [top, bottom, left, right] = [rows.start, rows.end, columns.start, columns.end].map(|bound| bound as u64);
         self.buffer.write([
-            first | tag::DATUM,
+            first | tag::NODE,
             u64::from(root.generation) << 32 | u64::from(root.index),
             top,
             bottom,
@@ -224,25 +249,30 @@ impl Journal {
         self.buffer.write([first << tag::BITS | tag::MESSAGE, number, bytes]);
     }
 
-    pub(crate) fn waited(&mut self, held: Option<(NodeId, AccessMode)>) {
-        if self.is_settled {
+    /// Records that the submitter has waited for a `guard`, or else for everything.
+    pub(crate) fn waited(&mut self, guard: Option<(NodeId, AccessMode)>) {
+        if self.has_waited_for_all {
             return;
         }
-        let first = held.map_or(tag::WAITED, |(node, mode)| encode(node, mode) << tag::BITS | tag::HELD);
+        let first = guard.map_or(tag::WAITED, |(node, mode)| encode(node, mode) << tag::BITS | tag::GUARD);
+        // A task that has waited goes on in a new span. It is in one already if the wait gave up its worker.
         running::mark(|log| !log.is_fresh());
         let span = running::mark(|_| false).filter(|now| Some(now.task) == self.parent).map_or(0, |now| now.span);
         self.buffer.write([first, self.buffer.recorder().ticks(), span.into()]);
-        (self.time, self.is_settled) = ((0, 0, 0), held.is_none());
+        self.reading = ClockReading::default();
+        self.has_waited_for_all = guard.is_none();
     }
 }
 
 impl Drop for Journal {
     fn drop(&mut self) {
-        _ = PREVIOUS
-            .try_with(|previous| previous.set(if self.parent.is_some() { previous.get() } else { Some(self.flow) }));
+        if self.parent.is_none() {
+            _ = PREVIOUS.try_with(|previous| previous.set(Some(self.flow)));
+        }
     }
 }
 
+/// Reads a journal back.
 pub(crate) fn entries(mut words: impl Iterator<Item = u64>) -> impl Iterator<Item = JournalEntry> {
     iter::from_fn(move || {
         let first = words.next()?;
@@ -251,12 +281,12 @@ pub(crate) fn entries(mut words: impl Iterator<Item = u64>) -> impl Iterator<Ite
         Some(match first & ((1 << tag::BITS) - 1) {
             tag::AFTER => JournalEntry::After(next()),
             tag::TIME => JournalEntry::Time(rest),
-            class @ (tag::WAITED | tag::HELD) => JournalEntry::Waited {
+            class @ (tag::WAITED | tag::GUARD) => JournalEntry::Waited {
                 time: next(),
                 span: next() as u32,
-                guard: (class == tag::HELD).then(|| decode(rest)),
+                guard: (class == tag::GUARD).then(|| decode(rest)),
             },
-            tag::DATUM => {
+            tag::NODE => {
                 let (root, [rows, columns]) = (next(), [(); 2].map(|()| next() as usize..next() as usize));
                 JournalEntry::Node {
                     number: low,
