@@ -1,4 +1,5 @@
-//! Memory for buffers. It is faulted in before the run, where that would cost as much as all the rest of recording, and show as gaps.
+//! Memory for buffers. Its pages are faulted in before the run. Faults during the run would cost as much as all the
+//! rest of recording, and show as gaps in the trace.
 
 use std::{ops::Deref, sync::atomic::AtomicU64};
 
@@ -13,29 +14,31 @@ use {
 
 /// The words in a pair of cache lines, which two threads had better not share.
 #[cfg(target_os = "linux")]
-const LINES: usize = 16;
+const LINE_PAIR_WORDS: usize = 16;
 
 /// Zeroed words.
 pub(crate) enum Words {
-    Own(Box<[AtomicU64]>),
+    Heap(Box<[AtomicU64]>),
     #[cfg(target_os = "linux")]
-    Cut(Arc<Atomics>, Range<usize>),
+    InBlock(Arc<Atomics>, Range<usize>),
 }
 
-/// The latest block, and how many of its words have been given out. Once there is none, words come from the heap.
+/// The latest block, and how many of its words have been given out. Without a block, words come from the heap.
 #[derive(Default)]
 pub(crate) struct Arena(#[cfg(target_os = "linux")] Option<(Arc<Atomics>, usize)>);
 
 #[cfg(target_os = "linux")]
 impl Arena {
-    /// Only one recorder at a time gets any, since a process may have a thousand ranks.
+    /// Only one recorder at a time gets a block, since a process may have a thousand ranks.
     pub(super) fn new(bytes: usize) -> Self {
         static TAKEN: Mutex<Weak<Atomics>> = Mutex::new(Weak::new());
         let Some(mut taken) = TAKEN.try_lock().ok().filter(|taken| taken.strong_count() == 0) else {
             return Self(None);
         };
         let arena = Self::block(bytes);
-        arena.0.iter().for_each(|(block, _)| *taken = Arc::downgrade(block));
+        if let Some((block, _)) = &arena.0 {
+            *taken = Arc::downgrade(block);
+        }
         arena
     }
 
@@ -49,31 +52,31 @@ impl Arena {
             *self = Self::block(HugePage::Mib2.bytes().max(8 * len));
         }
         let Some((block, used)) = &mut self.0 else { return Words::new(len) };
-        let start = std::mem::replace(used, (*used + len).next_multiple_of(LINES));
-        Words::Cut(block.clone(), start..start + len)
+        let start = std::mem::replace(used, (*used + len).next_multiple_of(LINE_PAIR_WORDS));
+        Words::InBlock(block.clone(), start..start + len)
     }
 }
 
 #[cfg(not(target_os = "linux"))]
 impl Arena {
-    fn new(_bytes: usize) -> Self {
+    pub(super) fn new(_bytes: usize) -> Self {
         Self()
     }
 
-    fn take(&mut self, len: usize) -> Words {
+    pub(super) fn take(&mut self, len: usize) -> Words {
         Words::new(len)
     }
 }
 
 impl Words {
     fn new(len: usize) -> Self {
-        Self::Own((0..len).map(|_| AtomicU64::new(0)).collect())
+        Self::Heap((0..len).map(|_| AtomicU64::new(0)).collect())
     }
 }
 
 impl Default for Words {
     fn default() -> Self {
-        Self::Own(Box::default())
+        Self::Heap(Box::default())
     }
 }
 
@@ -83,9 +86,9 @@ impl Deref for Words {
     #[inline(always)]
     fn deref(&self) -> &[AtomicU64] {
         match self {
-            Self::Own(words) => words,
+            Self::Heap(words) => words,
             #[cfg(target_os = "linux")]
-            Self::Cut(page, range) => &page[range.clone()],
+            Self::InBlock(block, range) => &block[range.clone()],
         }
     }
 }

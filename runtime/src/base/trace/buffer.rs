@@ -10,13 +10,13 @@ use std::sync::{
 
 use super::{Author, Recorder, arena::Words};
 
-/// In words. Each chunk is twice the last, so that a short flow takes little.
+/// Each chunk is twice as long as the last, so that a short flow takes little memory.
 const FIRST_CHUNK_WORDS: usize = 16;
 const LARGEST_CHUNK_WORDS: usize = 8192;
-/// What a chunk takes besides its words.
-const OVERHEAD: usize = 320;
+/// The bytes that a chunk takes besides its words.
+const CHUNK_OVERHEAD: usize = 320;
 
-/// It has cache lines of its own, since its length is written for every record.
+/// A piece of a buffer. It has cache lines of its own, since its length is written for every record.
 #[derive(Default)]
 #[repr(align(128))]
 pub(crate) struct Chunk {
@@ -47,7 +47,7 @@ impl TraceBuffer {
         &self.recorder
     }
 
-    /// Appends a record of `len` words. Once there has been no room for one, there is none for any.
+    /// Appends a record of `len` words. Returns false if there is no room, and then every later record fails too.
     #[inline(always)]
     pub(crate) fn record(&mut self, len: usize, fill: impl FnOnce(&[AtomicU64])) -> bool {
         loop {
@@ -70,7 +70,7 @@ impl TraceBuffer {
     #[cold]
     fn start_chunk(&mut self, least: usize) -> bool {
         let len = (2 * self.chunk.words.len()).clamp(FIRST_CHUNK_WORDS, LARGEST_CHUNK_WORDS).max(least);
-        if !self.recorder.reserve(8 * len + OVERHEAD) {
+        if !self.recorder.reserve(8 * len + CHUNK_OVERHEAD) {
             self.stop();
             return false;
         }
@@ -80,7 +80,7 @@ impl TraceBuffer {
         true
     }
 
-    /// For when the recorder is full.
+    /// Lets go of the current chunk when the recorder is full, so that no later record fits.
     pub(crate) fn stop(&mut self) {
         if !self.chunk.words.is_empty() {
             self.chunk = Arc::default();

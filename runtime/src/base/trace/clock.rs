@@ -1,4 +1,5 @@
-//! A trace's time. It is read twice for every task, so where it can it counts the processor's cycles, which is three times quicker.
+//! A trace's clock. It is read twice for every task, so it counts the processor's cycles where it can, which is three
+//! times quicker than asking for the time.
 
 use std::{
     fs,
@@ -14,7 +15,8 @@ use crate::base::{
     thread::{Instant, now},
 };
 
-/// Times in the file count from this long before its creation, so that those of a rank which began earlier aren't negative.
+/// Times in the file count from this long before its creation, so that those of a rank which began earlier aren't
+/// negative.
 const LEAD: i64 = 3_600_000_000_000;
 
 pub(crate) struct Clock {
@@ -31,12 +33,12 @@ impl Clock {
         // Linux keeps time by the counter only if it has found it steady, and the same on every core.
         let source = || fs::read_to_string("/sys/devices/system/clocksource/clocksource0/current_clocksource");
         let simulated = simulation::time();
-        let counts = cfg!(all(target_arch = "x86_64", not(miri)))
+        let counts_cycles = cfg!(all(target_arch = "x86_64", not(miri)))
             && simulated.is_none()
             && source().is_ok_and(|name| name == "tsc\n");
         let zero = simulated.unwrap_or_else(|| SystemTime::UNIX_EPOCH.elapsed().unwrap_or(Duration::ZERO));
         Self {
-            cycles: counts.then(cpu::cycles),
+            cycles: counts_cycles.then(cpu::cycles),
             start: now(),
             zero: zero.as_nanos() as i64,
             is_simulated: simulated.is_some(),
@@ -62,6 +64,7 @@ impl Clock {
         self.zero
     }
 
+    /// The present, on the same scale as `zero`.
     pub(super) fn wall(&self) -> i64 {
         self.zero + self.nanos() as i64
     }
@@ -72,8 +75,9 @@ impl Clock {
     }
 }
 
-/// Collective: the least that must be added to this rank's clock for it to agree with the first rank's. That one reads its clock
-/// between two barriers, which every rank times.
+/// Returns what must be added to this rank's clock for it to agree with the first rank's, or 0 if they may agree
+/// already. Every rank must call this. The first rank reads its clock between two collective calls, which each rank
+/// times.
 pub(crate) fn offset(comm: &Comm, read: impl Fn() -> i64) -> Result<i64, Error> {
     let (mut least, mut most) = (i64::MIN, i64::MAX);
     for _ in 0..8 {

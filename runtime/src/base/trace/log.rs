@@ -1,4 +1,4 @@
-//! What workers put on their buffers, and reading that back.
+//! A worker's log: when it ran which task, and reading that back.
 
 use std::{iter, sync::Arc};
 
@@ -6,13 +6,14 @@ use tasklane_core::WorkerId;
 
 use super::{Author, Recorder, buffer::TraceBuffer};
 
-/// In a record's first word. The rest of it is a flow, which the following spans are of.
+/// These three flags are in a record's first word. With this one, the rest of the word is the flow of the spans that
+/// follow.
 const FLOW: u64 = 1 << 63;
 const FAILED: u64 = 1 << 62;
-/// It isn't its task's first span, and a fourth word says which.
+/// The span isn't its task's first, and a fourth word gives its number.
 const LATER: u64 = 1 << 61;
-/// In ticks: a span that is younger isn't worth cutting.
-const FRESH: u64 = 4096;
+/// A span that has lasted fewer ticks than this isn't worth ending to begin another.
+const FRESH_TICKS: u64 = 4096;
 
 /// A flow, and a sequence number in it.
 pub(crate) type TaskKey = (u64, u64);
@@ -24,7 +25,7 @@ pub(crate) struct SpanId {
     pub(crate) span: u32,
 }
 
-/// A time for which a task had a worker. A task is cut wherever it waits, or lets others start.
+/// A time for which a task had a worker. A task begins a new span wherever it waits, or lets other tasks start.
 #[derive(Clone, Copy)]
 pub(crate) struct Span {
     pub(crate) id: SpanId,
@@ -40,7 +41,7 @@ pub(crate) struct WorkerLog {
     buffer: TraceBuffer,
     worker: WorkerId,
     flow: Option<u64>,
-    /// These three are of the open span.
+    /// These three describe the open span.
     sequence: u64,
     span: u32,
     start: u64,
@@ -62,7 +63,7 @@ impl WorkerLog {
 
     /// Whether the open span has only just begun.
     pub(crate) fn is_fresh(&self) -> bool {
-        self.buffer.recorder().ticks().saturating_sub(self.start) < FRESH
+        self.buffer.recorder().ticks().saturating_sub(self.start) < FRESH_TICKS
     }
 
     /// Ends a span that isn't its task's last.
@@ -81,6 +82,7 @@ impl WorkerLog {
     }
 }
 
+/// Reads a worker's log back. The times are in ticks.
 pub(crate) fn spans(worker: WorkerId, mut words: impl Iterator<Item = u64>) -> impl Iterator<Item = Span> {
     let mut flow = 0;
     iter::from_fn(move || {

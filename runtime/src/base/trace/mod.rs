@@ -1,7 +1,9 @@
 //! Recording a run.
 //!
-//! While it runs, each submitter and each worker only appends a few words to a [`buffer`] of its own. A flow's journal says
-//! what its tasks touch, and a worker's [`log`] says when each ran. The `observe` layer turns those into a file at the end.
+//! During the run, each submitter and each worker only appends a few words to a [`buffer`] of its own, whose memory
+//! comes from the [`arena`]. A flow's journal says what its tasks touch, and a worker's [`log`] says when each ran, by
+//! the [`clock`]. Rarer events are [notes](TraceNote). The [`Recorder`] keeps all this, and the `observe` layer turns
+//! it into a file at the end.
 
 mod arena;
 pub(super) mod buffer;
@@ -35,33 +37,36 @@ use super::{
     sync::Mutex,
 };
 
-/// About 600,000 tasks, which is as many as the viewers take with ease.
+/// This holds about 600,000 tasks, which is as many as the viewers take with ease.
 pub(crate) const USUAL_TRACE_MEMORY: usize = 32 << 20;
 
 /// One runtime's recording.
 pub(crate) struct Recorder {
     clock: Clock,
-
     /// The bytes that it may still take.
     room: AtomicUsize,
-    /// When it first ran out of room, or was ended. What ends later is left out, so that the trace has no holes.
-    cut: AtomicU64,
+    /// The tick at which it ran out of room or was stopped. What ends later is left out, so that the trace has no
+    /// holes.
+    stopped_at: AtomicU64,
     /// By worker: the tasks that it ran and couldn't log.
     dropped: Box<[CachePadded<AtomicU64>]>,
     contents: Mutex<Recording>,
 }
 
+/// What a recorder has gathered.
 #[derive(Default)]
 pub(crate) struct Recording {
     pub(crate) rank: Option<Rank>,
     /// How many nanoseconds the clock of the first rank is ahead of this one's, once that has been measured.
     pub(crate) offset: Option<i64>,
+    /// The number of each kind of task, by its name.
     pub(crate) kinds: FxHashMap<String, u32>,
     arena: Arena,
     pub(crate) chunks: Vec<(Author, Arc<Chunk>)>,
     pub(crate) notes: Vec<(u64, TraceNote)>,
 }
 
+/// Who writes a buffer.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Author {
     Worker(WorkerId),
@@ -79,7 +84,7 @@ pub(crate) struct FlowOpening {
     pub(crate) tag: Option<(u64, Rank)>,
 }
 
-/// What is rare enough to be recorded under a lock, with the time of its end.
+/// Something rare enough to be recorded under a lock. It is kept with the time of its end.
 pub(crate) enum TraceNote {
     Opened(FlowOpening),
     /// A device sees only some time later that a task is over, so this has how long it is believed to have taken.
@@ -90,7 +95,7 @@ pub(crate) enum TraceNote {
         seconds: f64,
         failed: bool,
     },
-    /// One of the task's events has come.
+    /// One of the task's events has been completed.
     Released {
         task: TaskKey,
         by: Option<SpanId>,
@@ -114,7 +119,7 @@ impl Recorder {
         let arena = if simulation::is_on() { Arena::default() } else { Arena::new(memory.min(USUAL_TRACE_MEMORY)) };
         let contents = Mutex::new(Recording { arena, ..Recording::default() });
         let dropped = (0..workers).map(|_| CachePadded::default()).collect();
-        Arc::new(Self { clock: Clock::new(), room: memory.into(), cut: u64::MAX.into(), dropped, contents })
+        Arc::new(Self { clock: Clock::new(), room: memory.into(), stopped_at: u64::MAX.into(), dropped, contents })
     }
 
     pub(crate) fn clock(&self) -> &Clock {
@@ -123,8 +128,8 @@ impl Recorder {
 
     /// Stops recording. Returns what there is, and the tick after which it has holes.
     pub(crate) fn stop(&self) -> (Recording, u64) {
-        let cut = self.cut.fetch_min(self.ticks(), Relaxed);
-        (mem::take(&mut *self.contents.lock()), cut)
+        let stopped_at = self.stopped_at.fetch_min(self.ticks(), Relaxed);
+        (mem::take(&mut *self.contents.lock()), stopped_at)
     }
 
     /// How many tasks ran and couldn't be logged.
@@ -137,12 +142,12 @@ impl Recorder {
         self.clock.ticks()
     }
 
-    /// Once this has failed, it always does.
+    /// Takes some of the recorder's room. Once this has failed, it always does.
     fn reserve(&self, bytes: usize) -> bool {
-        let is_open = self.cut.load(Relaxed) == u64::MAX;
+        let is_open = self.stopped_at.load(Relaxed) == u64::MAX;
         let fits = is_open && self.room.fetch_update(Relaxed, Relaxed, |room| room.checked_sub(bytes)).is_ok();
         if is_open && !fits {
-            self.cut.fetch_min(self.ticks(), Relaxed);
+            self.stopped_at.fetch_min(self.ticks(), Relaxed);
         }
         fits
     }
@@ -163,7 +168,7 @@ impl Recorder {
         }
     }
 
-    /// A number for the task's name, or else its source line.
+    /// Returns the number for a task's name, or else for its source line. Returns `None` if a new one doesn't fit.
     pub(crate) fn kind(&self, label: &Label) -> Option<u32> {
         let name = label.name.as_deref().map_or_else(|| SourceLine(label.location).to_string().into(), Cow::Borrowed);
         let kinds = &mut self.contents.lock().kinds;
@@ -179,7 +184,7 @@ impl Recorder {
         self.contents.lock().rank.get_or_insert(rank);
     }
 
-    /// Collective: sets the clock by that of the first rank, unless it has been set.
+    /// Sets the clock by that of the first rank, unless it has been set. Every rank must call this.
     pub(crate) fn align(&self, comm: &Comm) -> Result<(), Error> {
         let own = self.contents.lock().offset.unwrap_or(0);
         let offset = clock::offset(comm, || self.clock.wall() + own)?;
