@@ -8,15 +8,16 @@ use std::{
 use super::{
     replay::TracedTransfer,
     run::Run,
-    steps::{Step, StepClass},
+    steps::{StepClass, TracedStep},
 };
 use crate::base::{Direction, TraceNote};
 
-/// Each takes two events, and a viewer that has to draw more becomes slow. Every step still lists what it follows.
+/// A viewer becomes slow with more arrows than this, each of which is two events. Every step still lists what it
+/// follows.
 const MOST_ARROWS: usize = 200_000;
-/// The lanes after the workers'. A device has two for its copies.
-const WAITS: usize = 2000;
-const COPIES: usize = 3000;
+/// These lanes come after the workers'. Each device has two lanes for its copies.
+const WAITS_LANE: usize = 2000;
+const FIRST_COPY_LANE: usize = 3000;
 
 /// Nanoseconds, written as microseconds.
 #[derive(Clone, Copy)]
@@ -32,14 +33,14 @@ fn quoted(text: &str) -> String {
     serde_json::Value::from(text).to_string()
 }
 
-struct Events<'a> {
+struct EventWriter<'a> {
     out: &'a mut dyn Write,
     part: u32,
     /// The run's zero, in the file's time.
     shift: i64,
 }
 
-impl Events<'_> {
+impl EventWriter<'_> {
     fn at(&self, time: u64) -> Micros {
         Micros(time.saturating_add_signed(self.shift))
     }
@@ -62,16 +63,16 @@ impl Events<'_> {
         )
     }
 
-    /// A viewer ties each end to the slice that holds its time.
-    fn arrow(&mut self, step: &Step, is_head: bool, name: &str, id: fmt::Arguments<'_>) -> io::Result<()> {
+    /// Writes one end of an arrow. A viewer ties it to the slice that holds its time.
+    fn arrow(&mut self, step: &TracedStep, is_head: bool, name: &str, id: fmt::Arguments<'_>) -> io::Result<()> {
         let (phase, time) = if is_head { ('f', step.start) } else { ('s', step.end.saturating_sub(1).max(step.start)) };
         self.event(phase, lane_of(step), time, format_args!(r#""cat":"{name}","name":"{name}","bp":"e","id":"{id}""#))
     }
 }
 
 /// Lanes count from 1, since viewers keep 0 for an idle thread.
-fn lane_of(step: &Step) -> usize {
-    step.worker.map_or(WAITS, |worker| worker.index() + 1)
+fn lane_of(step: &TracedStep) -> usize {
+    step.worker.map_or(WAITS_LANE, |worker| worker.index() + 1)
 }
 
 /// `workers` names the lanes of the cores and then the devices, and `cores` is the number of the former.
@@ -82,16 +83,17 @@ pub(crate) fn write(
     part: u32,
     shift: i64,
 ) -> io::Result<()> {
-    let (events, kinds) = (&mut Events { out, part, shift }, Vec::from_iter(run.kinds.iter().map(|kind| quoted(kind))));
+    let (events, kinds) =
+        (&mut EventWriter { out, part, shift }, Vec::from_iter(run.kinds.iter().map(|kind| quoted(kind))));
     let (name, order) = run.rank.map_or((format!("runtime {part}"), 0), |rank| (rank.to_string(), rank.0));
     let until = events.at(run.end);
     events.event('M', 0, 0, format_args!(r#""name":"process_name","args":{{"name":"{name}","until":{until}}}"#))?;
     events.event('M', 0, 0, format_args!(r#""name":"process_sort_index","args":{{"sort_index":{order}}}"#))?;
-    events.lane(WAITS, "submitters", "waits")?;
+    events.lane(WAITS_LANE, "submitters", "waits")?;
     for (index, name) in workers.iter().enumerate() {
         events.lane(index + 1, name, "worker")?;
         for (way, words) in ["to", "from"].iter().enumerate().filter(|_| index >= cores) {
-            events.lane(COPIES + 2 * index + way, &format!("copies {words} worker {index}"), "copies")?;
+            events.lane(FIRST_COPY_LANE + 2 * index + way, &format!("copies {words} worker {index}"), "copies")?;
         }
     }
 
@@ -117,10 +119,9 @@ pub(crate) fn write(
         )?;
         for &before in after {
             arrows += 1;
-            for (step, is_head) in
-                [(&run.steps[before as usize], false), (step, true)].into_iter().filter(|_| arrows <= MOST_ARROWS)
-            {
-                events.arrow(step, is_head, "after", format_args!("{part}:{arrows}"))?;
+            if arrows <= MOST_ARROWS {
+                events.arrow(&run.steps[before as usize], false, "after", format_args!("{part}:{arrows}"))?;
+                events.arrow(step, true, "after", format_args!("{part}:{arrows}"))?;
             }
         }
     }
@@ -131,11 +132,11 @@ pub(crate) fn write(
         let head = format!(r#""cat":"message","name":"{way} {}","id2":{{"local":"{index:#x}"}}"#, message.peer);
         events.event(
             'b',
-            WAITS,
+            WAITS_LANE,
             first.start,
             format_args!(r#"{head},"args":{{"bytes":{bytes},"{way}":"{name}","id":{id}}}"#),
         )?;
-        events.event('e', WAITS, last.end, format_args!("{head}"))?;
+        events.event('e', WAITS_LANE, last.end, format_args!("{head}"))?;
         events.arrow(step, !message.is_sent, "message", format_args!("{name}"))?;
     }
 
@@ -144,7 +145,7 @@ pub(crate) fn write(
             TraceNote::Copied { worker, link, bytes, seconds } => {
                 let name = ["to the device", "from the device", "between devices"][link as usize];
                 let (lane, length) = (
-                    COPIES + 2 * worker.index() + usize::from(link == Direction::Out),
+                    FIRST_COPY_LANE + 2 * worker.index() + usize::from(link == Direction::Out),
                     time.min((seconds * 1e9) as u64),
                 );
                 let rest =
@@ -169,7 +170,7 @@ pub(crate) fn write(
         let end = run.steps.iter().map(|step| step.end).max().unwrap_or(0);
         events.event(
             'i',
-            WAITS,
+            WAITS_LANE,
             end,
             format_args!(r#""cat":"dropped","name":"dropped","s":"p","args":{{"tasks":{tasks},"arrows":{arrows}}}"#),
         )?;

@@ -1,7 +1,8 @@
 //! The file that all the runtimes of a run share, in one process or in many.
 //!
-//! A process empties it when it first traces to it. Each runtime adds its part when it ends, under the file's lock. Ranks have all
-//! begun before any that they talk to can end, so no part is lost, and no message has to be sent.
+//! A process empties the file when it first traces to it. Each runtime adds its part when it ends, under the file's
+//! lock. All the ranks that talk to each other have begun before any of them can end. So none empties the file after a
+//! part has been added, and they needn't send a message about it.
 
 use std::{
     fs::File,
@@ -14,17 +15,18 @@ use serde::Deserialize;
 
 use crate::base::{Error, ErrorKind};
 
-/// Of the format. `tasklane report` reads every version up to this.
+/// The version of the format. `tasklane report` reads every version up to this.
 const VERSION: u32 = 1;
-/// The first line is padded to this, so that it can be rewritten.
-const HEAD: usize = 96;
+/// The first line is padded to this length, so that it can be rewritten.
+const HEADER_LEN: usize = 96;
 const OPENING: &str =
     "\n\"traceEvents\":[\n{\"ph\":\"M\",\"pid\":1,\"name\":\"process_labels\",\"args\":{\"labels\":\"tasklane\"}}";
 const CLOSING: &str = "\n]}\n";
 
+/// The file's first line.
 #[derive(Deserialize)]
-struct Head {
-    /// In nanoseconds since 1970.
+struct FileHeader {
+    /// What the file's times count from, in nanoseconds since 1970.
     origin: i64,
     parts: u32,
 }
@@ -36,14 +38,14 @@ pub(crate) struct TraceFile {
 
 impl TraceFile {
     pub(super) fn open(path: PathBuf, origin: i64) -> Result<Self, Error> {
-        static BEGUN: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+        static EMPTIED: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
         let this = Self { path: path::absolute(&path).unwrap_or(path), origin };
-        let mut begun = BEGUN.lock().unwrap_or_else(PoisonError::into_inner);
-        if !begun.contains(&this.path) {
+        let mut emptied = EMPTIED.lock().unwrap_or_else(PoisonError::into_inner);
+        if !emptied.contains(&this.path) {
             this.lock()
                 .and_then(|mut file| this.reset(&mut file))
                 .map_err(|error| this.explain(ErrorKind::InvalidSetting, &error))?;
-            begun.push(this.path.clone());
+            emptied.push(this.path.clone());
         }
         Ok(this)
     }
@@ -60,44 +62,44 @@ impl TraceFile {
         file.lock().map(|()| file)
     }
 
-    fn reset(&self, file: &mut File) -> io::Result<Head> {
-        let head = Head { origin: self.origin, parts: 0 };
+    fn reset(&self, file: &mut File) -> io::Result<FileHeader> {
+        let header = FileHeader { origin: self.origin, parts: 0 };
         file.set_len(0)?;
-        head.write(file)?;
-        write!(file, "{OPENING}{CLOSING}").map(|()| head)
+        header.write(file)?;
+        write!(file, "{OPENING}{CLOSING}").map(|()| header)
     }
 
     /// `write` is given the number of its part, and the file's origin. After a failure the file is as it was.
     pub(super) fn append(self, write: impl FnOnce(&mut dyn Write, u32, i64) -> io::Result<()>) -> Result<(), Error> {
         let append = || {
             let (mut file, mut text) = (self.lock()?, String::new());
-            _ = (&file).take(HEAD as u64).read_to_string(&mut text);
+            _ = (&file).take(HEADER_LEN as u64).read_to_string(&mut text);
             // The user may have moved the file away since the last runtime.
-            let head = serde_json::from_str(&format!("{}}}", text.trim_end_matches([' ', ','])));
-            let mut head: Head = head.or_else(|_| self.reset(&mut file))?;
-            head.parts += 1;
+            let header = serde_json::from_str(&format!("{}}}", text.trim_end_matches([' ', ','])));
+            let mut header: FileHeader = header.or_else(|_| self.reset(&mut file))?;
+            header.parts += 1;
             let (end, mut out) =
                 (file.seek(SeekFrom::End(-(CLOSING.len() as i64)))?, BufWriter::with_capacity(1 << 16, &file));
-            let written = write(&mut out, head.parts, head.origin)
+            let written = write(&mut out, header.parts, header.origin)
                 .and_then(|()| write!(out, "{CLOSING}"))
                 .and_then(|()| out.flush());
             drop(out.into_parts());
             if written.is_err() {
                 file.set_len(end).and_then(|()| file.seek(SeekFrom::End(0))).and_then(|_| write!(file, "{CLOSING}"))?;
             }
-            written.and_then(|()| head.write(&mut file))
+            written.and_then(|()| header.write(&mut file))
         };
         append().map_err(|error| self.explain(ErrorKind::OutOfResources, &error))
     }
 }
 
-impl Head {
+impl FileHeader {
     fn write(&self, file: &mut File) -> io::Result<()> {
         let line = format!(
             r#"{{"tasklane":{VERSION},"displayTimeUnit":"ns","origin":{},"parts":{},"#,
             self.origin, self.parts
         );
         file.rewind()?;
-        file.write_all(format!("{line:HEAD$}").as_bytes())
+        file.write_all(format!("{line:HEADER_LEN$}").as_bytes())
     }
 }

@@ -1,11 +1,11 @@
 //! Trace files.
 //!
-//! When a runtime ends, its recording becomes a [`run`]. The task graph is worked out only then, so that it doesn't depend
-//! on which tasks had finished when.
+//! When a runtime ends, its recording becomes a [`run`]. The task graph is worked out only then, so that it doesn't
+//! depend on which tasks had finished when.
 //!
 //! - [`replay`] reads each flow's journal, and builds the graph of [`steps`].
-//! - [`nodes`] puts each access through the histories of the `graph` layer, which infer the dependencies as they do for a
-//!   running flow. [`geometry`] tells them which nodes overlap.
+//! - [`nodes`] puts each access through the histories of the `graph` layer, which infer the dependencies as they do for
+//!   a running flow. [`geometry`] tells them which nodes overlap.
 //! - [`events`] writes the run in Chrome's trace format, and [`file`](mod@file) adds that to the file.
 
 mod events;
@@ -67,8 +67,8 @@ impl Service for TraceWriter {
 }
 
 impl Runtime {
-    /// Ends the [trace](crate::Builder::trace), if there is one, and writes it now. The runtime's end does so too, but can only warn
-    /// of a failure.
+    /// Ends the [trace](crate::Builder::trace), if there is one, and writes it now. The runtime's end does so too,
+    /// but can only warn of a failure.
     pub fn end_trace(&self) -> Result<(), Error> {
         self.scheduler().service::<TraceWriter>().map_or(Ok(()), TraceWriter::write)
     }

@@ -60,7 +60,8 @@ impl TracedNodes {
             let task = graph.add_access(last, node.rectangle, Rights::to(mode) == Rights::Write);
             node.history.access(mode, task, graph);
         }
-        // The accesses of a task that was refused may have taken each other's rights, and then those that remain are wrong.
+        // The accesses of a task that was refused may have taken each other's rights, and then those that remain are
+        // wrong.
         if uses.iter().any(|&(id, mode)| self[id].rights() < Rights::to(mode)) {
             uses.iter().for_each(|&(id, _)| self[id].revoke_rights());
         }

@@ -10,7 +10,7 @@ use tasklane_core::AccessMode;
 
 use super::{
     nodes::TracedNodes,
-    steps::{Step, StepClass, StepGraph, StepId},
+    steps::{StepClass, StepGraph, StepId, TracedStep},
 };
 use crate::{
     base::{FlowOpening, Span, SpanId, TaskKey},
@@ -75,7 +75,7 @@ impl Replay {
         let mut flow = ReplayedFlow {
             opening,
             nodes: TracedNodes::default(),
-            last_wait: self.graph.push(Step::instant(StepClass::Wait, time, Vec::from_iter(before))),
+            last_wait: self.graph.push(TracedStep::instant(StepClass::Wait, time, Vec::from_iter(before))),
             unawaited: Vec::new(),
             time,
             after: Vec::new(),
@@ -102,7 +102,7 @@ impl Replay {
     }
 
     /// Notes that one of a task's events was completed at `time`, perhaps `by` another task.
-    pub(super) fn add_release(&mut self, task: TaskKey, by: Option<SpanId>, time: u64) {
+    pub(super) fn add_completion(&mut self, task: TaskKey, by: Option<SpanId>, time: u64) {
         if let Some(step) = self.step(SpanId { task, span: 0 }) {
             let by = by.and_then(|by| self.step(by));
             let step = &mut self.graph[step];
@@ -116,7 +116,7 @@ impl Replay {
         self.tasks.len()
     }
 
-    pub(super) fn finish(self) -> (Vec<Step>, Vec<TracedTransfer>) {
+    pub(super) fn finish(self) -> (Vec<TracedStep>, Vec<TracedTransfer>) {
         (self.graph.into_steps(), self.transfers)
     }
 
@@ -148,8 +148,17 @@ impl Replay {
         let first = self.graph.next_id();
         for &Span { id, worker, start, end, failed } in &spans[..count] {
             let (worker, submitted, is_resumed) = (Some(worker), flow.time.min(start), id.span > 0);
-            after =
-                vec![self.graph.push(Step { class, kind, worker, start, end, submitted, is_resumed, failed, after })];
+            after = vec![self.graph.push(TracedStep {
+                class,
+                kind,
+                worker,
+                start,
+                end,
+                submitted,
+                is_resumed,
+                failed,
+                after,
+            })];
         }
         let last = self.graph.next_id() - 1;
         self.tasks.insert(task, first..last + 1);
@@ -173,7 +182,7 @@ impl Replay {
         let parent = flow.opening.parent.filter(|parent| span > parent.span);
         let resumed = parent.and_then(|parent| self.step(SpanId { span, ..parent }));
         let time = resumed.map_or(time, |resumed| self.graph[resumed].start);
-        flow.last_wait = self.graph.push(Step::instant(StepClass::Wait, time, after));
+        flow.last_wait = self.graph.push(TracedStep::instant(StepClass::Wait, time, after));
         if let Some(resumed) = resumed {
             self.graph[resumed].after.push(flow.last_wait);
         }
@@ -194,7 +203,8 @@ impl Replay {
         self.transfers.push(TracedTransfer { message, name, steps: [first, last] });
     }
 
-    /// Makes the tasks that commute on a node follow each other as they ran. The order of those that took no time is unknown.
+    /// Makes the tasks that commute on a node follow each other as they ran. The order of those that took no time is
+    /// unknown.
     fn order_commutes(&mut self, mut commutes: Vec<(NodeId, [StepId; 2])>) {
         let time = |graph: &StepGraph, [first, last]: [StepId; 2]| graph[first].start..graph[last].end;
         commutes.retain(|&(_, steps)| !time(&self.graph, steps).is_empty());

@@ -7,7 +7,7 @@ use tasklane_comm::Rank;
 
 use super::{
     replay::{Replay, TracedTransfer},
-    steps::Step,
+    steps::TracedStep,
 };
 use crate::{
     base::{Author, Recorder, Recording, Span, SpanId, TraceNote, log},
@@ -22,7 +22,7 @@ pub(crate) struct Run {
     pub(super) end: u64,
     /// The name of each kind of task.
     pub(super) kinds: Vec<String>,
-    pub(super) steps: Vec<Step>,
+    pub(super) steps: Vec<TracedStep>,
     pub(super) transfers: Vec<TracedTransfer>,
     /// The copies and the resizes.
     pub(super) notes: Vec<(u64, TraceNote)>,
@@ -33,16 +33,16 @@ pub(crate) struct Run {
 impl Run {
     /// Stops the recorder, and takes what it has.
     pub(super) fn new(recorder: &Recorder) -> Self {
-        let (Recording { rank, offset, kinds, mut chunks, notes, .. }, cut) = recorder.stop();
+        let (Recording { rank, offset, kinds, mut chunks, notes, .. }, stopped_at) = recorder.stop();
         let (scale, end) = (recorder.clock().scale(), recorder.ticks());
         let nanos = |ticks: u64| (ticks as f64 * scale) as u64;
 
         let (mut flows, mut device_ends) = (BTreeMap::new(), FxHashMap::default());
-        let (mut spans, mut releases, mut other_notes) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut spans, mut completions, mut other_notes) = (Vec::new(), Vec::new(), Vec::new());
         for (time, note) in notes {
             match note {
                 TraceNote::Opened(opening) => _ = flows.insert(opening.flow, (nanos(time), opening)),
-                TraceNote::Released { task, by } => releases.push((task, by, nanos(time))),
+                TraceNote::Released { task, by } => completions.push((task, by, nanos(time))),
                 TraceNote::RanOnDevice { worker, task, launched, seconds, failed } => {
                     let start = nanos(launched).max(device_ends.get(&worker).copied().unwrap_or(0));
                     let end = start.saturating_add((seconds * 1e9) as u64).min(nanos(time)).max(start);
@@ -66,13 +66,13 @@ impl Run {
             }
         }
         let logged = spans.iter().filter(|span| span.id.span == 0).count();
-        spans.retain(|span| span.end <= nanos(cut));
+        spans.retain(|span| span.end <= nanos(stopped_at));
 
         let mut replay = Replay::new(spans);
         for (flow, (time, opening)) in flows {
             replay.add_flow(time, opening, journal::entries(journals.remove(&flow).into_iter().flatten()), nanos);
         }
-        releases.into_iter().for_each(|(task, by, time)| replay.add_release(task, by, time));
+        completions.into_iter().for_each(|(task, by, time)| replay.add_completion(task, by, time));
         let dropped = (logged - replay.task_count()) as u64 + recorder.dropped();
         let (steps, transfers) = replay.finish();
 

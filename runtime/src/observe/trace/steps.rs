@@ -2,9 +2,9 @@
 //!
 //! A *step* is a span of a task, or a point that only orders other steps: a submitter's wait, or a join.
 //!
-//! A [`StepGraph`] is the [`Edges`] that a replay builds. Unlike a flow, it never forgets a task for having finished, so
-//! the histories go on offering it tasks that are long past. It keeps the edges few by leaving out of each join what the
-//! join's other members are known to follow. That never changes which tasks follow which, directly or not.
+//! A [`StepGraph`] is the [`Edges`] that a replay builds. Unlike a flow, it never forgets a task for having finished,
+//! so the histories go on offering it tasks that are long past. It keeps the edges few by leaving out of each join what
+//! the join's other members are known to follow. That never changes which tasks follow which, directly or not.
 
 use std::{
     cmp::Reverse,
@@ -18,8 +18,8 @@ use tasklane_core::WorkerId;
 
 use crate::{data::Rectangle, graph::Edges};
 
-/// A join with more members than this is a step, so that many tasks after many others take few edges. The followers of a
-/// smaller one follow its members directly.
+/// A join with more members than this is a step, so that many tasks after many others take few edges. The followers of
+/// a smaller one follow its members directly.
 const SMALL_JOIN: usize = 8;
 /// Each member of a join is compared with at most this many later writes, so that the cost is linear in the members.
 const WRITES_COMPARED: usize = 8;
@@ -37,7 +37,7 @@ pub(crate) enum StepClass {
 }
 
 /// Times are in nanoseconds.
-pub(crate) struct Step {
+pub(crate) struct TracedStep {
     pub(super) class: StepClass,
     pub(super) kind: u32,
     pub(super) worker: Option<WorkerId>,
@@ -50,7 +50,7 @@ pub(crate) struct Step {
     pub(super) after: Vec<StepId>,
 }
 
-impl Step {
+impl TracedStep {
     /// A step that takes no time and no worker.
     pub(super) fn instant(class: StepClass, time: u64, after: Vec<StepId>) -> Self {
         Self {
@@ -88,7 +88,7 @@ pub(crate) struct StepSet {
 
 #[derive(Default)]
 pub(crate) struct StepGraph {
-    steps: Vec<Step>,
+    steps: Vec<TracedStep>,
     /// By step: whether a later one was added behind it.
     is_followed: Vec<bool>,
     rectangles: Vec<Rectangle>,
@@ -104,7 +104,7 @@ impl StepGraph {
     }
 
     /// Adds a step. Those that it follows must have been added.
-    pub(super) fn push(&mut self, mut step: Step) -> StepId {
+    pub(super) fn push(&mut self, mut step: TracedStep) -> StepId {
         step.after.sort_unstable();
         step.after.dedup();
         step.after.iter().for_each(|&before| self.is_followed[before as usize] = true);
@@ -117,7 +117,7 @@ impl StepGraph {
         self.is_followed[step as usize]
     }
 
-    pub(super) fn into_steps(self) -> Vec<Step> {
+    pub(super) fn into_steps(self) -> Vec<TracedStep> {
         self.steps
     }
 
@@ -131,8 +131,8 @@ impl StepGraph {
         self.add_set(&[StepAccess { step, rectangle, writes }])
     }
 
-    /// Takes the steps that have been followed, for a task or a wait that is about to be added. A task that names a node
-    /// twice is told to follow itself, which is left out here.
+    /// Takes the steps that have been followed, for a task or a wait that is about to be added. A task that names a
+    /// node twice is told to follow itself, which is left out here.
     pub(super) fn take_followed(&mut self) -> Vec<StepId> {
         let next = self.next_id();
         self.followed.drain(..).map(|access| access.step).filter(|&step| step < next).collect()
@@ -152,7 +152,8 @@ impl StepGraph {
     fn drop_overwritten(&self, accesses: &mut Vec<StepAccess>) {
         let size =
             |write: &StepAccess| self.rectangle(write).rows.len().saturating_mul(self.rectangle(write).columns.len());
-        // The largest writes so far, since they overlap the most. One that is dropped is still followed, so it counts too.
+        // The largest writes so far, since they overlap the most. One that is dropped is still followed, so it counts
+        // too.
         let mut writes = Vec::<StepAccess>::new();
         accesses.retain(|access| {
             let is_overwritten = writes
@@ -166,11 +167,11 @@ impl StepGraph {
         });
     }
 
-    /// Drops the accesses that a join among them follows, directly or through other joins. Otherwise each read of a whole
-    /// would list the writers of all its parts again, though only one had changed.
+    /// Drops the accesses that a join among them follows, directly or through other joins. Otherwise each read of a
+    /// whole would list the writers of all its parts again, though only one had changed.
     ///
-    /// Joins form ever longer chains, so this looks at only twice as many edges as there are accesses. What it misses is
-    /// listed again in a later join, where it is found sooner.
+    /// Joins form ever longer chains, so this looks at only twice as many edges as there are accesses. What it misses
+    /// is listed again in a later join, where it is found sooner.
     fn drop_joined(&self, accesses: &mut Vec<StepAccess>) {
         let is_join = |&step: &StepId| self[step].class == StepClass::Join;
         let mut joins = VecDeque::from_iter(accesses.iter().map(|access| access.step).filter(is_join));
@@ -195,7 +196,8 @@ impl StepGraph {
             common.columns = common.columns.start.max(columns.start)..common.columns.end.min(columns.end);
             time = time.max(self[member.step].end);
         }
-        let join = self.push(Step::instant(StepClass::Join, time, members.iter().map(|member| member.step).collect()));
+        let join =
+            self.push(TracedStep::instant(StepClass::Join, time, members.iter().map(|member| member.step).collect()));
         let common = self.add_rectangle(common);
         self.add_access(join, common, false)
     }
@@ -225,15 +227,15 @@ impl Edges for StepGraph {
 }
 
 impl Index<StepId> for StepGraph {
-    type Output = Step;
+    type Output = TracedStep;
 
-    fn index(&self, step: StepId) -> &Step {
+    fn index(&self, step: StepId) -> &TracedStep {
         &self.steps[step as usize]
     }
 }
 
 impl IndexMut<StepId> for StepGraph {
-    fn index_mut(&mut self, step: StepId) -> &mut Step {
+    fn index_mut(&mut self, step: StepId) -> &mut TracedStep {
         &mut self.steps[step as usize]
     }
 }
