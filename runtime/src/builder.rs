@@ -159,7 +159,7 @@ impl Builder {
         let runtime = Self { share: Some(Share::agree(comm)?), ..self }.build();
         let runtime = claimed.and(runtime)?;
         if let Some(trace) = runtime.scheduler().trace() {
-            trace.name(comm.rank());
+            trace.set_rank(comm.rank());
         }
         Ok(runtime)
     }

@@ -127,8 +127,8 @@ impl<D: Datum + ?Sized + 'static> Kept<D> {
             (self.store.buffer.region(), if amount == EXCLUSIVE { AccessMode::Update } else { AccessMode::Read });
         let rectangle = Rectangle::whole(whole.rows, whole.columns);
         // SAFETY: the buffer outlives the directory, and the loan allows this access.
-        let site = unsafe { Extent::new(self.store.copies.get(), whole, size_of::<D::Element>(), &rectangle) };
-        if let Some(Err(error)) = site.map(|site| site.copy_to_host(mode, Deadline::NEVER)) {
+        let extent = unsafe { Extent::new(self.store.copies.get(), whole, size_of::<D::Element>(), &rectangle) };
+        if let Some(Err(error)) = extent.map(|extent| extent.copy_to_host(mode, Deadline::NEVER)) {
             self.store.end_claim(amount);
             return Err(error.prefixed("the kept datum's guard"));
         }

@@ -182,13 +182,13 @@ impl<'a> Permit<'a> {
     #[cold]
     pub(crate) fn open_by(self, deadline: Deadline) -> Result<(), Error> {
         self.record.materialise()?;
-        self.host_extent().map_or(Ok(()), |site| site.copy_to_host(self.mode, deadline))
+        self.host_extent().map_or(Ok(()), |extent| extent.copy_to_host(self.mode, deadline))
     }
 
     /// Starts the copies that [`open`](Self::open) would wait for.
     pub(crate) fn prefetch(self) {
-        if let Some(site) = self.host_extent() {
-            site.start_copy_to_host(self.mode);
+        if let Some(extent) = self.host_extent() {
+            extent.start_copy_to_host(self.mode);
         }
     }
 
@@ -203,8 +203,8 @@ impl<'a> Permit<'a> {
     pub(crate) fn let_go(self) -> Result<(), Error> {
         assert!(self.record.is_root() && self.mode.writes());
         let source = self.record.source();
-        let site = self.host_extent().filter(|_| source.is_borrowed());
-        let outcome = site.map_or(Ok(()), |site| site.copy_to_host(AccessMode::Read, Deadline::NEVER));
+        let extent = self.host_extent().filter(|_| source.is_borrowed());
+        let outcome = extent.map_or(Ok(()), |extent| extent.copy_to_host(AccessMode::Read, Deadline::NEVER));
         source.abandon_copies();
         outcome.map_err(|error| {
             error.prefixed(format_args!("the datum from {} is out of date: it", SourceLine(source.location())))
@@ -213,18 +213,18 @@ impl<'a> Permit<'a> {
 
     fn host_extent(self) -> Option<Extent> {
         // SAFETY: the callers only bring elements to the host, for this access, before they return.
-        unsafe { self.site() }
+        unsafe { self.extent() }
     }
 
     /// Its place in the directory. It has none unless it may be on a device, has been made and has bytes.
     ///
     /// # Safety
     ///
-    /// The site is used only for this access, while that is allowed, and goes to a device only if the datum is plain.
-    pub(crate) unsafe fn site(self) -> Option<Extent> {
+    /// The extent is used only for this access, while that is allowed, and goes to a device only if the datum is plain.
+    pub(crate) unsafe fn extent(self) -> Option<Extent> {
         let (directory, whole) = self.record.source().copies()?;
         // SAFETY: the rectangle is inside the root, whose source or kept datum abandons the directory's areas before the
-        // memory goes. The caller answers for how the site is used.
+        // memory goes. The caller answers for how the extent is used.
         unsafe { Extent::new(directory, whole, self.record.element_size(), &self.record.rectangle) }
     }
 

@@ -73,7 +73,7 @@ impl Submitter {
     pub(super) fn hold_for_events(&self, mut extras: Box<Extras>, holds: Holds<TaskGroup>) {
         let Extras { tasks, events, context, tie, mark, rank } = &mut *extras;
         for (event, hold) in events.drain(..).zip(holds) {
-            event.detain(&self.group, context.as_ref().unwrap_or(self.group.home()), hold);
+            event.hold_back(&self.group, context.as_ref().unwrap_or(self.group.home()), hold);
         }
         tasks.clear();
         (*context, *tie, *mark, *rank) = (None, None, None, None);

@@ -47,7 +47,7 @@ impl Submitter {
             running::set_held_back(group.scheduler(), false);
         }
         if let Some(watch) = wait.stall_watch.filter(|_| outcome.is_ok() && group.completions().unfinished() == 0) {
-            watch.relieve();
+            watch.clear();
         }
         outcome
     }

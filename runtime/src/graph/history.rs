@@ -6,7 +6,7 @@
 //! # Parts
 //!
 //! A datum and its parts overlap, and each has its own history. As with a cache line, a node's [`Rights`] say which
-//! accesses its history alone can order. An access that lacks them first [`acquire`]s them: it folds in the histories of
+//! accesses its history alone can order. An access that lacks them first [acquires](acquire_rights) them: it folds in the histories of
 //! the nodes that overlap, and takes away their conflicting rights. So a run of accesses to tiles, or to the whole, pays
 //! once, and only tasks that really share an element are ordered.
 //!
@@ -184,7 +184,7 @@ impl<E: Edges> History<E> {
 }
 
 /// Gets a node the right to be read or written. The groups of the node, and of all that are `overlapping` it, are closed.
-pub(crate) fn acquire<E: Edges>(
+pub(crate) fn acquire_rights<E: Edges>(
     histories: &mut impl IndexMut<NodeId, Output = History<E>>,
     id: NodeId,
     overlapping: &[NodeId],

@@ -9,7 +9,7 @@ use std::{any::Any, panic::Location};
 
 use tasklane_core::AccessMode;
 
-use super::{Graph, NodeUse, history::Rights};
+use super::{Graph, NodeUse, history::Rights, named::NamedData};
 use crate::{
     base::{Error, Label},
     data::{NodeId, Permit, Record, RecordRef, Remains},
@@ -80,11 +80,12 @@ impl Graph {
             journal.introduce(&self.data, uses);
             journal.task(self.tasks.label(&draft), self.tasks.sequence(), draft.is_chore(), uses);
         }
+        let mut named = NamedData::default();
         for (index, &(id, mode)) in uses.iter().enumerate() {
-            self.tasks.note(&draft).set(index, id, mode.writes());
+            named.set(index, id, mode.writes());
             self.data[id].access(mode, draft.ticket(), &mut self.tasks);
         }
-        self.tasks.launch(draft)
+        self.tasks.launch(draft, named)
     }
 
     /// [`launch`](Self::launch) in the flow's home.

@@ -7,7 +7,7 @@ mod access;
 mod binder;
 mod claims;
 mod groups;
-pub(crate) mod history;
+mod history;
 pub(crate) mod journal;
 mod launch;
 mod named;
@@ -34,7 +34,7 @@ pub(crate) use self::{
     },
     binder::Binder,
     groups::Merge,
-    history::{Edges, History, Rights},
+    history::{Edges, History, Rights, acquire_rights},
     journal::{Journal, JournalEntry, JournalUse, NodePlace, TracedMessage},
     launch::{Chore, Launched, prefetch_to_host, touches},
     named::UnfinishedTask,
@@ -135,7 +135,7 @@ impl Graph {
         if self.data[id].rights() < rights {
             let overlapping = self.data.overlapping(id);
             overlapping.iter().for_each(|&other| self.close_group(other));
-            history::acquire(&mut self.data, id, &overlapping, rights, &mut self.tasks);
+            acquire_rights(&mut self.data, id, &overlapping, rights, &mut self.tasks);
         }
     }
 

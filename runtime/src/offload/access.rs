@@ -76,7 +76,7 @@ impl Operand for DatumOperand<'_> {
         let Self(record, mode) = *self;
         record.materialise()?;
         // SAFETY: the datum is plain. The task's predecessors have finished, or are before it in this device's queue.
-        Ok(Need { extent: unsafe { Permit::new(record, mode).site() }, mode, bytes: record.bytes() })
+        Ok(Need { extent: unsafe { Permit::new(record, mode).extent() }, mode, bytes: record.bytes() })
     }
 }
 
@@ -123,7 +123,7 @@ impl TaskExtents {
         touches(task.job(), |record, mode| {
             // SAFETY: an offload task's data are plain. Only `prefetch` touches their elements, and it checks that the
             // task may have them.
-            if let Some(extent) = unsafe { Permit::new(record, mode).site() }.filter(|_| mode != AccessMode::Reduce) {
+            if let Some(extent) = unsafe { Permit::new(record, mode).extent() }.filter(|_| mode != AccessMode::Reduce) {
                 extents.push((extent, mode));
             }
         });

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     base::{Builtin, Direction, now},
-    schedule::{ContextState, Ready, draw},
+    schedule::{ContextState, Ready, shuffle_rank},
 };
 
 /// What a task is booked at while nothing is known about it.
@@ -119,7 +119,7 @@ impl DeviceSet {
                 let on_cores = candidates.iter().position(|candidate| candidate.device.is_none());
                 trial.or_else(|| least(&finish)).or(on_cores).or_else(shortest_queue)
             }
-            Builtin::Shuffle { seed } => Some(draw(!seed, task.sequence()) as usize % candidates.len()),
+            Builtin::Shuffle { seed } => Some(shuffle_rank(!seed, task.sequence()) as usize % candidates.len()),
             _ => shortest_queue(),
         };
         let candidate = candidates.swap_remove(index?);

@@ -77,7 +77,7 @@ impl Runtime {
             [self.scheduler().settings().copy_memory as u64, trace.is_some().into(), fastrand::Rng::new().u64(..)];
         own.all_reduce(&mut terms, u64::min)?;
         let [cap, all_trace, tag] = terms;
-        trace.inspect(|trace| trace.name(comm.rank()));
+        trace.inspect(|trace| trace.set_rank(comm.rank()));
         trace.filter(|_| all_trace == 1 && !comm.is_simulated()).map(|trace| trace.align(&own)).transpose()?;
         drop(released);
         #[cfg(target_os = "linux")]
@@ -334,7 +334,7 @@ impl Submitter {
         let sleeper = YieldThenPark { parker: flow.parker(), since: wait.since };
         let verdict = block_on(&mut wait, sleeper, deadline)?;
         if let Some(watch) = wait.stall_watch {
-            watch.relieve();
+            watch.clear();
         }
         // The chair's verdict may still be in its outbox.
         link.pump(flow);

@@ -138,7 +138,7 @@ impl Backlog {
                 (Reverse(task.priority()), lanes.arrivals)
             }
             Builtin::Central => (Reverse(0), lanes.arrivals),
-            Builtin::Shuffle { seed } => (Reverse(0), draw(seed, task.sequence())),
+            Builtin::Shuffle { seed } => (Reverse(0), shuffle_rank(seed, task.sequence())),
         };
         let place =
             (priority, if task.owner().is_depth_first() { ORDINARY - task.owner().depth() } else { ORDINARY | rank });
@@ -222,6 +222,6 @@ impl Backlog {
 }
 
 /// A task's place in a shuffle. It depends on nothing but the seed and the order of submission.
-pub(crate) fn draw(seed: u64, sequence: u64) -> u64 {
+pub(crate) fn shuffle_rank(seed: u64, sequence: u64) -> u64 {
     fastrand::Rng::with_seed(fastrand::Rng::with_seed(seed).u64(..) ^ sequence).u64(..)
 }

@@ -65,7 +65,7 @@ impl Event {
     }
 
     /// Keeps a task back until the event is over.
-    pub(crate) fn detain(&self, group: &TaskGroup, context: &ContextState, hold: Hold) {
+    pub(crate) fn hold_back(&self, group: &TaskGroup, context: &ContextState, hold: Hold) {
         context.note_event_group(group);
         let mut state = self.0.state.lock();
         match &mut *state {
@@ -139,7 +139,7 @@ impl TaskGroup {
 
     fn note_release(&self, hold: &Hold, by: Option<SpanId>) {
         if let Some(trace) = self.scheduler().trace() {
-            trace.note(TraceNote::Released { task: (self.id(), hold.sequence()), by });
+            trace.note(TraceNote::EventCompleted { task: (self.id(), hold.sequence()), by });
         }
     }
 

@@ -72,21 +72,29 @@ impl Ready {
     /// task gave this one up to wait. Only a task of a cancelled group may have no worker.
     #[inline(always)]
     pub(super) fn execute_as(self, worker: Option<WorkerId>, seat: Option<Seat>) -> (Executed, Option<Seat>) {
-        let (task, (failed, seat)) = self.execute(|task, mut job| {
-            running::with_frame(task, seat, || {
-                let failed = match worker {
-                    Some(worker) if task.is_plain() && task.owner().is_plain() && task.context().is_plain() => {
-                        task.run(&mut job, worker)
-                    }
-                    _ => task.run_slow_path(&mut job, worker),
-                };
-                let Err(error) = catch(|| drop(job)) else { return failed };
-                if !failed {
-                    task.owner().supervisor().failed(task, None, error.prefixed("had a destructor that"));
-                }
-                true
-            })
-        });
+        let (task, (failed, seat)) = self.execute(
+            #[inline(always)]
+            |task, mut job| {
+                running::with_frame(
+                    task,
+                    seat,
+                    #[inline(always)]
+                    || {
+                        let failed = match worker {
+                            Some(worker) if task.is_plain() && task.owner().is_plain() && task.context().is_plain() => {
+                                task.run(&mut job, worker)
+                            }
+                            _ => task.run_slow_path(&mut job, worker),
+                        };
+                        let Err(error) = catch(|| drop(job)) else { return failed };
+                        if !failed {
+                            task.owner().supervisor().failed(task, None, error.prefixed("had a destructor that"));
+                        }
+                        true
+                    },
+                )
+            },
+        );
         (Executed { task, failed }, seat)
     }
 }
@@ -113,7 +121,7 @@ impl Task {
     }
 
     /// Returns whether it failed.
-    #[inline]
+    #[inline(always)]
     fn run(&self, job: &mut OwnedJob<'_, TaskGroup>, worker: WorkerId) -> bool {
         let Err(error) = contain(|| job.run(worker)) else { return false };
         self.owner().supervisor().failed(self, Some(job.get()), error);

@@ -60,7 +60,7 @@ use tasklane_collections::WorkerCollection;
 use tasklane_core::WorkerId;
 
 pub(crate) use self::{
-    backlog::{Filter, draw},
+    backlog::{Filter, shuffle_rank},
     context::{
         counts::Shard,
         registry::{ContextList, HomeGuard, Ties},

@@ -94,7 +94,7 @@ impl<'a> StallWatch<'a> {
     }
 
     /// The wait has got what it wanted.
-    pub(crate) fn relieve(self) {
+    pub(crate) fn clear(self) {
         self.with(|watch| watch.stall = None);
     }
 }

@@ -96,7 +96,7 @@ pub(crate) enum TraceNote {
         failed: bool,
     },
     /// One of the task's events has been completed.
-    Released {
+    EventCompleted {
         task: TaskKey,
         by: Option<SpanId>,
     },
@@ -180,7 +180,7 @@ impl Recorder {
     }
 
     /// Names the rank, unless it has a name.
-    pub(crate) fn name(&self, rank: Rank) {
+    pub(crate) fn set_rank(&self, rank: Rank) {
         self.contents.lock().rank.get_or_insert(rank);
     }
 

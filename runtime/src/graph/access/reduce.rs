@@ -54,14 +54,14 @@ struct Accumulator<T> {
 }
 
 impl<T> Accumulator<T> {
-    fn site(&self) -> Option<Extent> {
+    fn extent(&self) -> Option<Extent> {
         let (directory, whole) = (self.copies.as_ref()?.get(), self.buffer.region());
         // SAFETY: the buffer outlives the directory, has one holder at a time, and has a directory only if it is plain.
         unsafe { Extent::new(directory, whole, size_of::<T>(), &Rectangle::whole(whole.rows, whole.columns)) }
     }
 
     fn copy_to_host(&self) -> Result<(), Error> {
-        self.site().map_or(Ok(()), |site| site.copy_to_host(AccessMode::Update, Deadline::NEVER))
+        self.extent().map_or(Ok(()), |extent| extent.copy_to_host(AccessMode::Update, Deadline::NEVER))
     }
 }
 
@@ -232,11 +232,11 @@ impl<T> Member<'_, T> {
     ///
     /// # Safety
     ///
-    /// The elements are plain, and the site is used only for this member's task.
+    /// The elements are plain, and the extent is used only for this member's task.
     pub(crate) unsafe fn check_out_to_device(&mut self, device: WorkerId) -> Result<Option<Extent>, Error> {
         let accumulator = self.check_out(device)?;
         accumulator.copies.get_or_insert_default();
-        Ok(accumulator.site())
+        Ok(accumulator.extent())
     }
 
     /// A device's queue is in order, so its next task can have the accumulator before this one is over.

@@ -138,7 +138,7 @@ impl<'a> Review<'a> {
         let (scheduler, context) = (to.scheduler(), to.state());
         let is_of_use = |worker| match scheduler.device_index(worker) {
             Some(_) => DevicePlacer::of(scheduler).has_work_for(context, worker),
-            None => !context.has_offers_off_cores() || DevicePlacer::of(scheduler).has_work_for(context, worker),
+            None => !context.has_placed_tasks() || DevicePlacer::of(scheduler).has_work_for(context, worker),
         };
         let workers = self.loads.iter().filter(|load| load.context == *from).flat_map(|load| &load.workers);
         let movable =

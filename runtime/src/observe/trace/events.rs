@@ -161,7 +161,7 @@ pub(crate) fn write(
                     format_args!(r#""cat":"resize","name":{name},"args":{{"workers":{workers}}}"#),
                 )?;
             }
-            TraceNote::Opened(_) | TraceNote::RanOnDevice { .. } | TraceNote::Released { .. } => {}
+            TraceNote::Opened(_) | TraceNote::RanOnDevice { .. } | TraceNote::EventCompleted { .. } => {}
         }
     }
 

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     data::NodeId,
-    graph::{History, JournalUse, NodePlace, NodeUse, Rights, history},
+    graph::{History, JournalUse, NodePlace, NodeUse, Rights, acquire_rights},
 };
 
 #[derive(Default)]
@@ -81,7 +81,7 @@ impl TracedNodes {
         if self[id].rights() < rights {
             let overlapping = self.geometry.overlapping(id);
             overlapping.iter().for_each(|&other| self.close_with_join(other, graph));
-            history::acquire(self, id, &overlapping, rights, graph);
+            acquire_rights(self, id, &overlapping, rights, graph);
         }
     }
 

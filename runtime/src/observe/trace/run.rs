@@ -42,7 +42,7 @@ impl Run {
         for (time, note) in notes {
             match note {
                 TraceNote::Opened(opening) => _ = flows.insert(opening.flow, (nanos(time), opening)),
-                TraceNote::Released { task, by } => completions.push((task, by, nanos(time))),
+                TraceNote::EventCompleted { task, by } => completions.push((task, by, nanos(time))),
                 TraceNote::RanOnDevice { worker, task, launched, seconds, failed } => {
                     let start = nanos(launched).max(device_ends.get(&worker).copied().unwrap_or(0));
                     let end = start.saturating_add((seconds * 1e9) as u64).min(nanos(time)).max(start);

@@ -345,7 +345,7 @@ impl ContextState {
     }
 
     /// Whether any tasks are queued for its devices, or because no member can run them.
-    pub(crate) fn has_offers_off_cores(&self) -> bool {
+    pub(crate) fn has_placed_tasks(&self) -> bool {
         self.queues.placed().iter().any(Backlog::has_tasks)
     }
 

@@ -154,16 +154,13 @@ impl<O: Owner, N: Default> Slab<O, N> {
         self.storage.slots()[draft.ticket.slot() as usize].task().label()
     }
 
-    #[inline(always)]
-    pub(crate) fn note(&mut self, draft: &Draft) -> &mut N {
-        &mut self.storage.slot_mut(draft.ticket.slot()).note
-    }
-
     /// Starts a task behind the predecessors given so far.
     #[inline(always)]
-    pub(crate) fn launch(&mut self, Draft { ticket, start, holds }: Draft) -> Holds<O> {
-        let task = self.storage.slot_mut(ticket.slot()).address();
-        if self.link(ticket, start, holds) {
+    pub(crate) fn launch(&mut self, Draft { ticket, start, holds }: Draft, note: N) -> Holds<O> {
+        let slot = self.storage.slot_mut(ticket.slot());
+        slot.note = note;
+        let task = slot.address();
+        if self.link(task, start, holds) {
             // SAFETY: linking took its `pending` to zero, and a draft has a job.
             self.ready.push(unsafe { Ready::new(task) });
         }
@@ -196,8 +193,9 @@ impl<O: Owner, N: Default> Slab<O, N> {
             self.clear_predecessors();
             return Ticket::NONE;
         }
-        let (ticket, _) = self.storage.allocate(self.stamp);
-        if self.link(ticket, Start::of(kind), 0) {
+        let (ticket, slot) = self.storage.allocate(self.stamp);
+        let join = slot.address();
+        if self.link(join, Start::of(kind), 0) {
             self.finish_join(ticket);
         }
         ticket
@@ -212,11 +210,10 @@ impl<O: Owner, N: Default> Slab<O, N> {
 
     /// Links a block that has just been allocated. Returns whether it is ready at once.
     #[inline(always)]
-    fn link(&mut self, ticket: Ticket, start: Start, holds: u32) -> bool {
+    fn link(&mut self, task: NonNull<Task<O>>, start: Start, holds: u32) -> bool {
         if self.predecessors.len() > EDGES {
             self.gather_under_joins();
         }
-        let task = self.storage.slot_mut(ticket.slot()).address();
         // SAFETY: the block hasn't been linked since it was allocated, and listed predecessors are valid.
         let is_ready = unsafe { links::link(task.cast(), start, &self.predecessors, holds) };
         self.clear_predecessors();

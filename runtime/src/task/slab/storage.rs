@@ -131,8 +131,8 @@ impl<O: Owner, N: Default> Storage<O, N> {
             prefetch_lines(self.slots[later as usize].block, 4);
         }
         self.live += 1;
-        let slot = &mut self.slots[index as usize];
-        (slot.stamp, slot.note) = (Cell::new(stamp), N::default());
+        let slot = &self.slots[index as usize];
+        slot.stamp.set(stamp);
         (Ticket { slot: index, generation: slot.generation }, slot)
     }
 
