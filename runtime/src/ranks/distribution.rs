@@ -1,7 +1,7 @@
 //! What the submitter knows of where data are: their owners, and the copies that concern this rank.
 //!
-//! A copy is known at just two ranks, the owner and the holder. Both see every task that uses or outdates it, in one order,
-//! and so they decide alike whether to send it again and when to evict it, with no message.
+//! A copy is known at just two ranks, the owner and the holder. Both see every task that uses or outdates it, in one
+//! order, and so they decide alike whether to send it again and when to evict it, with no message.
 
 use std::{
     collections::{BTreeSet, VecDeque},
@@ -16,7 +16,7 @@ use tasklane_comm::{Comm, Rank};
 use super::{
     codec::Codec,
     link::CREDIT,
-    verdict::{Dealings, Report},
+    report::{PeerSummary, Report},
 };
 use crate::{
     base::SourceLine,
@@ -63,7 +63,8 @@ pub(crate) struct Place {
     /// The same for it on every rank.
     pub(super) id: u64,
     pub(super) owner: Rank,
-    /// Some relative has had a copy or a partial result that concerns this rank, so even others' tasks must be looked at.
+    /// Some relative has had a copy or a partial result that concerns this rank, so even others' tasks must be looked
+    /// at.
     pub(super) is_watched: bool,
     pub(super) copies: SmallVec<[RemoteCopy; 1]>,
     /// Only a root has this.
@@ -273,9 +274,9 @@ impl Distribution {
     }
 
     pub(super) fn report(&self) -> Report {
-        let dealings = self.peers.iter().enumerate().filter_map(|(peer, &Peer { count, digest, last, .. })| {
-            Some(Dealings { peer, count, digest, last: SourceLine(last?).to_string() })
+        let peer_summaries = self.peers.iter().enumerate().filter_map(|(peer, &Peer { count, digest, last, .. })| {
+            Some(PeerSummary { peer, count, digest, last: SourceLine(last?).to_string() })
         });
-        Report { data: self.data, dealings: dealings.collect(), ..Report::default() }
+        Report { data: self.data, peer_summaries: peer_summaries.collect(), ..Report::default() }
     }
 }

@@ -2,8 +2,8 @@
 
 use tasklane_comm::Rank;
 
-/// A rule for the owner of each tile of a grid, or each chunk of a row of them. Any function that gives a [`Rank`] will do
-/// as well.
+/// A rule for the owner of each tile of a grid, or each chunk of a row of them. Any function that gives a [`Rank`] will
+/// do as well.
 ///
 /// ```
 /// use tasklane::{Owners, comm::Rank};
@@ -28,7 +28,8 @@ impl Owners {
         Self(Rule::Block { rows: rows.max(1), ranks: ranks.max(1) })
     }
 
-    /// A grid of `rows` × `columns` ranks, numbered row by row, is laid over the tiles again and again, as in `ScaLAPACK`.
+    /// A grid of `rows` × `columns` ranks, numbered row by row, is laid over the tiles again and again, as in
+    /// `ScaLAPACK`.
     pub fn block_cyclic(rows: usize, columns: usize) -> Self {
         Self(Rule::Cyclic { rows: rows.max(1), columns: columns.max(1) })
     }

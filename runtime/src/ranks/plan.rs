@@ -1,5 +1,5 @@
-//! From what a step of the program needs to the transfers that bring it about. Every rank that a step concerns goes through
-//! the same plan, and carries out its own side.
+//! From what a step of the program needs to the transfers that bring it about. Every rank that a step concerns goes
+//! through the same plan, and carries out its own side.
 
 use std::{mem, sync::Arc};
 
@@ -82,8 +82,8 @@ impl Planner<'_> {
         copies.len() - 1
     }
 
-    /// Evicts the oldest copies, but gives a second chance to those that have been used again. A task's own copies stay, even
-    /// if they are over the cap together.
+    /// Evicts the oldest copies, but gives a second chance to those that have been used again. A task's own copies
+    /// stay, even if they are over the cap together.
     fn make_room(&mut self, peer: Rank, is_holder: bool, bytes: usize) {
         let (side, task, cap) = (usize::from(is_holder), self.distribution.steps, self.distribution.cap);
         let mut queue = mem::take(&mut self.distribution.peers[peer.0].ledgers[side].queue);
@@ -183,7 +183,8 @@ impl Planner<'_> {
         if let Some(partial) = partials.iter().find(|partial| (partial.target, partial.rank) == (node, rank)) {
             return partial.node;
         }
-        // SAFETY: the reduction and its elements outlive the flow's data, and the distribution is cleared before those are.
+        // SAFETY: the reduction and its elements outlive the flow's data, and the distribution is cleared before those
+        // are.
         let (reducer, location) = (unsafe { reducer.share() }, self.label.location);
         // SAFETY: as above.
         let blank = (me == rank).then(|| unsafe { reducer.blank(self.graph.data().record(node).shape(), location) });

@@ -16,8 +16,8 @@ use crate::{
     flow::{Flow, Submitter},
 };
 
-/// Data that have an owner. Every rank makes these calls, in the same order, and only the owner allocates. In a flow that
-/// isn't distributed, the one rank is rank 0.
+/// Data that have an owner. Every rank makes these calls, in the same order, and only the owner allocates. In a flow
+/// that isn't distributed, the one rank is rank 0.
 impl<'s> Flow<'s, '_> {
     /// [`declare`](Self::declare) for a plain value.
     #[track_caller]
@@ -88,8 +88,8 @@ impl<'s> Flow<'s, '_> {
         Ok(Tiles::new(handles, rows.len(), columns.len()))
     }
 
-    /// [`data`](Self::data) for plain elements. The owner gives the datum, and has the result in it when the flow has ended.
-    /// What other ranks give is ignored. The shape is as [`shape`](Self::shape) has it.
+    /// [`data`](Self::data) for plain elements. The owner gives the datum, and has the result in it when the flow has
+    /// ended. What other ranks give is ignored. The shape is as [`shape`](Self::shape) has it.
     #[track_caller]
     pub fn data_on<D: Datum<Element: Pod> + ?Sized>(
         &self,
@@ -141,7 +141,8 @@ impl<'s> Flow<'s, '_> {
         let key = if owner == self.rank() {
             self.add(record()?).key()
         } else {
-            // SAFETY: the codec is that of `D`'s elements, which outlive the flow's data. It is made only if this rank comes to own it.
+            // SAFETY: the codec is that of `D`'s elements, which outlive the flow's data. It is made only if this rank
+            // comes to own it.
             self.submitter().graph().borrow_mut().data_mut().add(unsafe { (codec.blank)(shape, location) })
         };
         if let Some(distribution) = self.submitter().try_distribution() {
@@ -240,7 +241,8 @@ impl Submitter {
         outcome.map(Some)
     }
 
-    /// Brings a datum to one rank or to all, for their submitters. Returns what this one should hold, if it is among them.
+    /// Brings a datum to one rank or to all, for their submitters. Returns what this one should hold, if it is among
+    /// them.
     pub(super) fn localise(
         &self,
         key: Key,

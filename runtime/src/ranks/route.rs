@@ -54,7 +54,7 @@ impl Submitter {
         let runner = survey.owners[0].or(survey.owners[1]).or(survey.owners[2]);
         let is_usual = extras.is_none() && !survey.changes_own;
         if tasks.is_multiple_of(TENDING) {
-            self.group().link().tend(self.group(), false);
+            self.group().link().pump_if_due(self.group(), false);
         }
         match runner {
             Some(runner) if is_usual && !survey.is_concerned => Route::Elsewhere { rank: runner.0 as u32 },

@@ -1,7 +1,8 @@
 //! Flows across ranks.
 //!
 //! Each rank runs an ordinary flow of its own tasks and of [`transfer`]s. Where a task uses another rank's datum, it is
-//! [`route`]d to a copy, which is an ordinary local datum. The [`distribution`] knows the copies, and a [`plan`] makes them current.
+//! [`route`]d to a copy, which is an ordinary local datum. The [`distribution`] knows the copies, and a [`plan`] makes
+//! them current.
 
 use std::{
     any::Any,
@@ -17,7 +18,8 @@ use super::{
     distribution::{Distribution, mix},
     link::{Link, Traffic},
     plan::Planner,
-    verdict::{Fault, Report},
+    remote_error::RemoteError,
+    report::Report,
 };
 use crate::{
     base::{
@@ -26,7 +28,7 @@ use crate::{
     },
     data::NodeId,
     flow::{DataStep, Flow, Remote, Route, RoutedTask, Router, SleepAdvice, SleepingWait, Submitter},
-    schedule::{PROGRESS_SPIN, Runtime, Seat, SeatRelease, StallWatch, TaskGroup},
+    schedule::{PROGRESS_SPIN, Runtime, Seat, SeatRelease, StallWatch},
 };
 
 /// What a rank has told the chair at a wait, while the verdict is out.
@@ -37,14 +39,15 @@ pub(crate) struct PendingReport {
 }
 
 impl Runtime {
-    /// [`try_scope`](Self::try_scope) on every rank of `comm`, as one flow. It is collective, and so are the flow's waits.
+    /// [`try_scope`](Self::try_scope) on every rank of `comm`, as one flow. It is collective, and so are the flow's
+    /// waits.
     ///
-    /// Every rank registers the same data and submits the same tasks. A task runs where the datum that it changes lives, and
-    /// the rest is sent for it. A failure anywhere is returned everywhere. If `program` itself fails or panics on one rank, the
-    /// flow is cancelled on all.
+    /// Every rank registers the same data and submits the same tasks. A task runs where the datum that it changes
+    /// lives, and the rest is sent for it. A failure anywhere is returned everywhere. If `program` itself fails or
+    /// panics on one rank, the flow is cancelled on all.
     ///
-    /// A rank may leave a task out if it doesn't run it, owns none of its data, has run no task that it comes after, and has so
-    /// far used none of its data.
+    /// A rank may leave a task out if it doesn't run it, owns none of its data, has run no task that it comes after,
+    /// and has so far used none of its data.
     ///
     /// ```
     /// use tasklane::{Runtime, comm::{Local, Rank}};
@@ -90,7 +93,7 @@ impl Runtime {
             pending_report: RefCell::new(None),
             owed: Cell::new(None),
         };
-        let remote = Remote { router: Box::new(router), trace_tag: (tag, link.rank), progress: Box::new(link) };
+        let remote = Remote { router: Box::new(router), trace_tag: (tag, link.rank()), progress: Box::new(link) };
         let end = |flow: &Submitter, outcome: Option<&Result<R, Error>>| {
             flow.end_together(match outcome {
                 Some(result) => result.as_ref().err().cloned(),
@@ -125,22 +128,6 @@ impl Flow<'_, '_> {
     /// What this rank has sent for the flow so far.
     pub fn traffic(&self) -> Traffic {
         self.submitter().group().try_link().map(Link::traffic).unwrap_or_default()
-    }
-}
-
-impl TaskGroup {
-    #[inline]
-    fn try_link(&self) -> Option<&Link> {
-        (self.progress()? as &dyn Any).downcast_ref()
-    }
-
-    #[inline]
-    pub(super) fn link(&self) -> &Link {
-        self.try_link().expect("only a distributed flow asks")
-    }
-
-    pub(super) fn rank(&self) -> Rank {
-        self.try_link().map_or(Rank(0), |link| link.rank)
     }
 }
 
@@ -189,7 +176,7 @@ impl Router for RankRouter {
     }
 
     fn before_sleep(&self, flow: &Submitter, wait: &SleepingWait<'_>) -> SleepAdvice {
-        if wait.is_for_room && flow.group().link().take_grace(flow.group()) {
+        if wait.is_for_room && flow.group().link().may_exceed_window(flow.group()) {
             return SleepAdvice::ExceedWindow;
         }
         SleepAdvice::WakeBy(flow.keep_watch(wait.since, !wait.deadline.is_set(), wait.is_blocked))
@@ -253,7 +240,10 @@ impl Submitter {
     fn drain_together(&self, limit: Option<Duration>) -> Result<(), Error> {
         let progress = || {
             let distribution = self.distribution().borrow();
-            (distribution.tasks, distribution.report().dealings.iter().map(|dealings| dealings.count).sum::<u64>())
+            (
+                distribution.tasks,
+                distribution.report().peer_summaries.iter().map(|peer_summaries| peer_summaries.count).sum::<u64>(),
+            )
         };
         // Some ranks may have reported and some not, so the wait can only be finished as it was begun.
         if self.ranks().owed.take().is_some_and(|then| then != progress()) {
@@ -303,11 +293,12 @@ impl Submitter {
         verdict.and(link.close(flow, limit))
     }
 
-    /// Takes this rank's failures, with those of a pending_report that an abort has left unanswered. No task may be unfinished.
+    /// Takes this rank's failures, with those of a pending_report that an abort has left unanswered. No task may be
+    /// unfinished.
     fn draw_up_plea(&self) -> Box<PendingReport> {
         let (first, failures, skipped) = self.group().take_failures(!self.group().link().is_aborted());
         let first = first.map(|(place, error)| (place, error.on_rank(self.group().rank())));
-        let failure = first.as_ref().map(|(place, error)| (*place, Fault::of(error)));
+        let failure = first.as_ref().map(|(place, error)| (*place, RemoteError::of(error)));
         let report = Report { failure, failures, skipped, ..Report::default() };
         let earlier = self.ranks().pending_report.take().filter(|earlier| earlier.failure.is_some());
         earlier.unwrap_or_else(|| Box::new(PendingReport { report, failure: first.map(|(_, error)| error) }))
@@ -319,10 +310,12 @@ impl Submitter {
         if let (Err(error), None) = (ending, &pending_report.failure) {
             let error = error.on_rank(self.group().rank());
             (pending_report.report.failure, pending_report.failure) =
-                (Some((u64::MAX, Fault::of(&error))), Some(error));
+                (Some((u64::MAX, RemoteError::of(&error))), Some(error));
         }
-        let Report { data, dealings, .. } = self.distribution().borrow().report();
-        self.group().link().report(self.group(), Report { is_last, data, dealings, ..pending_report.report.clone() });
+        let Report { data, peer_summaries, .. } = self.distribution().borrow().report();
+        self.group()
+            .link()
+            .report(self.group(), Report { is_last, data, peer_summaries, ..pending_report.report.clone() });
         self.ranks().pending_report.replace(Some(pending_report));
     }
 
@@ -348,12 +341,13 @@ impl Submitter {
         }))
     }
 
-    /// What a submitter that has been waiting since `start` does before it sleeps. Returns when it must wake, if it must.
+    /// What a submitter that has been waiting since `start` does before it sleeps. Returns when it must wake, if it
+    /// must.
     fn keep_watch(&self, start: Instant, is_untimed: bool, is_blocked: impl FnOnce() -> bool) -> Option<Instant> {
         let (flow, link) = (&**self.group(), self.group().link());
         link.pump(flow);
         if is_untimed {
-            link.watch(flow, start, || {
+            link.detect_deadlock(flow, start, || {
                 is_blocked().then(|| self.graph().borrow().tasks().standstill())?.zip(Some(flow.awaits_events()))
             });
         }
@@ -377,13 +371,14 @@ impl Wait for VerdictWait<'_> {
     fn poll(&mut self) -> Result<WaitStep<Option<Error>>, Error> {
         let (group, link) = (self.submitter.group(), self.submitter.group().link());
         link.pump(group);
-        if let Some(verdict) = link.verdict(group, self.is_last) {
+        if let Some(verdict) = link.take_verdict(group, self.is_last) {
             return verdict.map(WaitStep::Done);
         } else if is_spinning(self.since) {
             return Ok(WaitStep::Pending(Some(self.since)));
         }
-        let next_report = self.stall_watch.as_ref().and_then(|watch| watch.look(|| link.absentees(group)));
-        simulation::explain_sleep(|| link.absentees(group));
+        let next_report =
+            self.stall_watch.as_ref().and_then(|watch| watch.look(|| link.describe_missing_reports(group)));
+        simulation::explain_sleep(|| link.describe_missing_reports(group));
         Ok(WaitStep::Pending(earliest([
             next_report,
             self.submitter.keep_watch(self.since, !self.deadline.is_set(), || true),
@@ -391,7 +386,7 @@ impl Wait for VerdictWait<'_> {
     }
 
     fn timed_out(&mut self, _limit: Duration) -> String {
-        format!("timed out {}", self.submitter.group().link().absentees(self.submitter.group()))
+        format!("timed out {}", self.submitter.group().link().describe_missing_reports(self.submitter.group()))
     }
 }
 

@@ -35,7 +35,8 @@ impl Share {
         Ok(Self::of(&masks, nodes.local_rank(), all_cores()))
     }
 
-    /// The ranks whose masks meet this one's divide it, or what the quota leaves of it. So a launcher's binding is respected.
+    /// The ranks whose masks meet this one's divide it, or what the quota leaves of it. So a launcher's binding is
+    /// respected.
     fn of(masks: &[Vec<usize>], me: usize, available: usize) -> Self {
         let meets =
             |other: &usize| *other == me || masks[*other].iter().any(|cpu| masks[me].binary_search(cpu).is_ok());

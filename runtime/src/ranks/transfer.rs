@@ -1,7 +1,7 @@
 //! Transfers as tasks of the runtime's own, which the histories order as they do any reader or writer.
 //!
-//! A small transfer is one task at each end, which copies into the stream or out of it. A large one is two: the first starts
-//! it, and the second is held until it is over. Poison travels in place of a datum that a failure has spoilt.
+//! A small transfer is one task at each end, which copies into the stream or out of it. A large one is two: the first
+//! starts it, and the second is held until it is over. Poison travels in place of a datum that a failure has spoilt.
 
 use std::{mem, sync::Arc};
 
@@ -9,12 +9,15 @@ use tasklane_comm::Rank;
 use tasklane_core::AccessMode;
 
 use super::{
+    buffer::{Passage, TransferBuffer},
     codec::{Bytes, Packing},
     distribution::mix,
-    link::{Expected, diverged},
+    link::{
+        channel::ExpectedReceive,
+        entry::{TransferId, kind},
+    },
     plan::Planner,
-    verdict::Fault,
-    wire::{Passage, TransferId, Wire, kind},
+    remote_error::{RemoteError, diverged},
 };
 use crate::{
     base::{Error, ErrorKind, Label, Mutex, contain},
@@ -28,7 +31,8 @@ use crate::{
 /// Plain data of more bytes than this are worth a message of their own, and no copy.
 const SMALL: usize = 8 << 10;
 
-/// What goes of a datum. When it changes hands the two go apart, since it must survive a failure, and part of it may be sound.
+/// What goes of a datum. When it changes hands the two go apart, since it must survive a failure, and part of it may be
+/// sound.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Contents {
     /// Its bytes, or else any poison that overlaps it.
@@ -64,7 +68,7 @@ impl Planner<'_> {
         let (stamp, bytes) = (self.stamp(peer, is_sender, id, datum), self.graph.data().record(here).bytes());
         let passage =
             (contents != Contents::Poison && packing.is_none() && bytes > SMALL).then(Arc::<Mutex<Passage>>::default);
-        let (cargo, wire) = (Cargo { packing, contents }, passage.clone().map(Wire::new));
+        let (cargo, buffer) = (Cargo { packing, contents }, passage.clone().map(TransferBuffer::new));
         let uses = [(here, if is_sender { AccessMode::Read } else { AccessMode::Write })];
         let (_, hold) = if is_sender {
             let chore = self.chore(passage.is_some() || stamp.number >= self.distribution.peers[peer.0].granted);
@@ -73,7 +77,7 @@ impl Planner<'_> {
                 chore,
                 uses,
                 |_| (),
-                move |flow, [datum]| sending.datum(flow, datum, cargo, wire),
+                move |flow, [datum]| sending.datum(flow, datum, cargo, buffer),
             )?
         } else {
             // An evicted copy's readers may be waiting for an event, which may be waiting for this.
@@ -81,7 +85,7 @@ impl Planner<'_> {
                 if self.distribution.has_events { Ticket::NONE } else { self.distribution.peers[peer.0].eviction };
             let (chore, number) = (self.chore(true), stamp.number);
             let body = move |flow: &TaskGroup, [datum]: [Permit<'_>; 1]| {
-                receive(flow, from, number, Some((datum, packing)), wire)
+                receive(flow, from, number, Some((datum, packing)), buffer)
             };
             self.graph.launch_chore(chore, uses, |graph| graph.tasks_mut().follow(eviction), body)?
         };
@@ -104,11 +108,13 @@ impl Planner<'_> {
         match hold {
             None => {}
             Some(hold) if is_sender => {
-                self.distribution.peers[peer.0].granted = self.link.admit(to, stamp.number, hold)
+                self.distribution.peers[peer.0].granted = self.link.release_when_granted(to, stamp.number, hold)
             }
-            Some(hold) => {
-                self.link.expect(self.flow, from, Expected { stamp, label: self.label.clone(), origin, hold })
-            }
+            Some(hold) => self.link.release_on_arrival(
+                self.flow,
+                from,
+                ExpectedReceive { id: stamp, label: self.label.clone(), origin, hold },
+            ),
         }
         Ok(())
     }
@@ -133,10 +139,14 @@ impl Planner<'_> {
         self.log(TracedMessage { peer, is_sent: peer == to, number: stamp.number, bytes: 0, is_large: false });
         let hold = hold.expect("the chore is held");
         if peer == to {
-            self.link.admit(to, stamp.number, hold);
+            self.link.release_when_granted(to, stamp.number, hold);
             return Ok(None);
         }
-        self.link.expect(self.flow, from, Expected { stamp, label: self.label.clone(), origin: None, hold });
+        self.link.release_on_arrival(
+            self.flow,
+            from,
+            ExpectedReceive { id: stamp, label: self.label.clone(), origin: None, hold },
+        );
         Ok(Some(TaskId::new(self.flow, launched)))
     }
 
@@ -191,7 +201,13 @@ impl Sending {
         }
     }
 
-    fn datum(self, flow: &TaskGroup, datum: Permit<'_>, cargo: Cargo, wire: Option<Wire>) -> Result<(), Error> {
+    fn datum(
+        self,
+        flow: &TaskGroup,
+        datum: Permit<'_>,
+        cargo: Cargo,
+        buffer: Option<TransferBuffer>,
+    ) -> Result<(), Error> {
         if flow.link().is_aborted() {
             return Ok(());
         }
@@ -199,7 +215,7 @@ impl Sending {
             Contents::Poison => self.status(flow, flow.poison_of(datum.record()).as_ref()),
             Contents::Value if let Err(cause) = flow.check_poison(datum.record()) => self.status(flow, Some(&cause)),
             Contents::Value | Contents::Bytes => {
-                contain(|| self.elements(flow, datum, cargo.packing, wire))
+                contain(|| self.elements(flow, datum, cargo.packing, buffer))
                     .inspect_err(|cause| self.status(flow, Some(cause)))?;
             }
         }
@@ -208,8 +224,8 @@ impl Sending {
 
     /// Sends a failure, or says that there is none.
     fn status(self, flow: &TaskGroup, failure: Option<&Error>) {
-        let fault = failure.map(|cause| Fault::of(&cause.clone().on_rank(flow.rank())).encode());
-        let (kind, fault) = fault.map_or((kind::SOUND, Vec::new()), |fault| (kind::POISON, fault));
+        let fault = failure.map(|cause| RemoteError::of(&cause.clone().on_rank(flow.rank())).encode());
+        let (kind, fault) = fault.map_or((kind::NO_FAILURE, Vec::new()), |fault| (kind::POISON, fault));
         flow.link().send(flow, self.to, self.stamp, kind, fault.len(), |stream| stream.extend(fault));
     }
 
@@ -218,7 +234,7 @@ impl Sending {
         flow: &TaskGroup,
         datum: Permit<'_>,
         packing: Option<Packing>,
-        wire: Option<Wire>,
+        buffer: Option<TransferBuffer>,
     ) -> Result<(), Error> {
         let (link, Self { to, stamp }) = (flow.link(), self);
         if flow.is_dry() {
@@ -229,8 +245,8 @@ impl Sending {
                 ));
             }
             let len = datum.record().bytes();
-            match wire {
-                Some(wire) => link.offer(flow, to, stamp, wire.standing_for(len)),
+            match buffer {
+                Some(buffer) => link.offer(flow, to, stamp, buffer.standing_for(len)),
                 None => link.send(flow, to, stamp, kind::INLINE, len, |stream| stream.resize(stream.len() + len, 0)),
             }
             return Ok(());
@@ -245,13 +261,13 @@ impl Sending {
                 return Ok(());
             }
             let bytes = Bytes::of(datum);
-            match (wire, bytes.contiguous()) {
+            match (buffer, bytes.contiguous()) {
                 (None, _) => link.send(flow, to, stamp, kind::INLINE, bytes.len(), |stream| bytes.gather(stream)),
-                (Some(wire), Some(in_place)) => link.offer(flow, to, stamp, wire.over(in_place)),
-                (Some(wire), None) => {
+                (Some(buffer), Some(in_place)) => link.offer(flow, to, stamp, buffer.over(in_place)),
+                (Some(buffer), None) => {
                     let mut staged = Vec::with_capacity(bytes.len());
                     bytes.gather(&mut staged);
-                    link.offer(flow, to, stamp, wire.staging(staged));
+                    link.offer(flow, to, stamp, buffer.staging(staged));
                 }
             }
         }
@@ -265,16 +281,16 @@ fn receive(
     from: Rank,
     number: u64,
     into: Option<(Permit<'_>, Option<Packing>)>,
-    wire: Option<Wire>,
+    buffer: Option<TransferBuffer>,
 ) -> Result<(), Error> {
     let link = flow.link();
-    let Some((entry, contents)) = link.collect(flow, from, number) else { return Ok(()) };
+    let Some((entry, contents)) = link.take_arrived(flow, from, number) else { return Ok(()) };
     let is_offer = entry.kind == kind::OFFER;
     let (datum, packing) = match into {
-        _ if entry.kind == kind::POISON => return Err(Fault::decode(&contents).inherited()),
-        _ if entry.kind == kind::SOUND => return Ok(()),
+        _ if entry.kind == kind::POISON => return Err(RemoteError::decode(&contents).inherited()),
+        _ if entry.kind == kind::NO_FAILURE => return Ok(()),
         Some((datum, packing))
-            if is_offer == wire.is_some() && (packing.is_some() || entry.len == datum.record().bytes() as u64) =>
+            if is_offer == buffer.is_some() && (packing.is_some() || entry.len == datum.record().bytes() as u64) =>
         {
             (datum, packing)
         }
@@ -287,22 +303,23 @@ fn receive(
         }
     };
     if flow.is_dry() {
-        if let Some(wire) = wire {
-            link.take(flow, from, entry.tag, wire);
+        if let Some(buffer) = buffer {
+            link.accept(flow, from, entry.tag, buffer);
         }
         return Ok(());
     }
     datum.open().inspect_err(|_| _ = is_offer.then(|| link.discard(flow, from, entry)))?;
-    // SAFETY: the datum is open for writing, and the codec is its own. The second task keeps the right to it for the wire.
+    // SAFETY: the datum is open for writing, and the codec is its own. The second task keeps the right to it for the
+    // wire.
     unsafe {
         if let Some(packing) = packing {
             return (packing.unpack)(datum, &contents);
         }
         let bytes = Bytes::of(datum);
-        match (wire, bytes.contiguous()) {
+        match (buffer, bytes.contiguous()) {
             (None, _) => bytes.scatter(&contents),
-            (Some(wire), Some(in_place)) => link.take(flow, from, entry.tag, wire.over(in_place)),
-            (Some(wire), None) => link.take(flow, from, entry.tag, wire.staging(vec![0; bytes.len()])),
+            (Some(buffer), Some(in_place)) => link.accept(flow, from, entry.tag, buffer.over(in_place)),
+            (Some(buffer), None) => link.accept(flow, from, entry.tag, buffer.staging(vec![0; bytes.len()])),
         }
     }
     Ok(())

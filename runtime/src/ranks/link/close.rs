@@ -1,0 +1,105 @@
+//! The ways in which a link stops: an abort, a failure of the communicator, and the flow's end.
+//!
+//! An *abort* cancels the flow on every rank. Held tasks are released. Data that have been offered are received and
+//! discarded, since their senders can't withdraw them. The news goes by way of the coordinator, so it can't overtake a
+//! verdict.
+
+use std::{mem, sync::atomic::Ordering::Relaxed, time::Duration};
+
+use tasklane_comm as comm;
+use tasklane_comm::Receive;
+
+use super::{Link, LinkGuard, control::ControlMessage, entry::kind};
+use crate::{
+    base::Error,
+    ranks::{buffer::release_hold, remote_error::RemoteError, report::COORDINATOR},
+    schedule::TaskGroup,
+};
+
+impl Link {
+    #[inline]
+    pub(in crate::ranks) fn is_aborted(&self) -> bool {
+        self.is_aborted.load(Relaxed)
+    }
+
+    /// Returns the reason for the abort, if there has been one.
+    pub(in crate::ranks) fn check(&self) -> Result<(), Error> {
+        if self.is_aborted()
+            && let Some(reason) = &self.state.lock().abort
+        {
+            return Err(reason.clone());
+        }
+        Ok(())
+    }
+
+    pub(in crate::ranks) fn abort(&self, group: &TaskGroup, reason: Error) {
+        self.lock(group).abort(reason);
+    }
+
+    /// Receives what is still on its way, so that nothing is left in the communicator, and closes that. It is
+    /// collective, and follows the last verdict.
+    pub(in crate::ranks) fn close(&self, group: &TaskGroup, limit: Option<Duration>) -> Result<(), Error> {
+        self.pump_with(group, LinkGuard::flush);
+        let mut state = self.state.lock();
+        if mem::replace(&mut state.is_closed, true) {
+            return Ok(());
+        }
+        let (comm, batch, peers) = (state.comm.with_time_limit(limit), state.batch.take(), mem::take(&mut state.peers));
+        let mut received: Vec<_> = peers.iter().map(|peer| peer.batches_received).collect();
+        let large_receives = mem::take(&mut state.large_receives);
+        drop(state);
+        let drain = || -> Result<(), comm::Error> {
+            let sent = comm.all_to_all(&Vec::from_iter(peers.iter().map(|peer| peer.batches_sent)))?;
+            let mut late = Vec::from_iter(batch.map(Receive::wait).transpose()?);
+            late.iter().for_each(|(_, envelope)| received[envelope.from.0] += 1);
+            large_receives.into_iter().try_for_each(|(_, _, receive)| receive.wait().map(drop))?;
+            for from in comm.ranks() {
+                (received[from.0]..sent[from.0])
+                    .try_for_each(|_| comm.receive_vec(from, 0).map(|batch| late.push(batch)))?;
+            }
+            comm.clone().close()
+        };
+        Ok(drain()?)
+    }
+}
+
+impl LinkGuard<'_> {
+    /// Cancels the flow here, and tells the other ranks. Only the first reason counts.
+    pub(super) fn abort(&mut self, reason: Error) {
+        if self.state.abort.is_some() {
+            return;
+        }
+        let reason = reason.on_rank(self.state.comm.rank());
+        self.state.abort = Some(reason.clone());
+        self.link.is_aborted.store(true, Relaxed);
+        self.group.cancel();
+        self.group.parker().unpark();
+        for (rank, index) in self.state.comm.ranks().zip(0..self.state.peers.len()) {
+            let peer = &mut self.state.peers[index];
+            peer.ungranted.drain(..).for_each(|(_, hold)| release_hold(hold));
+            peer.expected.drain().for_each(|(_, expected)| release_hold(expected.hold));
+            let offers = mem::take(&mut peer.arrived).into_values().filter(|(entry, _)| entry.kind == kind::OFFER);
+            offers.for_each(|(offer, _)| self.discard(rank, offer));
+        }
+        self.announce_abort(RemoteError::of(&reason));
+    }
+
+    fn announce_abort(&mut self, fault: RemoteError) {
+        match self.state.comm.rank() {
+            COORDINATOR => self.broadcast_control(&ControlMessage::Abort(fault)),
+            _ => self.send_control(COORDINATOR, ControlMessage::Abort(fault)),
+        }
+    }
+
+    /// Aborts the flow, and stops using a communicator that has failed.
+    pub(super) fn fail(&mut self, error: comm::Error) {
+        self.abort(error.into());
+        let state = &mut *self.state;
+        state.is_closed = true;
+        state.peers.iter_mut().for_each(|peer| peer.offers.clear());
+        state.starts.clear();
+        state.batch = None;
+        state.large_receives.clear();
+        state.finishing_sends.clear();
+    }
+}

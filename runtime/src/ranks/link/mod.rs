@@ -1,0 +1,230 @@
+//! The messages between the ranks of one flow.
+//!
+//! A [`Link`] is a flow's source of progress. The tasks of [`transfers`] leave an [`entry`] in it for each datum, and
+//! whichever thread has time then calls the communicator, in [`pump`]. A [`channel`] holds a task back until its peer
+//! is ready for it. By [`control`] messages the ranks agree on the [`verdict`] of a wait, and find a [`deadlock`]. An
+//! abort and the flow's end are in [`close`].
+
+pub(super) mod channel;
+mod close;
+mod control;
+mod deadlock;
+pub(super) mod entry;
+mod pump;
+mod transfers;
+mod verdict;
+
+use std::{
+    any::Any,
+    collections::VecDeque,
+    fmt,
+    sync::atomic::{AtomicBool, AtomicU64},
+    thread::ThreadId,
+};
+
+use rustc_hash::FxHashMap;
+use tasklane_comm::{Comm, Rank, Receive, Request};
+
+use self::{
+    channel::ExpectedReceive,
+    deadlock::DeadlockSearch,
+    entry::{Entry, TransferId},
+    verdict::VerdictState,
+};
+use super::buffer::TransferBuffer;
+use crate::{
+    base::{Error, Instant, Mutex, MutexGuard, now},
+    schedule::{Hold, Outstanding, ProgressSource, TaskGroup},
+};
+
+/// How many transfers a sender may be ahead of its receiver's submission. Grants go out in steps of half of this.
+pub(crate) const CREDIT: u64 = 256;
+/// A batch is sent when it has this many bytes, without waiting for more.
+pub(super) const BATCH_BYTES: usize = 32 << 10;
+
+/// How many ranks an error lists.
+pub(super) const LISTED_RANKS: usize = 8;
+
+/// What a rank has sent for a flow, from [`Flow::traffic`](crate::Flow::traffic).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Traffic {
+    /// Transfers of a datum.
+    pub transfers: u64,
+    /// The bytes of those data.
+    pub bytes: u64,
+    /// Messages of any kind. One can carry many small transfers.
+    pub messages: u64,
+}
+
+/// One rank's connection to the other ranks of a flow.
+pub(crate) struct Link {
+    rank: Rank,
+
+    state: Mutex<LinkState>,
+    /// The one thread that may pump, under an MPI that allows no calls in the background.
+    only_thread: Option<ThreadId>,
+    is_aborted: AtomicBool,
+    /// Whether something is waiting to be sent or started.
+    is_dirty: AtomicBool,
+    created: Instant,
+    /// When to pump next, in nanoseconds since `created`.
+    due: AtomicU64,
+}
+
+pub(crate) struct LinkState {
+    comm: Comm,
+    peers: Vec<Channel>,
+    /// The peers whose outboxes aren't empty.
+    dirty: Vec<Rank>,
+    starts: Vec<PendingStart>,
+    /// The batch that is being received.
+    batch: Option<Receive<Vec<u8>>>,
+    /// Memory to receive the next batch into.
+    spare: Vec<u8>,
+    /// The large receives that are under way, with their senders and tags.
+    large_receives: Vec<(Rank, u32, Receive<TransferBuffer>)>,
+    /// The large sends that their receivers have acknowledged, and that are thus about to complete.
+    finishing_sends: Vec<Request<TransferBuffer>>,
+    /// How many entries have been sent and received, apart from those of the search for a deadlock.
+    counts: [u64; 2],
+    traffic: Traffic,
+    /// Why the flow was aborted, if it was.
+    abort: Option<Error>,
+    /// Whether the communicator has failed or been closed.
+    is_closed: bool,
+    verdict: VerdictState,
+    deadlock: DeadlockSearch,
+}
+
+/// The state of the transfers to and from one peer.
+#[derive(Default)]
+struct Channel {
+    /// The entries that have yet to be sent.
+    outbox: Vec<u8>,
+    batches_sent: u64,
+    batches_received: u64,
+    /// This rank's sends have been granted below this number plus [`CREDIT`].
+    allowed: u64,
+    /// The sends that are waiting for a grant, with their numbers.
+    ungranted: VecDeque<(u64, Hold)>,
+    /// The large sends that the peer has yet to acknowledge, by tag.
+    offers: FxHashMap<u32, Request<TransferBuffer>>,
+    free_tags: Vec<u32>,
+    /// How many receives from the peer have been submitted.
+    submitted: u64,
+    /// How many of those have completed.
+    completed: u64,
+    /// The peer's sends have been granted below this number plus [`CREDIT`].
+    granted: u64,
+    /// The receives that were submitted before their entries arrived, by number.
+    expected: FxHashMap<u64, ExpectedReceive>,
+    /// The entries that no receive has taken yet, with their bytes, by number.
+    arrived: FxHashMap<u64, (Entry, Vec<u8>)>,
+}
+
+/// A large send or receive that the next pump will start.
+pub(super) enum PendingStart {
+    Offer(Rank, TransferId, TransferBuffer),
+    Accept(Rank, u32, TransferBuffer),
+}
+
+impl Link {
+    pub(super) fn new(comm: Comm, only_thread: Option<ThreadId>) -> Self {
+        let rank = comm.rank();
+        let state = LinkState {
+            peers: comm.ranks().map(|_| Channel::default()).collect(),
+            verdict: VerdictState::new(&comm),
+            deadlock: DeadlockSearch::new(),
+            comm,
+            dirty: Vec::new(),
+            starts: Vec::new(),
+            batch: None,
+            spare: Vec::new(),
+            large_receives: Vec::new(),
+            finishing_sends: Vec::new(),
+            counts: [0; 2],
+            traffic: Traffic::default(),
+            abort: None,
+            is_closed: false,
+        };
+
+        Self {
+            rank,
+            state: Mutex::new(state),
+            only_thread,
+            is_aborted: AtomicBool::new(false),
+            is_dirty: AtomicBool::new(false),
+            created: now(),
+            due: AtomicU64::new(0),
+        }
+    }
+
+    fn lock<'a>(&'a self, group: &'a TaskGroup) -> LinkGuard<'a> {
+        LinkGuard { link: self, group, state: self.state.lock() }
+    }
+
+    pub(super) fn rank(&self) -> Rank {
+        self.rank
+    }
+
+    /// Whether other threads than the submitter may pump.
+    pub(super) fn has_helpers(&self) -> bool {
+        self.only_thread.is_none()
+    }
+
+    pub(super) fn traffic(&self) -> Traffic {
+        self.state.lock().traffic
+    }
+}
+
+/// A link whose state is locked.
+pub(crate) struct LinkGuard<'a> {
+    link: &'a Link,
+    group: &'a TaskGroup,
+    state: MutexGuard<'a, LinkState>,
+}
+
+impl LinkGuard<'_> {}
+
+impl ProgressSource for Link {
+    fn poll(&self, group: &TaskGroup) {
+        self.pump(group);
+    }
+
+    fn after_task(&self, group: &TaskGroup, more_is_coming: bool) {
+        self.pump_if_due(group, more_is_coming);
+    }
+
+    fn check(&self) -> Result<(), Error> {
+        Link::check(self)
+    }
+
+    fn outstanding(&self, group: &TaskGroup) -> Outstanding {
+        let senders = self.sources(group).into_iter().map(|(task, rank)| (task, rank.to_string())).collect();
+        let awaited = self.lock(group).describe_awaited();
+        Outstanding { senders, summary: awaited.map(|awaited| format!("this rank {awaited}")) }
+    }
+}
+
+impl fmt::Display for Link {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.rank.fmt(f)
+    }
+}
+
+impl TaskGroup {
+    #[inline]
+    pub(super) fn try_link(&self) -> Option<&Link> {
+        (self.progress()? as &dyn Any).downcast_ref()
+    }
+
+    #[inline]
+    pub(super) fn link(&self) -> &Link {
+        self.try_link().expect("only a distributed flow asks")
+    }
+
+    pub(super) fn rank(&self) -> Rank {
+        self.try_link().map_or(Rank(0), |link| link.rank())
+    }
+}

@@ -1,0 +1,148 @@
+//! Pumping: sending what the tasks have left in the link, and receiving what has come.
+//!
+//! Any thread may pump, unless MPI allows only one. Until the link closes, nothing else sends or receives.
+
+use std::{mem, sync::atomic::Ordering::Relaxed, thread};
+
+use tasklane_comm as comm;
+use tasklane_comm::{ANY_RANK, Rank, Receive};
+
+use super::{
+    BATCH_BYTES, Link, LinkGuard, LinkState, PendingStart,
+    entry::{Entry, kind},
+};
+use crate::{
+    base::{now, simulation},
+    schedule::TaskGroup,
+};
+
+/// How often a worker that has tasks looks for messages. A look costs a few tenths of a microsecond.
+const PERIOD_NANOS: u64 = 8_000;
+
+/// The most batches that one pump receives, so that it ends however fast they come.
+const BATCHES_AT_ONCE: usize = 16;
+
+impl Link {
+    /// Pumps between two tasks, if it is time to. Otherwise it only sends, unless `more_is_coming` to fill the batch.
+    #[inline(never)]
+    pub(in crate::ranks) fn pump_if_due(&self, group: &TaskGroup, more_is_coming: bool) {
+        let clock = (now() - self.created).as_nanos() as u64;
+        if clock >= self.due.load(Relaxed) {
+            self.due.store(clock + PERIOD_NANOS, Relaxed);
+            self.pump_with(group, LinkGuard::pump);
+        } else if !more_is_coming && self.is_dirty.load(Relaxed) {
+            self.pump_with(group, LinkGuard::flush);
+        }
+    }
+
+    /// Sends what is waiting and receives what has come, unless another thread is doing so.
+    pub(in crate::ranks) fn pump(&self, group: &TaskGroup) {
+        self.pump_with(group, LinkGuard::pump);
+    }
+
+    /// Does `work` if this thread may call the communicator, and the link is open and not locked.
+    #[inline]
+    pub(super) fn pump_with<'a>(
+        &'a self,
+        group: &'a TaskGroup,
+        work: impl FnOnce(&mut LinkGuard<'a>) -> Result<(), comm::Error>,
+    ) {
+        if self.only_thread.is_none_or(|only| only == thread::current().id())
+            && let Some(state) = self.state.try_lock().filter(|state| !state.is_closed)
+        {
+            let mut guard = LinkGuard { link: self, group, state };
+            simulation::without_blocking(|| work(&mut guard)).unwrap_or_else(|error| guard.fail(error));
+        }
+    }
+}
+
+impl LinkGuard<'_> {
+    /// Starts the large transfers that are waiting, and sends every outbox.
+    pub(super) fn flush(&mut self) -> Result<(), comm::Error> {
+        for start in mem::take(&mut self.state.starts) {
+            let state = &mut *self.state;
+            match start {
+                PendingStart::Accept(from, tag, buffer) => {
+                    state.large_receives.push((from, tag, state.comm.start_receive(from, tag, buffer)?));
+                }
+                PendingStart::Offer(to, id, buffer) => {
+                    let (peer, len) = (&mut state.peers[to.0], buffer.len());
+                    let tag = peer.free_tags.pop().unwrap_or(peer.offers.len() as u32 + 1);
+                    peer.offers
+                        .insert(tag, simulation::with_message_size(len, || state.comm.start_send(to, tag, buffer))?);
+                    state.traffic.transfers += 1;
+                    state.traffic.bytes += len;
+                    state.traffic.messages += 1;
+                    self.append(to, Entry { kind: kind::OFFER, tag, len, id });
+                }
+            }
+        }
+        self.link.is_dirty.store(false, Relaxed);
+        let state = &mut *self.state;
+        for to in state.dirty.drain(..) {
+            let peer = &mut state.peers[to.0];
+            peer.batches_sent += 1;
+            state.traffic.messages += 1;
+            state.comm.send_detached(to, 0, mem::take(&mut peer.outbox))?;
+        }
+        Ok(())
+    }
+
+    fn pump(&mut self) -> Result<(), comm::Error> {
+        self.flush()?;
+        for _ in 0..BATCHES_AT_ONCE {
+            let Some((mut bytes, from)) = self.next_batch()? else { break };
+            let mut rest = &bytes[..];
+            while let Some((entry, contents)) = Entry::read(&mut rest) {
+                self.handle(from, entry, contents);
+            }
+            if bytes.capacity() <= 2 * BATCH_BYTES {
+                bytes.clear();
+                self.state.spare = bytes;
+            }
+        }
+
+        let mut index = 0;
+        while let Some((_, _, receive)) = self.state.large_receives.get_mut(index) {
+            if !receive.poll()? {
+                index += 1;
+                continue;
+            }
+            let (from, tag, receive) = self.state.large_receives.swap_remove(index);
+            drop(receive);
+            self.append(from, Entry { kind: kind::RECEIVED, tag, ..Entry::default() });
+            self.complete(from);
+        }
+        let mut outcome = Ok(());
+        self.state
+            .finishing_sends
+            .retain_mut(|send| !send.poll().map_err(|error| outcome = Err(error)).unwrap_or(false));
+        outcome.and_then(|()| self.flush())
+    }
+
+    /// Returns a batch that has arrived in full, with its sender.
+    fn next_batch(&mut self) -> Result<Option<(Vec<u8>, Rank)>, comm::Error> {
+        let state = &mut *self.state;
+        if state.batch.is_none() {
+            let Some(envelope) = state.comm.try_probe(ANY_RANK, 0)? else { return Ok(None) };
+            state.spare.resize(envelope.bytes, 0);
+            state.batch = Some(state.comm.start_receive(envelope.from, 0, mem::take(&mut state.spare))?);
+        }
+        let is_here = state.batch.as_mut().map_or(Ok(false), Receive::poll)?;
+        let Some((bytes, envelope)) = state.batch.take_if(|_| is_here).map(Receive::wait).transpose()? else {
+            return Ok(None);
+        };
+        state.peers[envelope.from.0].batches_received += 1;
+        Ok(Some((bytes, envelope.from)))
+    }
+
+    /// Whether nothing here will change unless a message comes.
+    pub(super) fn is_idle(&self) -> bool {
+        let LinkState { dirty, starts, batch, large_receives, finishing_sends, .. } = &*self.state;
+        dirty.is_empty()
+            && starts.is_empty()
+            && batch.is_none()
+            && large_receives.is_empty()
+            && finishing_sends.is_empty()
+    }
+}
