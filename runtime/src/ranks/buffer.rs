@@ -1,90 +1,196 @@
-//! The memory of a large transfer.
+//! The memory of a large transfer, which the communicator uses after the task that started the transfer has ended.
+//!
+//! 1. A large transfer is two tasks with the same access, and no task is launched between them. So whatever conflicts
+//!    with the first also follows the second, as does the datum's release.
+//! 2. The first task gets the transfer's one [`TransferBuffer`], and the second is held until that is dropped. So the
+//!    buffer has the first task's right to the datum for as long as it exists.
+//! 3. A datum that has gaps is *staged* in a vector instead. Once the buffer points at that vector, nothing else
+//!    touches it until the second task runs.
 
-use std::{ptr, sync::Arc};
+use std::{mem, ptr, sync::Arc};
 
 use tasklane_comm::{Buffer, BufferMut};
 
-use crate::{base::Mutex, schedule::Hold};
+use super::{
+    codec::{Bytes, Codecs, Elements, OpenElements, PackedValue},
+    link::release_hold,
+};
+use crate::{
+    base::{Error, Mutex},
+    data::Record,
+    graph::{Chore, Graph, NodeUse},
+    schedule::{Hold, TaskGroup},
+};
 
-/// What the two tasks of a large transfer share. The first starts it, and the second stands for it until it is over.
+/// Launches one end of a transfer of a datum. Returns the hold on the task that runs `body`. A large transfer always
+/// has one.
+pub(crate) fn launch_transfer(
+    graph: &mut Graph,
+    codecs: &Codecs,
+    chore: Chore,
+    access: NodeUse,
+    is_large: bool,
+    follow: impl FnOnce(&mut Graph),
+    body: impl FnOnce(&TaskGroup, TransferDatum<'_>) -> Result<(), Error> + Send + 'static,
+) -> Result<Option<Hold>, Error> {
+    let second = is_large.then(|| {
+        let chore = Chore { priority: chore.priority, is_held: true, ..Chore::new(chore.label.clone()) };
+        (chore, Arc::<Mutex<LargeTransfer>>::default())
+    });
+    let buffer = second.as_ref().map(|(_, transfer)| TransferBuffer::new(transfer.clone()));
+    // The hold keeps the first task from running before the second has been launched.
+    let first = Chore { is_held: chore.is_held || is_large, ..chore };
+    let hold = codecs
+        .launch(graph, first, access, follow, move |group, elements| body(group, TransferDatum { elements, buffer }))?;
+    if let Some((chore, transfer)) = second {
+        let received = access.1.writes().then(|| transfer.clone());
+        // It needs only the rights that the first had, so it can't be refused.
+        let hold =
+            codecs.launch(graph, chore, access, |_| (), move |group, elements| unstage(group, elements, received))?;
+        transfer.lock().second_task = hold;
+    }
+    Ok(hold)
+}
+
+/// The body of the second task. On the receiver, it fills a datum that has gaps.
+fn unstage(
+    group: &TaskGroup,
+    elements: Elements<'_>,
+    received: Option<Arc<Mutex<LargeTransfer>>>,
+) -> Result<(), Error> {
+    let Some(transfer) = received.filter(|_| !group.link().is_aborted()) else { return Ok(()) };
+    let staged = mem::take(&mut transfer.lock().staged);
+    // If anything is staged, the first task has opened the datum, so opening it again copies nothing.
+    if !staged.is_empty()
+        && let OpenElements::Plain(mut bytes) = elements.open()?
+    {
+        bytes.scatter(&staged);
+    }
+    Ok(())
+}
+
+/// The datum that a running task is to send or receive.
+pub(crate) struct TransferDatum<'a> {
+    elements: Elements<'a>,
+    /// A large transfer has one, which is empty so far.
+    buffer: Option<TransferBuffer>,
+}
+
+/// A datum that is ready to be sent or received.
+pub(crate) enum OpenDatum<'a> {
+    Packed(PackedValue<'a>),
+    Small(Bytes<'a>),
+    Large(TransferBuffer),
+}
+
+impl<'a> TransferDatum<'a> {
+    pub(in crate::ranks) fn record(&self) -> &'a Record {
+        self.elements.record()
+    }
+
+    pub(in crate::ranks) fn is_packed(&self) -> bool {
+        self.elements.is_packed()
+    }
+
+    pub(in crate::ranks) fn is_large(&self) -> bool {
+        self.buffer.is_some()
+    }
+
+    /// Returns the buffer of a large transfer in a dry run. It has no bytes, but counts as having the datum's.
+    pub(in crate::ranks) fn into_dry_buffer(self) -> Option<TransferBuffer> {
+        let mut buffer = self.buffer?;
+        buffer.dry_len = self.elements.record().bytes();
+        Some(buffer)
+    }
+
+    pub(in crate::ranks) fn open(self) -> Result<OpenDatum<'a>, Error> {
+        Ok(match (self.elements.open()?, self.buffer) {
+            (OpenElements::Packed(value), _) => OpenDatum::Packed(value),
+            (OpenElements::Plain(bytes), None) => OpenDatum::Small(bytes),
+            (OpenElements::Plain(bytes), Some(mut buffer)) => {
+                if let Some(in_place) = bytes.contiguous() {
+                    (buffer.bytes, buffer.is_writable) = (in_place, bytes.is_writable());
+                } else if bytes.is_writable() {
+                    buffer.stage(vec![0; bytes.len()]);
+                } else {
+                    let mut staged = Vec::with_capacity(bytes.len());
+                    bytes.gather(&mut staged);
+                    buffer.stage(staged);
+                }
+                OpenDatum::Large(buffer)
+            }
+        })
+    }
+}
+
+/// What the buffer and the second task of a large transfer share.
 #[derive(Default)]
-pub(crate) struct Passage {
-    pub(super) second: Option<Hold>,
-    /// Where the bytes are, if the datum has gaps.
-    pub(super) staged: Vec<u8>,
+struct LargeTransfer {
+    second_task: Option<Hold>,
+    staged: Vec<u8>,
 }
 
-/// The bytes of a large transfer. The communicator drops a buffer only when it has done with it, which lets the second
-/// task go.
+/// The bytes of a large transfer. The communicator drops a buffer only when it has finished with it.
 pub(crate) struct TransferBuffer {
+    /// They are the datum's own, or those that are staged, or none.
     bytes: *mut [u8],
-    /// In a dry run, how many it stands for.
-    phantom: usize,
-    passage: Arc<Mutex<Passage>>,
+    is_writable: bool,
+    /// How many bytes it stands for in a dry run.
+    dry_len: usize,
+    transfer: Arc<Mutex<LargeTransfer>>,
 }
 
-// SAFETY: the bytes are the transfer's, and belong to no thread.
+// SAFETY: the bytes are plain data, and the right to them belongs to no thread (rule 2).
 unsafe impl Send for TransferBuffer {}
 
 impl TransferBuffer {
-    pub(super) fn new(passage: Arc<Mutex<Passage>>) -> Self {
-        Self { bytes: ptr::from_mut::<[u8]>(&mut []), phantom: 0, passage }
+    fn new(transfer: Arc<Mutex<LargeTransfer>>) -> Self {
+        Self { bytes: ptr::from_mut::<[u8]>(&mut []), is_writable: true, dry_len: 0, transfer }
     }
 
-    pub(super) fn standing_for(mut self, bytes: usize) -> Self {
-        self.phantom = bytes;
-        self
+    /// A buffer to receive `len` bytes that nobody wants.
+    pub(in crate::ranks) fn for_discarding(len: usize) -> Self {
+        let mut buffer = Self::new(Arc::default());
+        buffer.stage(vec![0; len]);
+        buffer
     }
 
-    pub(super) fn len(&self) -> u64 {
-        self.bytes.len().max(self.phantom) as u64
+    pub(in crate::ranks) fn len(&self) -> u64 {
+        self.bytes.len().max(self.dry_len) as u64
     }
 
-    /// # Safety
-    ///
-    /// The bytes are valid for the transfer, and only it touches them or it only reads, until the second task runs.
-    pub(super) unsafe fn over(mut self, bytes: *mut [u8]) -> Self {
-        self.bytes = bytes;
-        self
-    }
-
-    pub(super) fn staging(mut self, bytes: Vec<u8>) -> Self {
-        let mut passage = self.passage.lock();
-        passage.staged = bytes;
-        self.bytes = ptr::from_mut(&mut passage.staged[..]);
-        drop(passage);
-        self
+    fn stage(&mut self, bytes: Vec<u8>) {
+        let mut transfer = self.transfer.lock();
+        transfer.staged = bytes;
+        self.bytes = ptr::from_mut(&mut transfer.staged[..]);
     }
 }
 
-// SAFETY: by the promise of `over`, or because only the second task touches what is staged.
+// SAFETY: the bytes lie outside the value, and nothing else frees or changes them while it exists (rules 2 and 3).
 unsafe impl Buffer for TransferBuffer {
     type Item = u8;
 
     fn items(&self) -> &[u8] {
-        // SAFETY: as above.
+        // SAFETY: the bytes are initialised plain data, which no other task writes while the buffer exists (rules 2 and
+        // 3).
         unsafe { &*self.bytes }
     }
 }
 
-// SAFETY: as above. Only a receive asks for this.
+// SAFETY: `items_mut` gives only bytes that are staged or that the transfer's tasks write, which nothing else reaches.
 unsafe impl BufferMut for TransferBuffer {
     fn items_mut(&mut self) -> &mut [u8] {
-        // SAFETY: as above.
+        assert!(self.is_writable);
+        // SAFETY: a writable buffer has the only access to its bytes (rules 2 and 3), and any bytes are valid there.
         unsafe { &mut *self.bytes }
     }
 }
 
 impl Drop for TransferBuffer {
     fn drop(&mut self) {
-        let second = self.passage.lock().second.take();
-        second.into_iter().for_each(release_hold);
-    }
-}
-
-/// Releases a task that was waiting for another rank.
-pub(crate) fn release_hold(hold: Hold) {
-    if let Some(task) = hold.release(None) {
-        task.share_owner().scheduler().queue(task);
+        let second_task = self.transfer.lock().second_task.take();
+        if let Some(hold) = second_task {
+            release_hold(hold);
+        }
     }
 }

@@ -1,154 +1,353 @@
-//! How a datum's elements become bytes, without their type being known where that happens.
+//! Operations on a datum's elements, for code that doesn't know their type.
+//!
+//! 1. [`Codecs`] has an entry for each whole datum that can be sent, which was made from a handle of the datum's type.
+//!    No two data ever have the same key, so an entry that has a root's key has the codec of that root's elements.
+//! 2. A flow's data are dropped before anything that their elements borrow. So a flow that has a datum can be given
+//!    another of the same type.
+//! 3. Entries that have the same `origin` have the same type of element.
+//! 4. A task gets its datum's codec together with its [`Permit`], as [`Elements`], which can't be copied. So each
+//!    reference that is made from one is the task's only reference to the datum.
 
-use std::{panic::Location, ptr};
+use std::{marker::PhantomData, panic::Location, ptr, sync::Arc};
 
 use bytemuck::Pod;
+use tasklane_core::AccessMode;
 
+use super::pack::Pack;
 use crate::{
-    base::{BoxError, Error},
-    data::{Matrix, MatrixBuf, NewDatum, Permit, RecordBox},
+    base::Error,
+    data::{Datum, Handle, Key, Matrix, MatrixBuf, NewDatum, NodeId, Permit, Record, RecordBox},
+    graph::{Chore, Graph, NodeUse, Reducer},
+    schedule::{Hold, TaskGroup},
 };
 
-/// A value that can go to another rank although it isn't plain data. Its default stands in until it arrives.
-///
-/// ```
-/// #[derive(Default)]
-/// struct Words(Vec<String>);
-///
-/// impl tasklane::Pack for Words {
-///     fn pack(&self, bytes: &mut Vec<u8>) {
-///         self.0.iter().for_each(|word| bytes.extend(word.bytes().chain([b' '])));
-///     }
-///
-///     fn unpack(bytes: &[u8]) -> Result<Self, tasklane::BoxError> {
-///         Ok(Self(str::from_utf8(bytes)?.split_terminator(' ').map(String::from).collect()))
-///     }
-/// }
-/// ```
-pub trait Pack: Default + Send + Sync {
-    /// Writes the value into `bytes`, which is empty.
-    fn pack(&self, bytes: &mut Vec<u8>);
+type Shape = (usize, usize);
 
-    /// The value that `pack` wrote.
-    fn unpack(bytes: &[u8]) -> Result<Self, BoxError>;
+/// How elements of type `T` are sent, and what a rank that doesn't own a datum puts in their place.
+pub(crate) struct Codec<T> {
+    blank: fn(Shape) -> Result<MatrixBuf<T>, Error>,
+    erased: ErasedCodec,
+    invariant: PhantomData<fn(T) -> T>,
 }
 
-impl Pack for String {
-    fn pack(&self, bytes: &mut Vec<u8>) {
-        bytes.extend_from_slice(self.as_bytes());
-    }
-
-    fn unpack(bytes: &[u8]) -> Result<Self, BoxError> {
-        Ok(str::from_utf8(bytes)?.into())
-    }
-}
-
-impl<T: Pod + Send + Sync> Pack for Vec<T> {
-    fn pack(&self, bytes: &mut Vec<u8>) {
-        bytes.extend_from_slice(bytemuck::cast_slice(self));
-    }
-
-    fn unpack(bytes: &[u8]) -> Result<Self, BoxError> {
-        const { assert!(size_of::<T>() > 0, "elements need a size") };
-        match bytes.len() % size_of::<T>() {
-            0 => Ok(bytes.chunks_exact(size_of::<T>()).map(bytemuck::pod_read_unaligned).collect()),
-            _ => Err(format!("{} bytes aren't a whole number of elements", bytes.len()).into()),
-        }
-    }
-}
-
-/// Its functions are for records of its own type of element, within that type's lifetime.
+/// A [`Codec`] without its type.
 #[derive(Clone, Copy)]
-pub(crate) struct Codec {
-    /// A declared datum of this shape.
-    pub(super) blank: unsafe fn((usize, usize), &'static Location<'static>) -> RecordBox,
-    /// None for plain data.
-    pub(super) packing: Option<Packing>,
+struct ErasedCodec {
+    /// Declares a blank datum, which must be dropped before anything that the type borrows.
+    declare: unsafe fn(Shape, &'static Location<'static>) -> RecordBox,
+    /// It is `None` for plain data.
+    packing: Option<Packing>,
 }
 
-/// These are for a record that is open, in its turn.
+/// Both functions need the only permit in use for an open datum, which is one value of the type. `unpack` writes it.
 #[derive(Clone, Copy)]
-pub(crate) struct Packing {
-    pub(super) pack: unsafe fn(Permit<'_>, &mut Vec<u8>),
-    pub(super) unpack: unsafe fn(Permit<'_>, &[u8]) -> Result<(), Error>,
+struct Packing {
+    pack: unsafe fn(Permit<'_>, &mut Vec<u8>),
+    unpack: unsafe fn(Permit<'_>, &[u8]) -> Result<(), Error>,
 }
 
-/// # Safety
-///
-/// The record will be dropped before anything that `T` or `element` borrows.
-pub(crate) unsafe fn declare<T: Send + Sync>(
-    shape: (usize, usize),
-    location: &'static Location<'static>,
-    make: impl FnOnce() -> Result<MatrixBuf<T>, Error> + Send,
-) -> RecordBox {
-    // SAFETY: the caller's promise, and that `make` gives this shape.
-    unsafe { NewDatum::<Matrix<T>>::declared(shape, location, make).into_record() }
-}
-
-impl Codec {
-    pub(super) fn plain<T: Pod + Send + Sync>() -> Self {
-        // SAFETY: plain data borrow nothing.
-        let blank = |(rows, columns), location| unsafe {
-            declare((rows, columns), location, move || MatrixBuf::from_fn(rows, columns, |_, _| T::zeroed()))
+impl<T: Pod + Send + Sync> Codec<T> {
+    pub(in crate::ranks) fn plain() -> Self {
+        // SAFETY: plain data borrow nothing, and every datum is also a matrix of its elements.
+        let declare = |shape, location| unsafe {
+            NewDatum::<Matrix<T>>::declared(shape, location, move || Self::zeroed(shape)).into_record()
         };
-        Self { blank, packing: None }
+        Self { blank: Self::zeroed, erased: ErasedCodec { declare, packing: None }, invariant: PhantomData }
     }
 
-    pub(super) fn packed<T: Pack>() -> Self {
-        // SAFETY: the caller of each function promises what the two structures say.
-        unsafe {
-            let blank = |_, location| declare((1, 1), location, || Ok(MatrixBuf::one_column(vec![T::default()])));
-            let pack = |record: Permit<'_>, bytes: &mut Vec<u8>| (*record.view::<T>()).pack(bytes);
-            let unpack = |record: Permit<'_>, bytes: &[u8]| {
-                T::unpack(bytes).map(|value| *record.view::<T>() = value).map_err(Error::returned)
-            };
-            Self { blank, packing: Some(Packing { pack, unpack }) }
-        }
+    fn zeroed((rows, columns): Shape) -> Result<MatrixBuf<T>, Error> {
+        MatrixBuf::from_fn(rows, columns, |_, _| T::zeroed())
     }
 }
 
-/// The bytes of a record of plain data: columns that may have gaps between them.
+impl<T: Pack> Codec<T> {
+    pub(in crate::ranks) fn packed() -> Self {
+        // SAFETY: it is called only as `ErasedCodec::declare`, whose callers drop the record while `T` is valid.
+        let declare = |shape, location| unsafe {
+            NewDatum::<Matrix<T>>::declared(shape, location, move || Self::default_value(shape)).into_record()
+        };
+        // SAFETY: it is called only as `Packing::pack`, on an open `T` that nothing is changing.
+        let pack = |datum: Permit<'_>, bytes: &mut Vec<u8>| unsafe { &*datum.view::<T>() }.pack(bytes);
+        let unpack = |datum: Permit<'_>, bytes: &[u8]| {
+            let value = T::unpack(bytes).map_err(Error::returned)?;
+            // SAFETY: it is called only as `Packing::unpack`, on an open `T` that nothing else is using.
+            unsafe { *datum.view::<T>() = value };
+            Ok(())
+        };
+        let erased = ErasedCodec { declare, packing: Some(Packing { pack, unpack }) };
+        Self { blank: Self::default_value, erased, invariant: PhantomData }
+    }
+
+    fn default_value(_shape: Shape) -> Result<MatrixBuf<T>, Error> {
+        Ok(MatrixBuf::one_column(vec![T::default()]))
+    }
+}
+
+impl<T> Codec<T> {
+    /// The function that makes the elements of a datum whose value has yet to arrive.
+    pub(in crate::ranks) fn blank(&self) -> fn(Shape) -> Result<MatrixBuf<T>, Error> {
+        self.blank
+    }
+}
+
+/// The codecs of a flow's distributed data, of their copies and of partial results, by the root's node.
+#[derive(Default)]
+pub(crate) struct Codecs(Vec<Option<CodecEntry>>);
+
 #[derive(Clone, Copy)]
-pub(crate) struct Bytes {
-    start: *mut u8,
-    height: usize,
-    columns: usize,
-    stride: usize,
+struct CodecEntry {
+    key: Key,
+    /// The registered datum that this one has its type from.
+    origin: Key,
+    codec: ErasedCodec,
 }
 
-impl Bytes {
+impl Codecs {
+    pub(in crate::ranks) fn register<D: Datum + ?Sized>(&mut self, datum: Handle<'_, D>, codec: Codec<D::Element>) {
+        self.insert(CodecEntry { key: datum.key(), origin: datum.key(), codec: codec.erased });
+    }
+
+    fn insert(&mut self, entry: CodecEntry) {
+        let index = entry.key.index as usize;
+        if self.0.len() <= index {
+            self.0.resize(index + 1, None);
+        }
+        self.0[index] = Some(entry);
+    }
+
+    /// The entry of the node's root (rule 1).
+    fn entry(&self, graph: &Graph, node: NodeId) -> CodecEntry {
+        let key = graph.data().key(graph.data().root(node));
+        self.0[key.index as usize].filter(|entry| entry.key == key).expect("a distributed datum has a codec")
+    }
+
+    /// Gives the flow a record whose elements have the type of `like`.
+    fn add(&mut self, graph: &mut Graph, record: RecordBox, like: CodecEntry) -> NodeId {
+        let key = graph.data_mut().add(record);
+        self.insert(CodecEntry { key, ..like });
+        NodeId::of(key)
+    }
+
+    pub(in crate::ranks) fn is_packed(&self, graph: &Graph, node: NodeId) -> bool {
+        self.entry(graph, node).codec.packing.is_some()
+    }
+
+    /// Declares a blank local datum of the node's type and shape.
+    pub(in crate::ranks) fn add_blank(
+        &mut self,
+        graph: &mut Graph,
+        node: NodeId,
+        location: &'static Location<'static>,
+    ) -> NodeId {
+        let entry = self.entry(graph, node);
+        // SAFETY: the record goes to a flow that already has a datum of its type (rule 2).
+        let record = unsafe { (entry.codec.declare)(graph.data().record(node).shape(), location) };
+        self.add(graph, record, entry)
+    }
+
+    /// [`Graph::launch_chore`] for one datum, whose elements the body gets. Returns the task's hold.
+    pub(in crate::ranks) fn launch(
+        &self,
+        graph: &mut Graph,
+        chore: Chore,
+        (node, mode): NodeUse,
+        follow: impl FnOnce(&mut Graph),
+        body: impl FnOnce(&TaskGroup, Elements<'_>) -> Result<(), Error> + Send + 'static,
+    ) -> Result<Option<Hold>, Error> {
+        let packing = self.entry(graph, node).codec.packing;
+        let body = move |group: &TaskGroup, [permit]: [Permit<'_>; 1]| body(group, Elements { permit, packing });
+        graph.launch_chore(chore, [(node, mode)], follow, body).map(|(_, hold)| hold)
+    }
+
+    /// The node's entry, once it is checked that the reducer is for its type of element (rule 3).
+    fn entry_for_reducer(&self, graph: &Graph, node: NodeId, reducer: &SharedReducer) -> CodecEntry {
+        let target = graph.data().find(reducer.target).expect("partial results are merged before a release");
+        let entry = self.entry(graph, node);
+        assert!(entry.origin == self.entry(graph, target).origin);
+        entry
+    }
+
+    /// Declares a local datum of the node's type and shape, whose elements are the reducer's identity.
+    pub(in crate::ranks) fn add_identities(
+        &mut self,
+        graph: &mut Graph,
+        node: NodeId,
+        reducer: &SharedReducer,
+        location: &'static Location<'static>,
+    ) -> NodeId {
+        let entry = self.entry_for_reducer(graph, node, reducer);
+        // SAFETY: the record goes to the flow that has the reducer's target, and the reduction outlives that flow's
+        // data.
+        let record = unsafe { reducer.reducer.declare_identities(graph.data().record(node).shape(), location) };
+        self.add(graph, record, entry)
+    }
+
+    /// Launches a task that merges a partial result into its datum, unless either is poisoned.
+    pub(in crate::ranks) fn launch_merge(
+        &self,
+        graph: &mut Graph,
+        chore: Chore,
+        total: NodeId,
+        part: NodeId,
+        reducer: SharedReducer,
+    ) -> Result<(), Error> {
+        assert!(
+            self.entry_for_reducer(graph, total, &reducer).key != self.entry_for_reducer(graph, part, &reducer).key
+        );
+        let merge = move |group: &TaskGroup, [total, part]: [Permit<'_>; 2]| {
+            group.check_poison(total.record()).and(group.check_poison(part.record())).map_err(Error::inherited)?;
+            if group.is_dry() {
+                return Ok(());
+            }
+            total.open().and(part.open())?;
+            // SAFETY: both are open, and this task updates them. The assertion has checked their type and that they
+            // differ.
+            unsafe { reducer.reducer.merge(total, part) }
+        };
+        graph.launch_chore(chore, [(total, AccessMode::Update), (part, AccessMode::Update)], |_| (), merge).map(drop)
+    }
+}
+
+/// The reducer of one `reduce` access, with the datum that the access is to.
+#[derive(Clone, Copy)]
+pub(crate) struct AccessReducer<'a> {
+    target: Key,
+    reducer: &'a dyn Reducer,
+}
+
+impl<'a> AccessReducer<'a> {
     /// # Safety
     ///
-    /// The record is materialised and plain, and this is used only in an access's turn, to do what that allows.
-    pub(super) unsafe fn of(record: Permit<'_>) -> Self {
-        // SAFETY: every datum is also a matrix, and only its region is looked at.
-        let (region, size) = (unsafe { &*record.view::<Matrix<u8>>() }.region(), record.record().element_size());
-        let (height, stride) = (region.rows * size, region.stride * size);
-        Self { start: region.start.as_ptr(), height, columns: if height == 0 { 0 } else { region.columns }, stride }
+    /// - The reducer is for the elements of `target`, and what it borrows outlives the data of that datum's flow.
+    /// - Whatever [`share`](Self::share) returns is dropped before that flow has ended.
+    pub(in crate::ranks) unsafe fn new(target: Key, reducer: &'a dyn Reducer) -> Self {
+        Self { target, reducer }
     }
 
-    pub(super) fn len(self) -> usize {
+    pub(in crate::ranks) fn get(self) -> &'a dyn Reducer {
+        self.reducer
+    }
+
+    /// Keeps the reducer beyond the submission of its task.
+    pub(in crate::ranks) fn share(self) -> SharedReducer {
+        // SAFETY: by the conditions of `new`, the result is dropped within the flow, which the reduction outlives.
+        SharedReducer { target: self.target, reducer: unsafe { self.reducer.share() } }
+    }
+}
+
+/// An [`AccessReducer`] that is kept until its partial result has been merged.
+#[derive(Clone)]
+pub(crate) struct SharedReducer {
+    target: Key,
+    reducer: Arc<dyn Reducer>,
+}
+
+impl SharedReducer {
+    /// Whether the two are the same reduction, or clones of one.
+    pub(in crate::ranks) fn is_same_as(&self, other: &dyn Reducer) -> bool {
+        self.reducer.operator_id() == other.operator_id()
+    }
+}
+
+/// A running task's right to a datum, with the means to send or receive it (rule 4).
+pub(crate) struct Elements<'a> {
+    permit: Permit<'a>,
+    packing: Option<Packing>,
+}
+
+pub(crate) enum OpenElements<'a> {
+    Packed(PackedValue<'a>),
+    Plain(Bytes<'a>),
+}
+
+impl<'a> Elements<'a> {
+    pub(in crate::ranks) fn record(&self) -> &'a Record {
+        self.permit.record()
+    }
+
+    pub(in crate::ranks) fn is_packed(&self) -> bool {
+        self.packing.is_some()
+    }
+
+    /// Makes the host's elements current, as [`Permit::open`] does.
+    pub(in crate::ranks) fn open(self) -> Result<OpenElements<'a>, Error> {
+        let Self { permit, packing } = self;
+        permit.open()?;
+        if let Some(packing) = packing {
+            assert!(permit.record().shape() == (1, 1));
+            return Ok(OpenElements::Packed(PackedValue { permit, packing }));
+        }
+        // SAFETY: it is open. Every datum is also a matrix, and only its region is looked at.
+        let (region, size) = (unsafe { &*permit.view::<Matrix<u8>>() }.region(), permit.record().element_size());
+        let (height, stride) = (region.rows * size, region.stride * size);
+        let columns = if height == 0 { 0 } else { region.columns };
+        Ok(OpenElements::Plain(Bytes { permit, start: region.start.as_ptr(), height, columns, stride }))
+    }
+}
+
+/// An open datum that is one value of a type that implements [`Pack`].
+pub(crate) struct PackedValue<'a> {
+    permit: Permit<'a>,
+    packing: Packing,
+}
+
+impl PackedValue<'_> {
+    pub(in crate::ranks) fn pack(self) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        // SAFETY: `Elements::open` has opened it and checked its shape, and the codec is its own (rules 1 and 4).
+        unsafe { (self.packing.pack)(self.permit, &mut bytes) };
+        bytes
+    }
+
+    pub(in crate::ranks) fn unpack(self, bytes: &[u8]) -> Result<(), Error> {
+        assert!(self.permit.mode().writes());
+        // SAFETY: it is one open value of the codec's type, and this task may write it (rules 1 and 4).
+        unsafe { (self.packing.unpack)(self.permit, bytes) }
+    }
+}
+
+/// The bytes of an open datum of plain data. They lie in columns, which may have gaps between them.
+pub(crate) struct Bytes<'a> {
+    permit: Permit<'a>,
+    start: *mut u8,
+    /// The length of a column, and the distance from one to the next, are both in bytes.
+    height: usize,
+    stride: usize,
+    columns: usize,
+}
+
+impl Bytes<'_> {
+    pub(in crate::ranks) fn len(&self) -> usize {
         self.height * self.columns
     }
 
-    pub(super) fn contiguous(self) -> Option<*mut [u8]> {
+    pub(in crate::ranks) fn is_writable(&self) -> bool {
+        self.permit.mode().writes()
+    }
+
+    /// Points at all the bytes, if there are no gaps between them.
+    pub(in crate::ranks) fn contiguous(&self) -> Option<*mut [u8]> {
         (self.columns <= 1 || self.stride == self.height).then(|| ptr::slice_from_raw_parts_mut(self.start, self.len()))
     }
 
-    fn each_column(self) -> impl Iterator<Item = *mut [u8]> {
+    fn each_column(&self) -> impl Iterator<Item = *mut [u8]> {
         (0..self.columns)
-            .map(move |at| ptr::slice_from_raw_parts_mut(self.start.wrapping_add(at * self.stride), self.height))
+            .map(|at| ptr::slice_from_raw_parts_mut(self.start.wrapping_add(at * self.stride), self.height))
     }
 
-    pub(super) fn gather(self, bytes: &mut Vec<u8>) {
-        // SAFETY: the promise of `of`.
-        self.each_column().for_each(|column| bytes.extend_from_slice(unsafe { &*column }));
+    /// Appends the columns to `bytes`.
+    pub(in crate::ranks) fn gather(&self, bytes: &mut Vec<u8>) {
+        for column in self.each_column() {
+            // SAFETY: plain data have no padding, and while the permit lasts no other task writes them (rule 4).
+            bytes.extend_from_slice(unsafe { &*column });
+        }
     }
 
-    /// There are as many `bytes` as it has.
-    pub(super) fn scatter(self, bytes: &[u8]) {
+    /// Overwrites the columns with `bytes`, which should be as many as it has.
+    pub(in crate::ranks) fn scatter(&mut self, bytes: &[u8]) {
+        assert!(self.is_writable());
         for (column, bytes) in self.each_column().zip(bytes.chunks(self.height.max(1))) {
-            // SAFETY: the promise of `of`.
+            // SAFETY: any bytes are valid plain data, and a permit to write excludes every other access (rule 4).
             unsafe { &mut *column }.copy_from_slice(bytes);
         }
     }

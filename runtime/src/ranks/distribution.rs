@@ -7,21 +7,20 @@ use std::{
     collections::{BTreeSet, VecDeque},
     hash::{BuildHasher, Hash},
     panic::Location,
-    sync::Arc,
 };
 
 use smallvec::SmallVec;
 use tasklane_comm::{Comm, Rank};
 
 use super::{
-    codec::Codec,
+    codec::{Codecs, SharedReducer},
     link::CREDIT,
     report::{PeerSummary, Report},
 };
 use crate::{
     base::SourceLine,
     data::{Key, NodeId},
-    graph::{FlowData, Reducer},
+    graph::FlowData,
     task::Ticket,
 };
 
@@ -36,6 +35,7 @@ pub(crate) struct Distribution {
     pub(super) me: Rank,
     /// By node.
     places: Vec<Option<Place>>,
+    pub(super) codecs: Codecs,
     pub(super) peers: Vec<Peer>,
     /// The most bytes of copies that a rank keeps from one other.
     pub(super) cap: usize,
@@ -74,7 +74,7 @@ pub(crate) struct Place {
 pub(crate) struct Family {
     /// Its place in the order of registration.
     pub(super) number: u64,
-    pub(super) codec: Codec,
+
     pub(super) location: &'static Location<'static>,
     /// The rank that lent it, and must have it back.
     pub(super) lender: Option<Rank>,
@@ -100,7 +100,7 @@ pub(crate) struct RemoteCopy {
 pub(crate) struct Partial {
     pub(super) target: NodeId,
     pub(super) rank: Rank,
-    pub(super) reducer: Arc<dyn Reducer>,
+    pub(super) reducer: SharedReducer,
     /// On that rank.
     pub(super) node: Option<NodeId>,
 }
@@ -151,12 +151,13 @@ impl Distribution {
             ledgers: Default::default(),
             eviction: Ticket::NONE,
         };
-        let (places, reducing, sequels) = Default::default();
+
         Self {
             me: comm.rank(),
             peers: comm.ranks().map(peer).collect(),
             comm,
-            places,
+            places: Vec::new(),
+            codecs: Codecs::default(),
             cap,
             tasks: 0,
             task_digest: 0,
@@ -164,8 +165,8 @@ impl Distribution {
             has_events: false,
             pinned: Vec::new(),
             data: [0; 2],
-            reducing,
-            sequels,
+            reducing: BTreeSet::new(),
+            sequels: Vec::new(),
         }
     }
 
@@ -206,21 +207,15 @@ impl Distribution {
         tree: &FlowData,
         key: Key,
         owner: Rank,
-        codec: Codec,
+
         is_lent: bool,
         location: &'static Location<'static>,
     ) {
         let (root, [number, digest]) = (NodeId::of(key), self.data);
         let id = mix(number, (tree.record(root).shape(), tree.record(root).element_size()));
         self.data = [number + 1, mix(digest, (id, owner))];
-        let family = Family {
-            number,
-            codec,
-            location,
-            lender: is_lent.then_some(owner),
-            has_parts: false,
-            partials: Vec::new(),
-        };
+        let family =
+            Family { number, location, lender: is_lent.then_some(owner), has_parts: false, partials: Vec::new() };
         self.insert(Place {
             key,
             root,

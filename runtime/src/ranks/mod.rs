@@ -5,6 +5,7 @@ mod codec;
 mod distribution;
 mod link;
 mod owners;
+mod pack;
 mod plan;
 mod register;
 mod remote_error;
@@ -15,4 +16,4 @@ pub(crate) mod share;
 mod transfer;
 
 pub(crate) use self::share::Share;
-pub use self::{codec::Pack, link::Traffic, owners::Owners};
+pub use self::{link::Traffic, owners::Owners, pack::Pack};

@@ -1,11 +1,12 @@
 //! From what a step of the program needs to the transfers that bring it about. Every rank that a step concerns goes
 //! through the same plan, and carries out its own side.
 
-use std::{mem, sync::Arc};
+use std::mem;
 
 use tasklane_comm::Rank;
 
 use super::{
+    codec::AccessReducer,
     distribution::{Distribution, Partial, RemoteCopy, Sequel},
     link::Link,
     transfer::Contents,
@@ -21,7 +22,7 @@ use crate::{
 pub(crate) struct Planner<'a> {
     pub(super) graph: &'a mut Graph,
     pub(super) distribution: &'a mut Distribution,
-    pub(super) flow: &'a TaskGroup,
+    pub(super) group: &'a TaskGroup,
     pub(super) link: &'a Link,
     /// Of the step.
     pub(super) label: &'a Label,
@@ -59,7 +60,7 @@ impl Planner<'_> {
         }
         if let Some(held) = at.filter(|&at| self.graph.is_claimed(at)) {
             self.discard(held);
-            at = Some(self.plant_blank(node));
+            at = Some(self.add_blank(node));
             self.distribution.place(node).copies[index].node = at;
         }
         self.transfer(node, (owner, holder), at.unwrap_or(node))?;
@@ -76,7 +77,7 @@ impl Planner<'_> {
             (ledger.serials + 1, ledger.count + 1, ledger.bytes + bytes as u128);
         ledger.queue.push_back((node, ledger.serials));
         let (serial, used_by) = (ledger.serials, self.distribution.steps);
-        let at = is_holder.then(|| self.plant_blank(node));
+        let at = is_holder.then(|| self.add_blank(node));
         let copies = &mut self.distribution.place(node).copies;
         copies.push(RemoteCopy { peer, is_current: false, is_favoured: false, used_by, serial, node: at });
         copies.len() - 1
@@ -138,20 +139,19 @@ impl Planner<'_> {
         let from = self.distribution.place(root).owner;
         if from != to {
             self.recall(root)?;
-            self.convey(root, (from, to), root, Contents::Bytes)?;
+            self.transfer_contents(root, (from, to), root, Contents::Bytes)?;
             for member in self.graph.data().family(root) {
-                self.convey(member, (from, to), member, Contents::Poison)?;
+                self.transfer_contents(member, (from, to), member, Contents::Poison)?;
                 self.distribution.place(member).owner = to;
             }
         }
         Ok(())
     }
 
-    /// A local datum of the node's type and shape.
-    fn plant_blank(&mut self, node: NodeId) -> NodeId {
-        let (shape, family) = (self.graph.data().record(node).shape(), self.distribution.family(node));
-        // SAFETY: the codec is that of the node's elements, which outlive the flow's data.
-        NodeId::of(self.graph.data_mut().add(unsafe { (family.codec.blank)(shape, family.location) }))
+    /// Declares a blank local datum of the node's type and shape.
+    fn add_blank(&mut self, node: NodeId) -> NodeId {
+        let location = self.distribution.family(node).location;
+        self.distribution.codecs.add_blank(self.graph, node, location)
     }
 
     /// Notes that the node is being written, so that no copy of any element of it is current.
@@ -169,28 +169,25 @@ impl Planner<'_> {
     ///
     /// A rank keeps one partial result for a run of unordered members. An ordered member has one to itself, even on the
     /// owner, so that what is merged, and in what order, doesn't depend on who ran what.
-    pub(super) fn accumulator(&mut self, node: NodeId, rank: Rank, reducer: &dyn Reducer) -> Option<NodeId> {
+    pub(super) fn accumulator(&mut self, node: NodeId, rank: Rank, reducer: AccessReducer<'_>) -> Option<NodeId> {
         let (me, owner) = (self.distribution.me, self.distribution.place(node).owner);
         if let Some(peer) = self.other(rank, owner) {
             self.distribution.peers[peer.0].note(self.digest, self.label.location);
         }
+        let is_ordered = reducer.get().is_ordered();
         if me != rank && me != owner {
             return None;
-        } else if rank == owner && !reducer.is_ordered() {
+        } else if rank == owner && !is_ordered {
             return Some(node);
         }
         let partials = &self.distribution.family(node).partials;
         if let Some(partial) = partials.iter().find(|partial| (partial.target, partial.rank) == (node, rank)) {
             return partial.node;
         }
-        // SAFETY: the reduction and its elements outlive the flow's data, and the distribution is cleared before those
-        // are.
-        let (reducer, location) = (unsafe { reducer.share() }, self.label.location);
-        // SAFETY: as above.
-        let blank = (me == rank).then(|| unsafe { reducer.blank(self.graph.data().record(node).shape(), location) });
-        let at = blank.map(|blank| NodeId::of(self.graph.data_mut().add(blank)));
+        let (reducer, location) = (reducer.share(), self.label.location);
+        let at = (me == rank).then(|| self.distribution.codecs.add_identities(self.graph, node, &reducer, location));
         let partial = Partial { target: node, rank, node: at, reducer };
-        if partial.reducer.is_ordered() {
+        if is_ordered {
             self.distribution.sequels.push(Sequel::HandIn(partial));
         } else {
             self.distribution.watch(self.graph.data(), node);
@@ -209,8 +206,7 @@ impl Planner<'_> {
         }
         let root = self.distribution.place(node).root;
         self.settle(root, |graph, partial| {
-            let is_alike =
-                partial.target == node && reducer.is_some_and(|reducer| reducer.kind() == partial.reducer.kind());
+            let is_alike = partial.target == node && reducer.is_some_and(|reducer| partial.reducer.is_same_as(reducer));
             !is_alike && graph.data().record(partial.target).overlaps(graph.data().record(node))
         })
     }
@@ -227,10 +223,11 @@ impl Planner<'_> {
 
     fn hand_in(&mut self, Partial { target, rank, reducer, node }: Partial) -> Result<(), Error> {
         let owner = self.distribution.place(target).owner;
-        let part = node.unwrap_or_else(|| self.plant_blank(target));
+        let part = node.unwrap_or_else(|| self.add_blank(target));
         self.transfer(target, (rank, owner), part)?;
         if owner == self.distribution.me {
-            self.absorb(target, part, Arc::clone(&reducer))?;
+            let chore = self.chore(false);
+            self.distribution.codecs.launch_merge(self.graph, chore, target, part, reducer.clone())?;
         }
         self.graph.release_datum(part, self.label.location);
         Ok(())

@@ -6,10 +6,7 @@ use bytemuck::Pod;
 use tasklane_comm::Rank;
 use tasklane_core::AccessMode;
 
-use super::{
-    codec::{Codec, Pack},
-    plan::Planner,
-};
+use super::{codec::Codec, pack::Pack, plan::Planner};
 use crate::{
     base::{Deadline, Error, ErrorKind, Label},
     data::{Datum, Handle, Held, Key, Matrix, MatrixBuf, NewDatum, NodeId, Split, Tiles, check_count},
@@ -26,7 +23,7 @@ impl<'s> Flow<'s, '_> {
         owner: Rank,
         value: impl FnOnce() -> T + Send + 's,
     ) -> Result<Handle<'s, T>, Error> {
-        self.declared_on(owner, (1, 1), Codec::plain::<T>(), || Ok(MatrixBuf::one_column(vec![value()])))
+        self.declared_on(owner, (1, 1), Codec::plain(), || Ok(MatrixBuf::one_column(vec![value()])))
     }
 
     /// [`declare`](Self::declare) for a value that has to be packed to travel.
@@ -36,7 +33,7 @@ impl<'s> Flow<'s, '_> {
         owner: Rank,
         value: impl FnOnce() -> T + Send + 's,
     ) -> Result<Handle<'s, T>, Error> {
-        self.declared_on(owner, (1, 1), Codec::packed::<T>(), || Ok(MatrixBuf::one_column(vec![value()])))
+        self.declared_on(owner, (1, 1), Codec::packed(), || Ok(MatrixBuf::one_column(vec![value()])))
     }
 
     /// [`declare_slice`](Self::declare_slice) for plain elements.
@@ -47,9 +44,7 @@ impl<'s> Flow<'s, '_> {
         len: usize,
         mut element: impl FnMut(usize) -> T + Send + 's,
     ) -> Result<Handle<'s, [T]>, Error> {
-        self.declared_on(owner, (len, 1), Codec::plain::<T>(), move || {
-            MatrixBuf::from_fn(len, 1, |index, _| element(index))
-        })
+        self.declared_on(owner, (len, 1), Codec::plain(), move || MatrixBuf::from_fn(len, 1, |index, _| element(index)))
     }
 
     /// [`declare_matrix`](Self::declare_matrix) for plain elements.
@@ -60,9 +55,7 @@ impl<'s> Flow<'s, '_> {
         (rows, columns): (usize, usize),
         element: impl FnMut(usize, usize) -> T + Send + 's,
     ) -> Result<Handle<'s, Matrix<T>>, Error> {
-        self.declared_on(owner, (rows, columns), Codec::plain::<T>(), move || {
-            MatrixBuf::from_fn(rows, columns, element)
-        })
+        self.declared_on(owner, (rows, columns), Codec::plain(), move || MatrixBuf::from_fn(rows, columns, element))
     }
 
     /// Declares a matrix as tiles, each a datum of its own. `owners` is given a tile's row and column, and `element` an
@@ -104,7 +97,7 @@ impl<'s> Flow<'s, '_> {
                 shape.0, shape.1
             )));
         }
-        self.register(owner, shape, Codec::plain::<D::Element>(), true, || {
+        self.register(owner, shape, Codec::plain(), true, || {
             let datum = datum.ok_or_else(|| refuse(format!("{owner} owns a datum, and gave None for it")))?;
             let record = NewDatum::borrowed(datum, location);
             match record.shape() {
@@ -119,43 +112,38 @@ impl<'s> Flow<'s, '_> {
         &self,
         owner: Rank,
         shape: (usize, usize),
-        codec: Codec,
+        codec: Codec<D::Element>,
         make: impl FnOnce() -> Result<MatrixBuf<D::Element>, Error> + Send + 's,
     ) -> Result<Handle<'s, D>, Error> {
         let location = Location::caller();
         self.register(owner, shape, codec, false, || Ok(NewDatum::declared(shape, location, make)))
     }
 
-    /// The codec is that of `D`'s elements, and a `D` can have the shape.
+    /// Gives the flow a datum that has an owner. Only the owner calls `record`. A `D` must be able to have the shape.
     #[track_caller]
     fn register<D: Datum + ?Sized + 's>(
         &self,
         owner: Rank,
         shape: (usize, usize),
-        codec: Codec,
+        codec: Codec<D::Element>,
         is_lent: bool,
         record: impl FnOnce() -> Result<NewDatum<'s, D>, Error>,
     ) -> Result<Handle<'s, D>, Error> {
         let location = Location::caller();
         self.check_rank(owner)?;
-        let key = if owner == self.rank() {
-            self.add(record()?).key()
+        let handle = if owner == self.rank() {
+            self.add(record()?)
         } else {
-            // SAFETY: the codec is that of `D`'s elements, which outlive the flow's data. It is made only if this rank
-            // comes to own it.
-            self.submitter().graph().borrow_mut().data_mut().add(unsafe { (codec.blank)(shape, location) })
+            // Its memory is made only if this rank comes to own it.
+            let blank = codec.blank();
+            self.add(NewDatum::declared(shape, location, move || blank(shape)))
         };
         if let Some(distribution) = self.submitter().try_distribution() {
-            distribution.borrow_mut().register(
-                self.submitter().graph().borrow().data(),
-                key,
-                owner,
-                codec,
-                is_lent,
-                location,
-            );
+            let (mut distribution, graph) = (distribution.borrow_mut(), self.submitter().graph().borrow());
+            distribution.codecs.register(handle, codec);
+            distribution.register(graph.data(), handle.key(), owner, is_lent, location);
         }
-        Ok(Handle::new(key))
+        Ok(handle)
     }
 
     fn check_rank(&self, rank: Rank) -> Result<(), Error> {

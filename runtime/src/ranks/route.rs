@@ -7,6 +7,7 @@ use tasklane_comm::Rank;
 use tasklane_core::AccessMode;
 
 use super::{
+    codec::AccessReducer,
     distribution::{Distribution, Sequel, mix},
     plan::Planner,
 };
@@ -14,7 +15,7 @@ use crate::{
     base::{Error, ErrorKind, Label},
     data::{Key, NodeId},
     flow::{Extras, Route, RoutedTask, Submitter, TaskBuilder, TaskId, VisitAccesses},
-    graph::{Access, Reducer},
+    graph::Access,
 };
 
 /// Sequence numbers move on by this for each task of the program, so that they can be compared between ranks.
@@ -135,12 +136,16 @@ impl Planner<'_> {
         let mut outcome = Ok(());
         accesses(&mut |key, mode, reducer| {
             if outcome.is_ok() {
+                // SAFETY: a router is shown the accesses of a task of this flow. A `reduce` access has a reduction of
+                // its datum's elements, which outlives the flow's data. What is shared of it is kept only by tasks and
+                // by the distribution, which the flow's end clears.
+                let reducer = reducer.map(|reducer| unsafe { AccessReducer::new(*key, reducer) });
                 outcome = self.access(key, mode, reducer, runners.clone());
             }
         });
         outcome?;
 
-        let is_remote = |task: &mut TaskId| task.is_of(self.flow) && task.rank() != TaskId::EVERYWHERE;
+        let is_remote = |task: &mut TaskId| task.is_of(self.group) && task.rank() != TaskId::EVERYWHERE;
         if let Some(tasks) = extras.map(|extras| &mut extras.tasks) {
             for task in tasks.extract_if(.., is_remote).collect::<Vec<_>>() {
                 let from = Rank(task.rank() as usize);
@@ -155,12 +160,12 @@ impl Planner<'_> {
         &mut self,
         key: &mut Key,
         mode: AccessMode,
-        reducer: Option<&dyn Reducer>,
+        reducer: Option<AccessReducer<'_>>,
         runners: impl Iterator<Item = Rank>,
     ) -> Result<(), Error> {
         let Some((node, place)) = self.distribution.find(*key) else { return Ok(()) };
         let owner = place.owner;
-        self.settle_before(node, reducer)?;
+        self.settle_before(node, reducer.map(AccessReducer::get))?;
         if mode.writes() {
             self.distribution.sequels.push(Sequel::Outdate(node));
         }

@@ -215,7 +215,7 @@ impl Submitter {
         let (graph, distribution) = (&mut *self.graph().borrow_mut(), &mut *self.distribution().borrow_mut());
         distribution.steps += 1;
         let digest = mix(0, label.location.line());
-        step(&mut Planner { graph, distribution, flow, link, label, priority, digest, is_task: false }).map_err(
+        step(&mut Planner { graph, distribution, group: flow, link, label, priority, digest, is_task: false }).map_err(
             |mistake| {
                 link.abort(flow, mistake.clone().in_task(label));
                 link.check().err().unwrap_or(mistake)

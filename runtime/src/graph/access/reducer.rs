@@ -8,35 +8,39 @@ use crate::{
     data::{Matrix, NewDatum, Permit, RecordBox},
 };
 
-/// What it makes must be dropped before anything that the reduction borrows, and the records hold its type of element.
+/// A [`Reduction`] whose type of element and lifetime are hidden.
 pub trait Reducer: Send + Sync {
-    /// The same for a reduction and its clones, while one of them lives.
-    fn kind(&self) -> usize;
+    /// A number that a reduction has in common only with its clones, while one of them lives.
+    fn operator_id(&self) -> usize;
 
     fn is_ordered(&self) -> bool;
 
+    /// Clones the reduction, and forgets its lifetime.
+    ///
     /// # Safety
     ///
-    /// As the trait says.
+    /// The result is dropped before anything that the reduction or its elements borrow.
     unsafe fn share(&self) -> Arc<dyn Reducer>;
 
-    /// A declared datum of identities.
+    /// Declares a datum whose elements are the identity.
     ///
     /// # Safety
     ///
-    /// As the trait says.
-    unsafe fn blank(&self, shape: (usize, usize), location: &'static Location<'static>) -> RecordBox;
+    /// The record is dropped before anything that the reduction or its elements borrow. It is used only as a datum of
+    /// the reduction's type of element.
+    unsafe fn declare_identities(&self, shape: (usize, usize), location: &'static Location<'static>) -> RecordBox;
 
-    /// Merges `part` into `total`, and leaves identities in it.
+    /// Merges `part` into `total`, and leaves identities in `part`.
     ///
     /// # Safety
     ///
-    /// As the trait says, and both are open and the caller's to change.
-    unsafe fn absorb(&self, total: Permit<'_>, part: Permit<'_>) -> Result<(), Error>;
+    /// Both data are open, hold the reduction's type of element, and don't overlap. Both permits are for updating, and
+    /// no other view of either datum exists.
+    unsafe fn merge(&self, total: Permit<'_>, part: Permit<'_>) -> Result<(), Error>;
 }
 
 impl<T: Send + Sync> Reducer for Reduction<'_, T> {
-    fn kind(&self) -> usize {
+    fn operator_id(&self) -> usize {
         Arc::as_ptr(&self.operator).addr()
     }
 
@@ -45,19 +49,19 @@ impl<T: Send + Sync> Reducer for Reduction<'_, T> {
     }
 
     unsafe fn share(&self) -> Arc<dyn Reducer> {
-        // SAFETY: only the lifetime changes, and the caller answers for it.
+        // SAFETY: only the lifetime changes, and the result is dropped within the true one.
         unsafe { mem::transmute::<Arc<dyn Reducer + '_>, Arc<dyn Reducer>>(Arc::new(self.clone())) }
     }
 
-    unsafe fn blank(&self, shape: (usize, usize), location: &'static Location<'static>) -> RecordBox {
+    unsafe fn declare_identities(&self, shape: (usize, usize), location: &'static Location<'static>) -> RecordBox {
         let operator = self.operator.clone();
-        // SAFETY: the caller's promise.
+        // SAFETY: the record is dropped while `T` and the operator are valid, and is used only for elements of `T`.
         unsafe { NewDatum::<Matrix<T>>::declared(shape, location, move || operator.identity(shape)).into_record() }
     }
 
-    unsafe fn absorb(&self, total: Permit<'_>, part: Permit<'_>) -> Result<(), Error> {
+    unsafe fn merge(&self, total: Permit<'_>, part: Permit<'_>) -> Result<(), Error> {
         let mut taken = self.operator.identity(part.record().shape())?;
-        // SAFETY: the caller's promise. Every datum is also a matrix of its elements.
+        // SAFETY: these are the only views of two separate, open data of `T`, and every datum is also a matrix.
         let (total, part) = unsafe { (&mut *total.view::<Matrix<T>>(), &mut *part.view::<Matrix<T>>()) };
         let len = part.rows() * part.columns();
         taken

@@ -15,10 +15,11 @@ use tasklane_comm::{MAX_TAG, Rank};
 use super::{
     CREDIT, Link, LinkGuard,
     entry::{Entry, TransferId, kind},
+    release_hold,
 };
 use crate::{
     base::{Label, SourceLine},
-    ranks::{buffer::release_hold, remote_error::diverged},
+    ranks::remote_error::diverged,
     schedule::{Hold, TaskGroup},
 };
 

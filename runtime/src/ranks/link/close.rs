@@ -9,10 +9,10 @@ use std::{mem, sync::atomic::Ordering::Relaxed, time::Duration};
 use tasklane_comm as comm;
 use tasklane_comm::Receive;
 
-use super::{Link, LinkGuard, control::ControlMessage, entry::kind};
+use super::{Link, LinkGuard, control::ControlMessage, entry::kind, release_hold};
 use crate::{
     base::Error,
-    ranks::{buffer::release_hold, remote_error::RemoteError, report::COORDINATOR},
+    ranks::{remote_error::RemoteError, report::COORDINATOR},
     schedule::TaskGroup,
 };
 

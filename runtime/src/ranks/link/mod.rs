@@ -228,3 +228,10 @@ impl TaskGroup {
         self.try_link().map_or(Rank(0), |link| link.rank())
     }
 }
+
+/// Releases a task that was waiting for another rank.
+pub(crate) fn release_hold(hold: Hold) {
+    if let Some(task) = hold.release(None) {
+        task.share_owner().scheduler().queue(task);
+    }
+}

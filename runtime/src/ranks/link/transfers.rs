@@ -1,6 +1,6 @@
 //! What the tasks of transfers call while they run. They only leave work in the link, for the next pump to do.
 
-use std::sync::{Arc, atomic::Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
 use tasklane_comm::Rank;
 
@@ -86,7 +86,7 @@ impl LinkGuard<'_> {
     }
 
     pub(super) fn discard(&mut self, from: Rank, offer: Entry) {
-        let room = vec![0; if self.group.is_dry() { 0 } else { offer.len as usize }];
-        self.start(PendingStart::Accept(from, offer.tag, TransferBuffer::new(Arc::default()).staging(room)));
+        let len = if self.group.is_dry() { 0 } else { offer.len as usize };
+        self.start(PendingStart::Accept(from, offer.tag, TransferBuffer::for_discarding(len)));
     }
 }

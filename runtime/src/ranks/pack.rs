@@ -1,0 +1,53 @@
+//! Values that have to be packed into bytes to go to another rank.
+
+use bytemuck::Pod;
+
+use crate::base::BoxError;
+
+/// A value that can go to another rank although it isn't plain data. Its default stands in until it arrives.
+///
+/// ```
+/// #[derive(Default)]
+/// struct Words(Vec<String>);
+///
+/// impl tasklane::Pack for Words {
+///     fn pack(&self, bytes: &mut Vec<u8>) {
+///         self.0.iter().for_each(|word| bytes.extend(word.bytes().chain([b' '])));
+///     }
+///
+///     fn unpack(bytes: &[u8]) -> Result<Self, tasklane::BoxError> {
+///         Ok(Self(str::from_utf8(bytes)?.split_terminator(' ').map(String::from).collect()))
+///     }
+/// }
+/// ```
+pub trait Pack: Default + Send + Sync {
+    /// Writes the value into `bytes`, which is empty.
+    fn pack(&self, bytes: &mut Vec<u8>);
+
+    /// The value that `pack` wrote.
+    fn unpack(bytes: &[u8]) -> Result<Self, BoxError>;
+}
+
+impl Pack for String {
+    fn pack(&self, bytes: &mut Vec<u8>) {
+        bytes.extend_from_slice(self.as_bytes());
+    }
+
+    fn unpack(bytes: &[u8]) -> Result<Self, BoxError> {
+        Ok(str::from_utf8(bytes)?.into())
+    }
+}
+
+impl<T: Pod + Send + Sync> Pack for Vec<T> {
+    fn pack(&self, bytes: &mut Vec<u8>) {
+        bytes.extend_from_slice(bytemuck::cast_slice(self));
+    }
+
+    fn unpack(bytes: &[u8]) -> Result<Self, BoxError> {
+        const { assert!(size_of::<T>() > 0, "elements need a size") };
+        match bytes.len() % size_of::<T>() {
+            0 => Ok(bytes.chunks_exact(size_of::<T>()).map(bytemuck::pod_read_unaligned).collect()),
+            _ => Err(format!("{} bytes aren't a whole number of elements", bytes.len()).into()),
+        }
+    }
+}
