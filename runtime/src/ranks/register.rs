@@ -6,11 +6,11 @@ use bytemuck::Pod;
 use tasklane_comm::Rank;
 use tasklane_core::AccessMode;
 
-use super::{codec::Codec, pack::Pack, plan::Planner};
+use super::{codec::Codec, pack::Pack, router::RankSubmitter};
 use crate::{
-    base::{Deadline, Error, ErrorKind, Label},
-    data::{Datum, Handle, Held, Key, Matrix, MatrixBuf, NewDatum, NodeId, Split, Tiles, check_count},
-    flow::{Flow, Submitter},
+    base::{Deadline, Error, ErrorKind},
+    data::{Datum, Handle, Held, Key, Matrix, MatrixBuf, NewDatum, Split, Tiles, check_count},
+    flow::Flow,
 };
 
 /// Data that have an owner. Every rank makes these calls, in the same order, and only the owner allocates. In a flow
@@ -138,10 +138,8 @@ impl<'s> Flow<'s, '_> {
             let blank = codec.blank();
             self.add(NewDatum::declared(shape, location, move || blank(shape)))
         };
-        if let Some(distribution) = self.submitter().try_distribution() {
-            let (mut distribution, graph) = (distribution.borrow_mut(), self.submitter().graph().borrow());
-            distribution.codecs.register(handle, codec);
-            distribution.register(graph.data(), handle.key(), owner, is_lent, location);
+        if let Some(ranks) = RankSubmitter::of(self.submitter()) {
+            ranks.register(handle, codec, owner, is_lent, location);
         }
         Ok(handle)
     }
@@ -155,10 +153,7 @@ impl<'s> Flow<'s, '_> {
     /// A datum's owner. A datum that each rank has for itself is this rank's.
     pub fn owner<D: ?Sized, P>(&self, datum: Handle<'s, D, P>) -> Result<Rank, Error> {
         self.submitter().graph().borrow().find(datum.key())?;
-        let owner = self
-            .submitter()
-            .try_distribution()
-            .and_then(|distribution| Some(distribution.borrow().find(datum.key())?.1.owner));
+        let owner = RankSubmitter::of(self.submitter()).and_then(|ranks| ranks.owner(datum.key()));
         Ok(owner.unwrap_or(self.rank()))
     }
 
@@ -166,8 +161,18 @@ impl<'s> Flow<'s, '_> {
     #[track_caller]
     pub fn fetch<D: ?Sized, P>(&self, datum: Handle<'s, D, P>, to: impl Into<Option<Rank>>) -> Result<(), Error> {
         let to = to.into();
-        to.into_iter().try_for_each(|to| self.check_rank(to))?;
-        self.submitter().localise(datum.key(), to, false, Location::caller()).map(drop)
+        if let Some(to) = to {
+            self.check_rank(to)?;
+        }
+        self.fetch_key(datum.key(), to, Location::caller()).map(drop)
+    }
+
+    /// Starts a fetch, and returns the key of this rank's copy.
+    fn fetch_key(&self, key: Key, to: Option<Rank>, location: &'static Location<'static>) -> Result<Key, Error> {
+        match RankSubmitter::of(self.submitter()) {
+            Some(ranks) => ranks.fetch(key, to, false, location),
+            None => self.submitter().graph().borrow().find(key).map(|_| key),
+        }
     }
 
     /// [`read`](Self::read) on one rank. The others get none, and don't wait.
@@ -179,7 +184,7 @@ impl<'s> Flow<'s, '_> {
     ) -> Result<Option<Held<'_, D>>, Error> {
         self.check_rank(rank)?;
         Error::refuse_if_dry(self.submitter().group().is_dry())?;
-        let key = self.submitter().localise(datum.key(), Some(rank), false, Location::caller())?;
+        let key = self.fetch_key(datum.key(), Some(rank), Location::caller())?;
         if rank == self.rank() {
             self.hold_here(Handle::<D, P>::new(key), AccessMode::Read, Deadline::NEVER).map(Some)
         } else {
@@ -194,96 +199,18 @@ impl<'s> Flow<'s, '_> {
         self.check_rank(owner)?;
         let graph = self.submitter().graph().borrow();
         let node = graph.find(datum.key())?;
-        let is_shared = self
-            .submitter()
-            .try_distribution()
-            .is_none_or(|distribution| distribution.borrow().find(datum.key()).is_some());
+        let ranks = RankSubmitter::of(self.submitter());
+        let is_shared = ranks.is_none_or(|ranks| ranks.owner(datum.key()).is_some());
         if graph.data().root(node) != node || !is_shared {
             let fault =
                 format!("{} can't change hands; only a whole datum that has an owner can", graph.data().describe(node));
             return Err(Error::new(ErrorKind::InvalidArgument, fault));
         }
         drop(graph);
-        self.submitter()
-            .step(datum.key(), "set_owner", Location::caller(), |planner, root| planner.hand_over(root, owner))?;
+        if let Some(ranks) = ranks {
+            ranks.set_owner(datum.key(), owner, Location::caller())?;
+        }
         self.submitter().dispatch(self.submitter().graph().borrow_mut());
         Ok(())
-    }
-}
-
-impl Submitter {
-    /// Plans a step of the program that concerns one datum, if that is distributed.
-    fn step<T>(
-        &self,
-        key: Key,
-        name: &'static str,
-        location: &'static Location<'static>,
-        step: impl FnOnce(&mut Planner<'_>, NodeId) -> Result<T, Error>,
-    ) -> Result<Option<T>, Error> {
-        let Some(node) = self.try_distribution().and_then(|distribution| Some(distribution.borrow().find(key)?.0))
-        else {
-            return Ok(None);
-        };
-        let outcome = self.plan(&Label::named(name, location), 0, |planner| step(planner, node));
-        self.flush(&mut self.graph().borrow_mut());
-        outcome.map(Some)
-    }
-
-    /// Brings a datum to one rank or to all, for their submitters. Returns what this one should hold, if it is among
-    /// them.
-    pub(super) fn localise(
-        &self,
-        key: Key,
-        to: Option<Rank>,
-        is_timed: bool,
-        location: &'static Location<'static>,
-    ) -> Result<Key, Error> {
-        self.graph().borrow().find(key)?;
-        let here = self.step(key, "fetch", location, |planner, node| {
-            planner.settle_before(node, None)?;
-            let mut holders = to.map_or(0..planner.distribution.peers.len(), |to| to.0..to.0 + 1).map(Rank);
-            let here = holders.try_fold(None, |here, holder| planner.fetch(node, holder).map(|at| here.or(at)))?;
-            Ok(here.map(|here| planner.graph.data().key(here)))
-        });
-        if !is_timed && self.try_distribution().is_some() {
-            self.dispatch(self.graph().borrow_mut());
-        }
-        Ok(here?.flatten().unwrap_or(key))
-    }
-
-    /// Notes that the submitters are changing a datum.
-    pub(super) fn outdate(&self, key: Key) {
-        _ = self.step(key, "update", Location::caller(), |planner, node| {
-            planner.outdate(node);
-            Ok(())
-        });
-    }
-
-    /// Whether a guard holds this rank's copy of the root, or of a part of it.
-    pub(super) fn holds_copy(&self, root: NodeId) -> bool {
-        let (graph, Some(distribution)) = (self.graph().borrow(), self.try_distribution()) else { return false };
-        let is_held = |member| {
-            let distribution = &mut *distribution.borrow_mut();
-            distribution.get(member).is_some_and(|place| {
-                place.copies.iter().filter_map(|copy| copy.node).any(|copy| graph.is_claimed(copy))
-            })
-        };
-        graph.has_claims() && graph.data().family(root).into_iter().any(is_held)
-    }
-
-    /// Comes before a root's release.
-    pub(super) fn forget(&self, key: Key, location: &'static Location<'static>) -> Result<(), Error> {
-        let forget = |planner: &mut Planner<'_>, root| {
-            planner
-                .distribution
-                .family(root)
-                .lender
-                .into_iter()
-                .try_for_each(|lender| planner.hand_over(root, lender))?;
-            planner.recall(root)?;
-            planner.graph.data().family(root).into_iter().for_each(|member| planner.distribution.remove(member));
-            Ok(())
-        };
-        self.step(key, "release", location, forget).map(drop)
     }
 }

@@ -15,14 +15,14 @@ pub(crate) struct Share {
     place: (usize, usize),
 }
 
-/// What the process's mask and quota allow, or what a simulated host has.
+/// How many cores the process's mask and quota allow, or how many a simulated host has.
 pub(crate) fn all_cores() -> usize {
     simulation::current()
         .map_or_else(|| std::thread::available_parallelism().map_or(1, NonZero::get), |host| host.cores)
 }
 
 impl Share {
-    /// Collective.
+    /// Works out this rank's share. It is collective.
     pub(crate) fn agree(comm: &Comm) -> Result<Self, Error> {
         let nodes = comm.nodes();
         if comm.is_simulated() {
@@ -35,8 +35,8 @@ impl Share {
         Ok(Self::of(&masks, nodes.local_rank(), all_cores()))
     }
 
-    /// The ranks whose masks meet this one's divide it, or what the quota leaves of it. So a launcher's binding is
-    /// respected.
+    /// Divides this rank's mask, or what the quota leaves of it, among the ranks whose masks overlap it. That respects
+    /// a launcher's binding.
     fn of(masks: &[Vec<usize>], me: usize, available: usize) -> Self {
         let meets =
             |other: &usize| *other == me || masks[*other].iter().any(|cpu| masks[me].binary_search(cpu).is_ok());

@@ -185,8 +185,6 @@ pub(crate) struct LinkGuard<'a> {
     state: MutexGuard<'a, LinkState>,
 }
 
-impl LinkGuard<'_> {}
-
 impl ProgressSource for Link {
     fn poll(&self, group: &TaskGroup) {
         self.pump(group);
@@ -225,7 +223,7 @@ impl TaskGroup {
     }
 
     pub(super) fn rank(&self) -> Rank {
-        self.try_link().map_or(Rank(0), |link| link.rank())
+        self.try_link().map_or(Rank(0), Link::rank)
     }
 }
 

@@ -1,8 +1,8 @@
 //! How the ranks agree on the outcome of a wait.
 //!
-//! Each rank finishes its own tasks and sends a report to the coordinator. That checks that each pair of ranks agrees
-//! on the data that they have shared. It then sends every rank the *verdict*, which is the earliest failure, if there
-//! is one.
+//! Each rank finishes its own tasks and sends a report to the coordinator. The coordinator checks that each pair of
+//! ranks agrees on the data that they have shared. It then sends every rank the *verdict*, which is the earliest
+//! failure, if there is one.
 
 use tasklane_comm::{Comm, Rank};
 

@@ -1,108 +1,50 @@
-//! Where a task runs, and what its handles mean there.
+//! Planning a task: which rank runs it, how its data get there, and what must follow it.
 
-use std::cell::RefCell;
+use std::mem;
 
 use smallvec::SmallVec;
 use tasklane_comm::Rank;
 use tasklane_core::AccessMode;
 
-use super::{
-    codec::AccessReducer,
-    distribution::{Distribution, Sequel, mix},
-    plan::Planner,
-};
+use super::Planner;
 use crate::{
-    base::{Error, ErrorKind, Label},
+    base::{Error, ErrorKind},
     data::{Key, NodeId},
-    flow::{Extras, Route, RoutedTask, Submitter, TaskBuilder, TaskId, VisitAccesses},
-    graph::Access,
+    flow::{Extras, TaskId, VisitAccesses},
+    ranks::{
+        codec::AccessReducer,
+        distribution::{DeferredStep, mix, survey::Survey},
+    },
 };
-
-/// Sequence numbers move on by this for each task of the program, so that they can be compared between ranks.
-const STRIDE: u64 = 1 << 16;
-/// A submitter looks for messages once in so many tasks.
-const TENDING: u64 = 64;
-
-/// What one pass over a task's accesses shows.
-#[derive(Default)]
-struct Survey {
-    /// The owners of the first datum that it changes, the first that it reads, and the first that it adds to.
-    owners: [Option<Rank>; 3],
-    /// This rank owns some of its data, or has to note what it does to them.
-    is_concerned: bool,
-    /// Running it here takes more than launching it.
-    needs_plan: bool,
-    changes_own: bool,
-}
-
-impl Submitter {
-    /// Takes a task of a distributed flow. If it is to run here, its handles now name this rank's copies.
-    #[inline]
-    pub(super) fn route(&self, distribution: &RefCell<Distribution>, task: RoutedTask<'_>) -> Route {
-        let RoutedTask { accesses, label, priority, extras } = task;
-        let (mut survey, mut distribution) = (Survey::default(), distribution.borrow_mut());
-        let Distribution { me, tasks, .. } = *distribution;
-        distribution.tasks += 1;
-        accesses(&mut |&mut key, mode, reducer| {
-            let Some((_, place)) = distribution.find(key) else { return survey.changes_own |= mode.writes() };
-            survey.owners[if reducer.is_some() { 2 } else { usize::from(!mode.writes()) }].get_or_insert(place.owner);
-            let is_noted = place.is_watched && (mode.writes() || !distribution.reducing.is_empty());
-            survey.is_concerned |= place.owner == me || is_noted;
-            survey.needs_plan |= place.owner != me || is_noted || reducer.is_some();
-        });
-        drop(distribution);
-
-        let runner = survey.owners[0].or(survey.owners[1]).or(survey.owners[2]);
-        let is_usual = extras.is_none() && !survey.changes_own;
-        if tasks.is_multiple_of(TENDING) {
-            self.group().link().pump_if_due(self.group(), false);
-        }
-        match runner {
-            Some(runner) if is_usual && !survey.is_concerned => Route::Elsewhere { rank: runner.0 as u32 },
-            Some(_) if is_usual && !survey.needs_plan && !self.group().link().is_aborted() => {
-                self.graph().borrow_mut().tasks_mut().advance(tasks * STRIDE);
-                Route::Here { rank: me.0 as u32, has_follow_up: false }
-            }
-            _ => self.route_with_plan(accesses, &survey, label, priority, extras),
-        }
-    }
-
-    #[inline(never)]
-    fn route_with_plan(
-        &self,
-        accesses: &mut VisitAccesses<'_>,
-        survey: &Survey,
-        label: &Label,
-        priority: i32,
-        extras: Option<&mut Extras>,
-    ) -> Route {
-        let planned = self.plan(label, priority, |planner| {
-            planner.graph.tasks_mut().advance((planner.distribution.tasks - 1) * STRIDE);
-            let runner = planner.task(accesses, survey, extras)?;
-            let is_here = runner.is_none_or(|runner| runner == planner.distribution.me);
-            if !is_here {
-                planner.conclude()?;
-            }
-            Ok((runner.map_or(TaskId::EVERYWHERE, |runner| runner.0 as u32), is_here))
-        });
-        match planned {
-            Ok((rank, true)) => Route::Here { rank, has_follow_up: true },
-            elsewhere => {
-                self.dispatch(self.graph().borrow_mut());
-                Route::Elsewhere { rank: elsewhere.map_or(TaskId::EVERYWHERE, |(rank, _)| rank) }
-            }
-        }
-    }
-}
 
 impl Planner<'_> {
-    pub(super) fn resume(&mut self) -> &mut Self {
-        self.digest = self.distribution.task_digest;
-        self
+    /// Plans all that comes before a task. If the task runs here, its keys then name this rank's copies, and
+    /// [`finish_task`](Self::finish_task) must follow its submission.
+    ///
+    /// Returns the task's rank, or `None` if every rank runs it, and whether it runs here.
+    pub(in crate::ranks) fn task(
+        &mut self,
+        accesses: &mut VisitAccesses<'_>,
+        survey: &Survey,
+        extras: Option<&mut Extras>,
+    ) -> Result<(Option<Rank>, bool), Error> {
+        self.graph.tasks_mut().advance(survey.sequence());
+        let runner = self.prepare_task(accesses, survey, extras)?;
+        let is_here = runner.is_none_or(|runner| runner == self.distribution.me);
+        if !is_here {
+            self.run_deferred()?;
+        }
+        Ok((runner, is_here))
     }
 
-    /// Plans all that comes before a task. Returns its rank, or none if every rank runs it.
-    fn task(
+    /// Plans what was left for after the submission of a task that runs here.
+    pub(in crate::ranks) fn finish_task(&mut self) -> Result<(), Error> {
+        self.digest = self.distribution.task_digest;
+        self.run_deferred()
+    }
+
+    /// Chooses the task's rank, and brings its data and the ends of its predecessors there.
+    fn prepare_task(
         &mut self,
         accesses: &mut VisitAccesses<'_>,
         survey: &Survey,
@@ -111,7 +53,7 @@ impl Planner<'_> {
         let [changed, read, added] = survey.owners;
         let runner = match extras.as_mut().and_then(|extras| extras.rank.take()) {
             Some(rank) => Some(self.check_rank(rank)?),
-            None if !survey.changes_own => changed.or(read).or(added),
+            None if !survey.changes_local => changed.or(read).or(added),
             None if changed.or(added).is_none() => None,
             None => {
                 let fault = "changes both a distributed datum and one that each rank has for itself; give it a rank with on_rank()";
@@ -156,6 +98,7 @@ impl Planner<'_> {
         Ok(runner)
     }
 
+    /// Plans one access for each rank that runs the task, and replaces its key by that of this rank's copy.
     fn access(
         &mut self,
         key: &mut Key,
@@ -165,24 +108,26 @@ impl Planner<'_> {
     ) -> Result<(), Error> {
         let Some((node, place)) = self.distribution.find(*key) else { return Ok(()) };
         let owner = place.owner;
-        self.settle_before(node, reducer.map(AccessReducer::get))?;
+        self.merge_partials_before(node, reducer.map(AccessReducer::get))?;
         if mode.writes() {
-            self.distribution.sequels.push(Sequel::Outdate(node));
+            self.distribution.deferred.push(DeferredStep::Outdate(node));
         }
         for runner in runners {
             let here = match reducer {
                 Some(reducer) => self.accumulator(node, runner, reducer),
                 None => self.fetch(node, runner)?,
             };
-            here.into_iter().for_each(|here| *key = self.graph.data().key(here));
+            if let Some(here) = here {
+                *key = self.graph.data().key(here);
+            }
             if mode.writes() && reducer.is_none() && runner != owner {
-                self.distribution.sequels.push(Sequel::WriteBack(node, runner));
+                self.distribution.deferred.push(DeferredStep::WriteBack(node, runner));
             }
         }
         Ok(())
     }
 
-    /// The binder will see only copies, which never overlap.
+    /// Refuses a task whose data overlap. The binder can't do that, since it will see copies, which never overlap.
     fn check_aliasing(&mut self, uses: &[(NodeId, AccessMode)]) -> Result<(), Error> {
         for (index, &(node, mode)) in uses.iter().enumerate() {
             if mode == AccessMode::Reduce
@@ -205,12 +150,28 @@ impl Planner<'_> {
         let refuse = || Error::new(ErrorKind::InvalidArgument, format!("names {rank}, but the flow has {size} ranks"));
         (rank.0 < size).then_some(rank).ok_or_else(refuse)
     }
-}
 
-impl<'s, A: Access<'s>> TaskBuilder<'_, 's, A> {
-    /// Runs on this rank of a [distributed](crate::Runtime::scope_on) flow, and not where its data are.
-    pub fn on_rank(mut self, rank: Rank) -> Self {
-        self.extras().rank = Some(rank);
-        self
+    fn run_deferred(&mut self) -> Result<(), Error> {
+        let mut deferred = mem::take(&mut self.distribution.deferred);
+        for step in deferred.drain(..) {
+            match step {
+                DeferredStep::Outdate(node) => self.outdate(node),
+                DeferredStep::Merge(partial) => self.merge_partial(partial)?,
+                DeferredStep::WriteBack(node, writer) => {
+                    let owner = self.distribution.place(node).owner;
+                    let peer = self.other(owner, writer);
+                    let Some(copy) =
+                        self.distribution.place(node).copies.iter_mut().find(|copy| Some(copy.peer) == peer)
+                    else {
+                        continue;
+                    };
+                    copy.is_current = true;
+                    let at = copy.node.unwrap_or(node);
+                    self.transfer(node, (writer, owner), at)?;
+                }
+            }
+        }
+        self.distribution.deferred = deferred;
+        Ok(())
     }
 }
