@@ -84,26 +84,26 @@ pub(crate) enum OpenDatum<'a> {
 }
 
 impl<'a> TransferDatum<'a> {
-    pub(in crate::ranks) fn record(&self) -> &'a Record {
+    pub(super) fn record(&self) -> &'a Record {
         self.elements.record()
     }
 
-    pub(in crate::ranks) fn is_packed(&self) -> bool {
+    pub(super) fn is_packed(&self) -> bool {
         self.elements.is_packed()
     }
 
-    pub(in crate::ranks) fn is_large(&self) -> bool {
+    pub(super) fn is_large(&self) -> bool {
         self.buffer.is_some()
     }
 
     /// Returns the buffer of a large transfer in a dry run. It has no bytes, but counts as having the datum's.
-    pub(in crate::ranks) fn into_dry_buffer(self) -> Option<TransferBuffer> {
+    pub(super) fn into_dry_buffer(self) -> Option<TransferBuffer> {
         let mut buffer = self.buffer?;
         buffer.dry_len = self.elements.record().bytes();
         Some(buffer)
     }
 
-    pub(in crate::ranks) fn open(self) -> Result<OpenDatum<'a>, Error> {
+    pub(super) fn open(self) -> Result<OpenDatum<'a>, Error> {
         Ok(match (self.elements.open()?, self.buffer) {
             (OpenElements::Packed(value), _) => OpenDatum::Packed(value),
             (OpenElements::Plain(bytes), None) => OpenDatum::Small(bytes),
@@ -149,13 +149,13 @@ impl TransferBuffer {
     }
 
     /// A buffer to receive `len` bytes that nobody wants.
-    pub(in crate::ranks) fn for_discarding(len: usize) -> Self {
+    pub(super) fn for_discarding(len: usize) -> Self {
         let mut buffer = Self::new(Arc::default());
         buffer.stage(vec![0; len]);
         buffer
     }
 
-    pub(in crate::ranks) fn len(&self) -> u64 {
+    pub(super) fn len(&self) -> u64 {
         self.bytes.len().max(self.dry_len) as u64
     }
 

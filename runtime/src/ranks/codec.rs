@@ -47,7 +47,7 @@ struct Packing {
 }
 
 impl<T: Pod + Send + Sync> Codec<T> {
-    pub(in crate::ranks) fn plain() -> Self {
+    pub(super) fn plain() -> Self {
         // SAFETY: plain data borrow nothing, and every datum is also a matrix of its elements.
         let declare = |shape, location| unsafe {
             NewDatum::<Matrix<T>>::declared(shape, location, move || Self::zeroed(shape)).into_record()
@@ -61,7 +61,7 @@ impl<T: Pod + Send + Sync> Codec<T> {
 }
 
 impl<T: Pack> Codec<T> {
-    pub(in crate::ranks) fn packed() -> Self {
+    pub(super) fn packed() -> Self {
         // SAFETY: it is called only as `ErasedCodec::declare`, whose callers drop the record while `T` is valid.
         let declare = |shape, location| unsafe {
             NewDatum::<Matrix<T>>::declared(shape, location, move || Self::default_value(shape)).into_record()
@@ -85,7 +85,7 @@ impl<T: Pack> Codec<T> {
 
 impl<T> Codec<T> {
     /// The function that makes the elements of a datum whose value has yet to arrive.
-    pub(in crate::ranks) fn blank(&self) -> fn(Shape) -> Result<MatrixBuf<T>, Error> {
+    pub(super) fn blank(&self) -> fn(Shape) -> Result<MatrixBuf<T>, Error> {
         self.blank
     }
 }
@@ -103,7 +103,7 @@ struct CodecEntry {
 }
 
 impl Codecs {
-    pub(in crate::ranks) fn register<D: Datum + ?Sized>(&mut self, datum: Handle<'_, D>, codec: Codec<D::Element>) {
+    pub(super) fn register<D: Datum + ?Sized>(&mut self, datum: Handle<'_, D>, codec: Codec<D::Element>) {
         self.insert(CodecEntry { key: datum.key(), origin: datum.key(), codec: codec.erased });
     }
 
@@ -128,12 +128,12 @@ impl Codecs {
         NodeId::of(key)
     }
 
-    pub(in crate::ranks) fn is_packed(&self, graph: &Graph, node: NodeId) -> bool {
+    pub(super) fn is_packed(&self, graph: &Graph, node: NodeId) -> bool {
         self.entry(graph, node).codec.packing.is_some()
     }
 
     /// Declares a blank local datum of the node's type and shape.
-    pub(in crate::ranks) fn add_blank(
+    pub(super) fn add_blank(
         &mut self,
         graph: &mut Graph,
         node: NodeId,
@@ -146,7 +146,7 @@ impl Codecs {
     }
 
     /// [`Graph::launch_chore`] for one datum, whose elements the body gets. Returns the task's hold.
-    pub(in crate::ranks) fn launch(
+    pub(super) fn launch(
         &self,
         graph: &mut Graph,
         chore: Chore,
@@ -168,7 +168,7 @@ impl Codecs {
     }
 
     /// Declares a local datum of the node's type and shape, whose elements are the reducer's identity.
-    pub(in crate::ranks) fn add_identities(
+    pub(super) fn add_identities(
         &mut self,
         graph: &mut Graph,
         node: NodeId,
@@ -183,7 +183,7 @@ impl Codecs {
     }
 
     /// Launches a task that merges a partial result into its datum, unless either is poisoned.
-    pub(in crate::ranks) fn launch_merge(
+    pub(super) fn launch_merge(
         &self,
         graph: &mut Graph,
         chore: Chore,
@@ -220,16 +220,16 @@ impl<'a> AccessReducer<'a> {
     ///
     /// - The reducer is for the elements of `target`, and what it borrows outlives the data of that datum's flow.
     /// - Whatever [`share`](Self::share) returns is dropped before that flow has ended.
-    pub(in crate::ranks) unsafe fn new(target: Key, reducer: &'a dyn Reducer) -> Self {
+    pub(super) unsafe fn new(target: Key, reducer: &'a dyn Reducer) -> Self {
         Self { target, reducer }
     }
 
-    pub(in crate::ranks) fn get(self) -> &'a dyn Reducer {
+    pub(super) fn get(self) -> &'a dyn Reducer {
         self.reducer
     }
 
     /// Keeps the reducer beyond the submission of its task.
-    pub(in crate::ranks) fn share(self) -> SharedReducer {
+    pub(super) fn share(self) -> SharedReducer {
         // SAFETY: by the conditions of `new`, the result is dropped within the flow, which the reduction outlives.
         SharedReducer { target: self.target, reducer: unsafe { self.reducer.share() } }
     }
@@ -244,7 +244,7 @@ pub(crate) struct SharedReducer {
 
 impl SharedReducer {
     /// Whether the two are the same reduction, or clones of one.
-    pub(in crate::ranks) fn is_same_as(&self, other: &dyn Reducer) -> bool {
+    pub(super) fn is_same_as(&self, other: &dyn Reducer) -> bool {
         self.reducer.operator_id() == other.operator_id()
     }
 }
@@ -261,16 +261,16 @@ pub(crate) enum OpenElements<'a> {
 }
 
 impl<'a> Elements<'a> {
-    pub(in crate::ranks) fn record(&self) -> &'a Record {
+    pub(super) fn record(&self) -> &'a Record {
         self.permit.record()
     }
 
-    pub(in crate::ranks) fn is_packed(&self) -> bool {
+    pub(super) fn is_packed(&self) -> bool {
         self.packing.is_some()
     }
 
     /// Makes the host's elements current, as [`Permit::open`] does.
-    pub(in crate::ranks) fn open(self) -> Result<OpenElements<'a>, Error> {
+    pub(super) fn open(self) -> Result<OpenElements<'a>, Error> {
         let Self { permit, packing } = self;
         permit.open()?;
         if let Some(packing) = packing {
@@ -292,14 +292,14 @@ pub(crate) struct PackedValue<'a> {
 }
 
 impl PackedValue<'_> {
-    pub(in crate::ranks) fn pack(self) -> Vec<u8> {
+    pub(super) fn pack(self) -> Vec<u8> {
         let mut bytes = Vec::new();
         // SAFETY: `Elements::open` has opened it and checked its shape, and the codec is its own (rules 1 and 4).
         unsafe { (self.packing.pack)(self.permit, &mut bytes) };
         bytes
     }
 
-    pub(in crate::ranks) fn unpack(self, bytes: &[u8]) -> Result<(), Error> {
+    pub(super) fn unpack(self, bytes: &[u8]) -> Result<(), Error> {
         assert!(self.permit.mode().writes());
         // SAFETY: it is one open value of the codec's type, and this task may write it (rules 1 and 4).
         unsafe { (self.packing.unpack)(self.permit, bytes) }
@@ -317,16 +317,16 @@ pub(crate) struct Bytes<'a> {
 }
 
 impl Bytes<'_> {
-    pub(in crate::ranks) fn len(&self) -> usize {
+    pub(super) fn len(&self) -> usize {
         self.height * self.columns
     }
 
-    pub(in crate::ranks) fn is_writable(&self) -> bool {
+    pub(super) fn is_writable(&self) -> bool {
         self.permit.mode().writes()
     }
 
     /// Points at all the bytes, if there are no gaps between them.
-    pub(in crate::ranks) fn contiguous(&self) -> Option<*mut [u8]> {
+    pub(super) fn contiguous(&self) -> Option<*mut [u8]> {
         (self.columns <= 1 || self.stride == self.height).then(|| ptr::slice_from_raw_parts_mut(self.start, self.len()))
     }
 
@@ -336,7 +336,7 @@ impl Bytes<'_> {
     }
 
     /// Appends the columns to `bytes`.
-    pub(in crate::ranks) fn gather(&self, bytes: &mut Vec<u8>) {
+    pub(super) fn gather(&self, bytes: &mut Vec<u8>) {
         for column in self.each_column() {
             // SAFETY: plain data have no padding, and while the permit lasts no other task writes them (rule 4).
             bytes.extend_from_slice(unsafe { &*column });
@@ -344,7 +344,7 @@ impl Bytes<'_> {
     }
 
     /// Overwrites the columns with `bytes`, which should be as many as it has.
-    pub(in crate::ranks) fn scatter(&mut self, bytes: &[u8]) {
+    pub(super) fn scatter(&mut self, bytes: &[u8]) {
         assert!(self.is_writable());
         for (column, bytes) in self.each_column().zip(bytes.chunks(self.height.max(1))) {
             // SAFETY: any bytes are valid plain data, and a permit to write excludes every other access (rule 4).

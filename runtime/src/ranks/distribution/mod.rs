@@ -162,7 +162,7 @@ pub(crate) struct CopyCache {
 }
 
 impl Distribution {
-    pub(in crate::ranks) fn new(comm: Comm, cap: usize) -> Self {
+    pub(super) fn new(comm: Comm, cap: usize) -> Self {
         let peer = |_| Peer {
             numbers: [0; 2],
             granted: CREDIT,
@@ -191,32 +191,32 @@ impl Distribution {
         }
     }
 
-    pub(in crate::ranks) fn rank_count(&self) -> usize {
+    pub(super) fn rank_count(&self) -> usize {
         self.peers.len()
     }
 
     /// The communicator's time limit, which also bounds the closing of the link.
-    pub(in crate::ranks) fn time_limit(&self) -> Option<Duration> {
+    pub(super) fn time_limit(&self) -> Option<Duration> {
         self.comm.time_limit()
     }
 
     /// Returns the node and the owner of a distributed datum.
-    pub(in crate::ranks) fn locate(&self, key: Key) -> Option<(NodeId, Rank)> {
+    pub(super) fn locate(&self, key: Key) -> Option<(NodeId, Rank)> {
         self.find(key).map(|(node, place)| (node, place.owner))
     }
 
     /// Whether the task that is being submitted has left steps for afterwards.
-    pub(in crate::ranks) fn has_deferred(&self) -> bool {
+    pub(super) fn has_deferred(&self) -> bool {
         !self.deferred.is_empty()
     }
 
     /// Two counts, one of which changes when the program submits a task or moves a datum to or from this rank.
-    pub(in crate::ranks) fn position(&self) -> (u64, u64) {
+    pub(super) fn position(&self) -> (u64, u64) {
         (self.tasks, self.peers.iter().map(|peer| peer.count).sum())
     }
 
     /// Whether a guard holds this rank's copy of the root, or of a part of it.
-    pub(in crate::ranks) fn holds_copy(&mut self, graph: &Graph, root: NodeId) -> bool {
+    pub(super) fn holds_copy(&mut self, graph: &Graph, root: NodeId) -> bool {
         let is_held = |member| {
             self.get(member).is_some_and(|place| {
                 place.copies.iter().filter_map(|copy| copy.node).any(|copy| graph.is_claimed(copy))
@@ -257,7 +257,7 @@ impl Distribution {
         self.places[node.number() as usize] = None;
     }
 
-    pub(in crate::ranks) fn register<D: Datum + ?Sized>(
+    pub(super) fn register<D: Datum + ?Sized>(
         &mut self,
         tree: &FlowData,
         datum: Handle<'_, D>,
@@ -286,7 +286,7 @@ impl Distribution {
     }
 
     /// Gives the parts of a distributed datum its owner.
-    pub(in crate::ranks) fn split(&mut self, tree: &FlowData, whole: NodeId, parts: &[NodeId]) {
+    pub(super) fn split(&mut self, tree: &FlowData, whole: NodeId, parts: &[NodeId]) {
         let Some(&mut Place { root, id, owner, is_watched, .. }) = self.get(whole) else { return };
         self.root_info(root).has_parts = true;
         for &part in parts {
@@ -318,18 +318,18 @@ impl Distribution {
     }
 
     /// Marks every copy as out of date, since after a failure it may hold anything.
-    pub(in crate::ranks) fn outdate_all(&mut self) {
+    pub(super) fn outdate_all(&mut self) {
         self.places.iter_mut().flatten().flat_map(|place| &mut place.copies).for_each(|copy| copy.is_current = false);
     }
 
     /// Drops all that refers to the user's types. The flow's end must call this, since a reducer may borrow.
-    pub(in crate::ranks) fn clear(&mut self) {
+    pub(super) fn clear(&mut self) {
         self.places.clear();
         self.deferred.clear();
     }
 
     /// A report that has no failures yet.
-    pub(in crate::ranks) fn report(&self) -> Report {
+    pub(super) fn report(&self) -> Report {
         let peer_summaries = self.peers.iter().enumerate().filter_map(|(peer, &Peer { count, digest, last, .. })| {
             Some(PeerSummary { peer, count, digest, last: SourceLine(last?).to_string() })
         });

@@ -14,7 +14,7 @@ pub(crate) struct Survey {
     /// The task's place in the program.
     pub(in crate::ranks) number: u64,
     /// The owners of the first datum that it changes, of the first that it reads, and of the first that it reduces.
-    pub(in crate::ranks) owners: [Option<Rank>; 3],
+    pub(super) owners: [Option<Rank>; 3],
     /// Whether this rank owns some of its data, or has to record what it does to them.
     pub(in crate::ranks) is_concerned: bool,
     /// Whether running it here takes more than launching it.

@@ -41,7 +41,7 @@ pub(crate) struct Entry {
     pub(in crate::ranks) tag: u32,
     /// How many bytes follow, or are offered.
     pub(in crate::ranks) len: u64,
-    pub(in crate::ranks) id: TransferId,
+    pub(super) id: TransferId,
 }
 
 impl Entry {
