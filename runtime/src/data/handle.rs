@@ -47,7 +47,8 @@ pub struct Handle<'s, D: ?Sized, P = Writable> {
 }
 
 impl<'s, D: ?Sized, P> Handle<'s, D, P> {
-    pub(crate) fn new(key: Key) -> Self {
+    /// The key must be that of a `D`, which `P` says whether tasks may change.
+    pub(super) fn new(key: Key) -> Self {
         Self { key, brand: PhantomData }
     }
 
@@ -56,7 +57,8 @@ impl<'s, D: ?Sized, P> Handle<'s, D, P> {
         self.key
     }
 
-    /// For a router, which may put the key of another datum of the same type in its place.
+    /// For a router, which may put the key of a copy of the datum in its place. Memory safety rests on that copy having the
+    /// same type, which nothing checks.
     #[inline(always)]
     pub(crate) fn key_mut(&mut self) -> &mut Key {
         &mut self.key

@@ -26,10 +26,11 @@ use tasklane_core::AccessMode;
 use super::{
     coherence::directory::Extent,
     datum::{Datum, Layout},
-    handle::{Brand, ReadOnly, Writable},
+    handle::{Brand, Handle, ReadOnly, Writable},
     matrix::{MatrixBuf, Region},
     rectangle::Rectangle,
     source::{Initialiser, Making, Memory, Ownership, Source},
+    tree::DataTree,
 };
 use crate::base::{Deadline, Error, SourceLine};
 
@@ -338,6 +339,18 @@ impl<'s, D: Datum + ?Sized, P> NewDatum<'s, D, P> {
 
     pub(crate) fn shape(&self) -> (usize, usize) {
         self.record.shape()
+    }
+
+    /// Adds it to a tree, and returns its handle.
+    ///
+    /// # Safety
+    ///
+    /// The tree, or what is taken out of it, is dropped within `'s`.
+    pub(crate) unsafe fn add_to<H: Default + for<'a> From<&'a Record>>(
+        self,
+        tree: &mut DataTree<H>,
+    ) -> Handle<'s, D, P> {
+        Handle::new(tree.add(self.record))
     }
 
     /// # Safety

@@ -12,7 +12,7 @@ use std::{
 };
 
 use super::{
-    handle::Key,
+    handle::{Handle, Key},
     record::{Record, RecordBox},
     rectangle::Rectangle,
     split::{Split, check_count},
@@ -239,6 +239,15 @@ impl<H: Default + for<'a> From<&'a Record>> DataTree<H> {
         let parts: Vec<_> = parts.collect();
         self.details(parent).splits.push(Grid { rows, columns, parts: parts.clone() });
         Ok((parts, height, width))
+    }
+
+    /// The handle of a part, which has the type of the whole.
+    pub(crate) fn part_handle<'s, D: ?Sized, P>(&self, whole: Handle<'s, D, P>, part: NodeId) -> Handle<'s, D, P> {
+        let parent = self.find(whole.key());
+        assert!(
+            matches!(self.details[part.0 as usize].origin, Origin::Part { parent: own, .. } if Some(own) == parent)
+        );
+        Handle::new(self.key(part))
     }
 
     pub(crate) fn root(&self, mut id: NodeId) -> NodeId {

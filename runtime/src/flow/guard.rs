@@ -61,9 +61,9 @@ impl<'s> Flow<'s, '_> {
         limit: Option<Duration>,
     ) -> Result<Held<'_, D>, Error> {
         Error::refuse_if_dry(self.submitter.group.is_dry())?;
-        let (mut key, deadline) = (datum.key(), Deadline::after(limit));
-        self.submitter.tell_router(DataStep::Guard { key: &mut key, is_timed: deadline.is_set() })?;
-        let held = self.hold_here(Handle::<D, P>::new(key), mode, deadline)?;
+        let (mut here, deadline) = (datum, Deadline::after(limit));
+        self.submitter.tell_router(DataStep::Guard { key: here.key_mut(), is_timed: deadline.is_set() })?;
+        let held = self.hold_here(here, mode, deadline)?;
         if mode.writes() {
             self.submitter.tell_router(DataStep::Change(datum.key()))?;
         }

@@ -75,7 +75,7 @@ pub struct Flow<'s, 'env: 's> {
 }
 
 impl<'s> Flow<'s, '_> {
-    /// The caller must drop it within `'s`, unless that is `'static`.
+    /// Dropping it ends the flow. Only `scope.rs` makes one, and that drops it within `'s`, unless that is `'static`.
     fn new(submitter: Submitter) -> Self {
         Self { submitter: EndOnDrop::new(submitter), scope: PhantomData, environment: PhantomData }
     }

@@ -81,7 +81,7 @@ impl<'s> Flow<'s, '_> {
         let (parts, rows, columns) = self.submitter.graph.borrow_mut().data_mut().split(whole, rows, columns)?;
         self.submitter.tell_router(DataStep::Split { whole, parts: &parts })?;
         let graph = self.submitter.graph.borrow();
-        Ok((parts.into_iter().map(|part| Handle::new(graph.data().key(part))).collect(), rows, columns))
+        Ok((parts.into_iter().map(|part| graph.data().part_handle(datum, part)).collect(), rows, columns))
     }
 
     fn name_by_ranges(&self, part: Key) {

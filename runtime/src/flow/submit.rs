@@ -168,8 +168,7 @@ where
 impl<'s> Flow<'s, '_> {
     /// Gives the flow a datum.
     pub(crate) fn add<D: Datum + ?Sized, P>(&self, datum: NewDatum<'s, D, P>) -> Handle<'s, D, P> {
-        // SAFETY: the flow drops its data when it ends, which is within `'s`, and the handle has the datum's `D` and `P`.
-        let record = unsafe { datum.into_record() };
-        Handle::new(self.submitter.graph.borrow_mut().data_mut().add(record))
+        // SAFETY: the flow drops its data when it ends, which is within `'s`.
+        unsafe { datum.add_to(self.submitter.graph.borrow_mut().data_mut()) }
     }
 }

@@ -31,6 +31,7 @@ pub(crate) use self::{
         reduce::Member,
         reducer::Reducer,
         scratch::ScratchGrant,
+        tuple::for_each_tuple,
     },
     binder::Binder,
     groups::Merge,
@@ -50,9 +51,6 @@ use crate::{
     schedule::{ContextState, TaskGroup},
     task::{Needs, Slab, Ticket},
 };
-
-#[rustfmt::skip]
-pub(crate) use self::access::tuple::for_each_tuple;
 
 /// A flow's tasks, each with the data that it names.
 pub(crate) type FlowTasks = Slab<TaskGroup, NamedData>;

@@ -9,7 +9,9 @@ use tasklane_devices::{DeviceMut, DeviceRef, Pod};
 use crate::{
     base::Error,
     data::{Datum, DeviceMemory, Extent, Permit, PinnedBlock, Record},
-    graph::{Access, Bind, Exclusive, List, Member, Read, Reduce, Scratch, ScratchGrant, Views, touches},
+    graph::{
+        Access, Bind, Exclusive, List, Member, Read, Reduce, Scratch, ScratchGrant, Views, for_each_tuple, touches,
+    },
     schedule::{Ready, Task},
     task::{Needs, State},
 };
@@ -214,7 +216,7 @@ macro_rules! tuple {
     };
 }
 
-crate::graph::for_each_tuple!(tuple);
+for_each_tuple!(tuple);
 
 macro_rules! collection {
     ([$($generics:tt)*] $collection:ty => $out:ty, $grants:ident, $each:ident => $views:expr) => {

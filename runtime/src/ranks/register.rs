@@ -184,12 +184,9 @@ impl<'s> Flow<'s, '_> {
     ) -> Result<Option<Held<'_, D>>, Error> {
         self.check_rank(rank)?;
         Error::refuse_if_dry(self.submitter().group().is_dry())?;
-        let key = self.fetch_key(datum.key(), Some(rank), Location::caller())?;
-        if rank == self.rank() {
-            self.hold_here(Handle::<D, P>::new(key), AccessMode::Read, Deadline::NEVER).map(Some)
-        } else {
-            Ok(None)
-        }
+        let mut here = datum;
+        *here.key_mut() = self.fetch_key(datum.key(), Some(rank), Location::caller())?;
+        if rank == self.rank() { self.hold_here(here, AccessMode::Read, Deadline::NEVER).map(Some) } else { Ok(None) }
     }
 
     /// Gives a datum and its parts another owner, from this point of the program on. It doesn't wait. One that was

@@ -9,6 +9,7 @@ pub(super) mod reduce;
 pub(super) mod reducer;
 pub(super) mod reduction;
 pub(super) mod scratch;
+pub(super) mod tuple;
 
 /// Accesses to the data of a flow whose scope is `'s`. It can't be implemented outside this crate.
 #[diagnostic::on_unimplemented(
@@ -28,6 +29,3 @@ pub trait View<'a, Bound = &'a Self> {
     /// The view.
     type Out;
 }
-
-#[allow(unused)]
-pub(super) mod tuple;

@@ -21,6 +21,7 @@ use tasklane_core::WorkerId;
 
 use super::{
     Policy,
+    sealed::Workers as _,
     token::{ReadyTask, TokenTable, fail_as_lost},
 };
 use crate::{
@@ -30,9 +31,6 @@ use crate::{
         topology::Topology,
     },
 };
-
-#[rustfmt::skip]
-use super::sealed::Workers as _;
 
 thread_local! {
     /// Whether this thread is inside any policy, and so must not wait for one.
