@@ -28,7 +28,7 @@ impl Deadline {
     /// The deadline of a wait that begins now.
     #[inline]
     pub(crate) fn after(limit: Option<Duration>) -> Self {
-        Self { limit, moment: limit.and_then(|limit| after(limit)) }
+        Self { limit, moment: limit.and_then(after) }
     }
 
     /// Whether the caller has given a time limit.

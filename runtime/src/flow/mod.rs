@@ -1,6 +1,6 @@
 //! Submitting, waiting and failing.
 //!
-//! [`Flow`] is the public face, and [`Submitter`] is the state that its thread owns. Workers see a flow as a [`TaskGroup`]
+//! [`Flow`] is the public face, and [`Submitter`] is the state that its thread owns. Workers see a flow as a `TaskGroup`
 //! with a [`supervisor`]. A [`router`] may send its tasks elsewhere.
 
 mod builder;

@@ -27,7 +27,7 @@ pub(crate) trait Router: Any + Send {
         location: &'static Location<'static>,
     ) -> Result<(), Error>;
 
-    /// Takes the place of [`Flow::wait`].
+    /// Takes the place of `Flow::wait`.
     fn wait(&self, flow: &Submitter, limit: Option<Duration>) -> Result<(), Error>;
 
     /// Called each time that the submitter is about to sleep in a wait for local tasks.
@@ -44,7 +44,7 @@ pub(crate) struct RoutedTask<'a> {
     pub(crate) extras: Option<&'a mut Extras>,
 }
 
-/// Both variants have the `rank` for the task's [`TaskId`].
+/// Both variants have the `rank` for the task's `TaskId`.
 pub(crate) enum Route {
     Here { rank: u32, has_follow_up: bool },
     Elsewhere { rank: u32 },

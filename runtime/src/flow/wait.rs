@@ -88,7 +88,7 @@ impl Wait for FlowWait<'_> {
             match submitter.outlook(settles) {
                 Outlook::Moving => {}
                 Outlook::Doubtful { is_any_runnable } => {
-                    (wanted, must_poll) = (returned + 1, must_poll || !is_any_runnable)
+                    (wanted, must_poll) = (returned + 1, must_poll || !is_any_runnable);
                 }
                 Outlook::Stuck => {
                     // The allowance grows with the flow, as looking again costs more.

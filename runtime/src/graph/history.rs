@@ -65,7 +65,7 @@ impl Rights {
 
 pub(crate) struct History<E: Edges> {
     rights: Rights,
-    /// These two are for the [`Binder`]. They are here because they fit into padding, which keeps a node in one cache line.
+    /// These two are for the `Binder`. They are here because they fit into padding, which keeps a node in one cache line.
     pub(super) needs: Needs,
     pub(super) last_named: u32,
     /// What a reader must follow: the last writer, and whatever was inherited from other nodes since.

@@ -152,11 +152,8 @@ impl Graph {
         let data = uses.map(|(node, mode)| {
             assert!(Rights::to(mode) != Rights::Group && self.data[node].rights() >= Rights::to(mode));
             // SAFETY: the task names this record, and only it keeps the reference (rule 2).
-            ChoreUse {
-                record: unsafe { RecordRef::new(self.data.record(node)) },
-                mode,
-                fails_as: chore.fails_as.unwrap_or(mode),
-            }
+            let record = unsafe { RecordRef::new(self.data.record(node)) };
+            ChoreUse { record, mode, fails_as: chore.fails_as.unwrap_or(mode) }
         });
         // SAFETY: each access has its rights, and the body reaches data only through their permits.
         unsafe { self.launch_own(chore, needs, &uses, ChoreJob { data, body: Some(body) }) }

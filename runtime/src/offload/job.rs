@@ -93,7 +93,7 @@ impl Job<TaskGroup> for Box<OffloadJob> {
     }
 }
 
-/// These are for a task that has [`Needs::PLACER`].
+/// These are for a task that has `Needs::PLACER`.
 impl Ready {
     pub(super) fn offload_job(&mut self) -> &mut OffloadJob {
         self.task_and_job().1

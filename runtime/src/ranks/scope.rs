@@ -86,7 +86,7 @@ impl Runtime {
                         let Some(group) = group.upgrade() else { return false };
                         group.link().pump(&group);
                         true
-                    })
+                    });
                 });
                 program(flow)
             },

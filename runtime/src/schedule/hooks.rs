@@ -13,10 +13,10 @@ use crate::{base::Error, task::Job};
 
 /// Looks after the resources and the failures of one [`TaskGroup`]. A plain task that succeeds never calls it.
 pub(crate) trait Supervisor: Any + Send + Sync {
-    /// Starts to fetch the resources of a task that has [`Needs::PREFETCH`] and has become ready.
+    /// Starts to fetch the resources of a task that has `Needs::PREFETCH` and has become ready.
     fn prefetch(&self, task: &Ready);
 
-    /// Gets a task what it needs under [`Needs::LOCKS`] and [`Needs::INITIALISER`]. If that must wait, it keeps the
+    /// Gets a task what it needs under `Needs::LOCKS` and `Needs::INITIALISER`. If that must wait, it keeps the
     /// task, and queues it again later.
     fn acquire(&self, task: Ready) -> Option<Ready>;
 
@@ -62,7 +62,7 @@ pub(crate) const URGENT: i32 = 1 << 30;
 /// How long a thread with nothing to do polls a source of progress before it sleeps.
 pub(crate) const PROGRESS_SPIN: Duration = Duration::from_millis(1);
 
-/// Chooses between the cores and the workers that have no seats, for the tasks that have [`Needs::PLACER`].
+/// Chooses between the cores and the workers that have no seats, for the tasks that have `Needs::PLACER`.
 pub(crate) trait Placer: Any + Send + Sync {
     /// Queues a ready task for a worker without a seat, or gives it back for the cores.
     fn place(&self, scheduler: &Scheduler, task: Ready) -> Option<Ready>;

@@ -98,7 +98,7 @@ impl Threads {
         idle_life: Option<Duration>,
     ) -> io::Result<()> {
         self.spawn(scheduler, "tasklane", move |scheduler| {
-            while let Some(seat) = scheduler.pool.await_seat(&parker, idle_life.and_then(|life| after(life))) {
+            while let Some(seat) = scheduler.pool.await_seat(&parker, idle_life.and_then(after)) {
                 seat.work(&scheduler, &parker);
             }
         })

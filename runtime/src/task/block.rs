@@ -2,7 +2,7 @@
 //!
 //! 1. An unused block is the submitter's. It writes all of the block, and then links it.
 //! 2. From then until the task is retired, its header and identity are read-only, and its job belongs to the holder of
-//!    the task's only [`Ready`].
+//!    the task's only `Ready`.
 //! 3. A slab frees its blocks, and lets go of their owner, only when every task has been retired.
 //! 4. A task's context is alive until the task has been counted as finished there. Outside this layer a `&Task` comes
 //!    only from a right to the task, so it is no older than that.
@@ -72,7 +72,7 @@ pub(crate) struct TaskOptions {
     pub(crate) mark: Option<u32>,
     pub(crate) fate: Option<Fate>,
     pub(crate) tag: u8,
-    /// How many [`Hold`]s it waits for.
+    /// How many `Hold`s it waits for.
     pub(crate) holds: u32,
 }
 

@@ -15,7 +15,7 @@ pub(crate) trait Job<O>: Send {
     /// Visits the things that the job uses. Only the layer that made the job knows their type.
     fn resources<'a>(&'a self, visit: &mut dyn FnMut(&'a dyn Any, AccessMode));
 
-    /// What the placer keeps in the job of a task that has [`Needs::PLACER`].
+    /// What the placer keeps in the job of a task that has `Needs::PLACER`.
     fn extension(&self) -> Option<&dyn Any> {
         None
     }

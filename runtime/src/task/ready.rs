@@ -182,7 +182,7 @@ impl<O: Owner> Done<O> {
                 match Hold(edge.task.cast()).release(fate) {
                     Some(join) if join.links().traits().is_join() => retired.joins().push(Self(join.0)),
                     Some(task) if task.links().is_restrained_by(Restraint::Adopted) => {
-                        task.links().restrain(Restraint::None)
+                        task.links().restrain(Restraint::None);
                     }
                     Some(task) => ready(task),
                     None => {}

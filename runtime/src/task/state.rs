@@ -8,16 +8,16 @@
 //!
 //! | Change | Made by | In |
 //! |---|---|---|
-//! | to `Blocked` | the submitter | [`Slab::launch`] |
-//! | `Blocked` to `Unlocked`, if it has [`Needs::LOCKS`], or else to `Ready` | whoever releases its last edge or hold | [`Done::finish`], [`Hold::release`] |
-//! | `Unlocked` to `Ready` | its holder | [`Ready::grant_locks`] |
-//! | `Blocked` to `Adopted` | the thread that holds all its unfinished predecessors | [`Adoption::adopt`] |
-//! | `Adopted` to `Ready` | the same thread | [`Done::finish`] of the last of them |
-//! | `Ready` to `Running` | a worker that has a seat | [`Ready::begin`] |
-//! | to `Finished` | its holder | [`Done::finish`] |
-//! | to unused | the submitter | [`Slab::reclaim`] |
+//! | to `Blocked` | the submitter | `Slab::launch` |
+//! | `Blocked` to `Unlocked`, if it has [`Needs::LOCKS`], or else to `Ready` | whoever releases its last edge or hold | `Done::finish`, `Hold::release` |
+//! | `Unlocked` to `Ready` | its holder | `Ready::grant_locks` |
+//! | `Blocked` to `Adopted` | the thread that holds all its unfinished predecessors | `Adoption::adopt` |
+//! | `Adopted` to `Ready` | the same thread | `Done::finish` of the last of them |
+//! | `Ready` to `Running` | a worker that has a seat | `Ready::begin` |
+//! | to `Finished` | its holder | `Done::finish` |
+//! | to unused | the submitter | `Slab::reclaim` |
 //!
-//! The *holder* is the thread or the queue that has the task's one [`Ready`]. A task that is discarded, or that runs on a
+//! The *holder* is the thread or the queue that has the task's one `Ready`. A task that is discarded, or that runs on a
 //! worker without a seat, goes from `Ready` straight to `Finished`.
 //!
 //! A task's [`TaskKind`] and [`Needs`] are fixed when it is submitted. Its [`Fate`] can only get worse.
@@ -29,7 +29,7 @@ use tasklane_core::WorkerId;
 /// Where a task is in its life. Any thread but its holder may see a state that it has just left.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum State {
-    /// It waits for a predecessor or a [`Hold`].
+    /// It waits for a predecessor or a `Hold`.
     Blocked,
     /// It waits only for tasks that its holder will finish first.
     Adopted,

@@ -27,9 +27,8 @@ impl<D: Datum + ?Sized> ReadGrant<D> {
     #[inline(always)]
     pub(super) fn bind(datum: Handle<'_, D, ReadOnly>, binder: &mut Binder<'_>) -> Option<Self> {
         // SAFETY: the grant goes to the task that the binder has just named this record for.
-        binder.plain::<false, _>(datum.key(), AccessMode::Read, |record| {
-            Self(unsafe { RecordRef::new(record) }, PhantomData)
-        })
+        let keep = |record: &Record| Self(unsafe { RecordRef::new(record) }, PhantomData);
+        binder.plain::<false, _>(datum.key(), AccessMode::Read, keep)
     }
 
     pub(crate) fn record(&self) -> &Record {
@@ -98,11 +97,14 @@ impl<D: ?Sized> Grant for WriteGrant<D> {
 /// The spare scratch buffers of one datum.
 pub(super) type SpareBuffers<T> = Arc<Spares<MatrixBuf<T>>>;
 
+/// Rows and columns.
+type Shape = (usize, usize);
+
 /// A datum's shape, and its spare buffers.
 pub(super) fn scratch_buffers<'s, D: Datum + ?Sized>(
     datum: Handle<'s, D, ReadOnly>,
     binder: &mut Binder<'_>,
-) -> Option<((usize, usize), SpareBuffers<D::Element>)> {
+) -> Option<(Shape, SpareBuffers<D::Element>)> {
     let workers = binder.settings().workers;
     let (shape, spares) = binder.scratch(datum.key())?;
     let spares = spares.get_or_insert_with(|| {

@@ -115,7 +115,7 @@ impl Context {
 
     /// What it was called. Names needn't be distinct.
     pub fn name(&self) -> &str {
-        &self.state.name()
+        self.state.name()
     }
 
     /// The runtime whose workers it has.
