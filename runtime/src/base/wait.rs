@@ -66,7 +66,7 @@ pub(crate) trait Wait {
 /// How a thread spends the time between the steps of a wait `W`.
 pub(crate) trait Sleeper<W> {
     /// Does whatever work brings the end of the wait nearer. It comes before each step.
-    fn help(&mut self, _wait: &W) {}
+    fn help(&mut self, _wait: &mut W) {}
 
     /// Sleeps until it is unparked or until this time. It may return sooner.
     fn sleep(&mut self, until: Option<Instant>);

@@ -186,8 +186,11 @@ impl FlowWait<'_> {
 }
 
 impl Sleeper<FlowWait<'_>> for Waiter<'_> {
-    fn help(&mut self, wait: &FlowWait<'_>) {
-        self.work_toward(&wait.goal);
+    fn help(&mut self, wait: &mut FlowWait<'_>) {
+        if self.work_toward(&wait.goal) {
+            // It may have settled for less room because it ran out of tasks, and must not then sleep on its seat for more.
+            wait.hope = None;
+        }
     }
 
     fn sleep(&mut self, until: Option<Instant>) {

@@ -194,13 +194,16 @@ impl<'a> Waiter<'a> {
 
 impl Waiter<'_> {
     /// Runs tasks for as long as it can. It comes before each step of the wait.
-    pub(crate) fn work_toward(&mut self, goal: &impl Goal) {
+    /// Returns true, keeping its seat, if that reached the goal.
+    pub(crate) fn work_toward(&mut self, goal: &impl Goal) -> bool {
         let scheduler = self.group.scheduler();
-        if !self.run_tasks(goal) && scheduler.is_paused_by_this_thread() {
+        let is_reached = self.run_tasks(goal);
+        if !is_reached && scheduler.is_paused_by_this_thread() {
             // This makes the tasks that are waiting say whether the pause holds them back.
             scheduler.wake_waiters();
         }
         self.wake_epoch = scheduler.wake_epoch();
+        is_reached
     }
 
     /// Sleeps until the group's parker is unparked, the deadline passes, or the waiters have been woken since it last
