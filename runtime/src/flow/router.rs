@@ -38,6 +38,8 @@ pub(crate) trait Router: Any + Send {
 pub(crate) type VisitAccesses<'a> = dyn FnMut(&mut dyn FnMut(&mut Key, AccessMode, Option<&dyn Reducer>)) + 'a;
 
 pub(crate) struct RoutedTask<'a> {
+    /// Its accesses as a plain list, which is quicker to read than `accesses` is to call.
+    pub(crate) keys: &'a [(Key, AccessMode)],
     pub(crate) accesses: &'a mut VisitAccesses<'a>,
     pub(crate) label: &'a Label,
     pub(crate) priority: i32,

@@ -5,6 +5,7 @@
 
 use std::{any::Any, marker::PhantomData};
 
+use smallvec::SmallVec;
 use tasklane_core::{AccessMode, WorkerId};
 
 use super::{
@@ -73,8 +74,12 @@ impl<'s, A: Access<'s>> TaskBuilder<'_, 's, A> {
         make: impl FnOnce(A::Grant, T) -> J,
     ) -> TaskId {
         let Self { submitter, priority, ref mut accesses, ref label, ref mut extras, .. } = self;
+        let mut keys = SmallVec::<[_; 8]>::new();
+        accesses.visit(&mut Visitor::new(|&mut key, mode, _| keys.push((key, mode))));
         let accesses: &mut VisitAccesses<'_> = &mut |visit| accesses.visit(&mut Visitor::new(visit));
-        match router.route(submitter, RoutedTask { accesses, label, priority, extras: extras.as_deref_mut() }) {
+        match router
+            .route(submitter, RoutedTask { keys: &keys, accesses, label, priority, extras: extras.as_deref_mut() })
+        {
             Route::Elsewhere { rank } => TaskId { rank, ..TaskId::new(&submitter.group, Launched::NONE) },
             Route::Here { rank, has_follow_up } => {
                 let _follow_up = has_follow_up.then(|| FollowUp { submitter, label: label.clone(), priority });

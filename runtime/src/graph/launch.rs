@@ -9,7 +9,7 @@ use std::{any::Any, panic::Location};
 
 use tasklane_core::AccessMode;
 
-use super::{Graph, NodeUse, history::Rights, named::NamedData};
+use super::{Graph, NodeUse, history::Rights};
 use crate::{
     base::{Error, Label},
     data::{NodeId, Permit, Record, RecordRef, Remains},
@@ -80,12 +80,10 @@ impl Graph {
             journal.introduce(&self.data, uses);
             journal.task(self.tasks.label(&draft), self.tasks.sequence(), draft.is_chore(), uses);
         }
-        let mut named = NamedData::default();
-        for (index, &(id, mode)) in uses.iter().enumerate() {
-            named.set(index, id, mode.writes());
+        for &(id, mode) in uses {
             self.data[id].access(mode, draft.ticket(), &mut self.tasks);
         }
-        self.tasks.launch(draft, named)
+        self.tasks.launch(draft, |named| named.set(uses))
     }
 
     /// [`launch`](Self::launch) in the flow's home.

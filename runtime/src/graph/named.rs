@@ -1,6 +1,6 @@
 //! Remembering which data a task names, so that the report of a stall can say what it waits for.
 
-use super::Graph;
+use super::{Graph, NodeUse};
 use crate::{data::NodeId, schedule::TaskGroup, task::Unfinished};
 
 /// A task's first few accesses. Its job has them all, but that is out of the submitter's reach.
@@ -9,9 +9,10 @@ pub(crate) struct NamedData([u32; 5]);
 
 impl NamedData {
     #[inline(always)]
-    pub(super) fn set(&mut self, index: usize, node: NodeId, writes: bool) {
-        if let Some(word) = self.0.get_mut(index) {
-            *word = (node.number() + 1) << 1 | u32::from(writes);
+    pub(super) fn set(&mut self, uses: &[NodeUse]) {
+        *self = Self::default();
+        for (word, &(node, mode)) in self.0.iter_mut().zip(uses) {
+            *word = (node.number() + 1) << 1 | u32::from(mode.writes());
         }
     }
 

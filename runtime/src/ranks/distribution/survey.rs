@@ -1,9 +1,10 @@
 //! The first look at a task, which is all that most tasks need in order to be skipped or launched.
 
 use tasklane_comm::Rank;
+use tasklane_core::AccessMode;
 
 use super::Distribution;
-use crate::flow::VisitAccesses;
+use crate::data::Key;
 
 /// Sequence numbers advance by this for each task of the program, so that they can be compared between ranks.
 const SEQUENCE_STRIDE: u64 = 1 << 16;
@@ -40,16 +41,24 @@ impl Survey {
 impl Distribution {
     /// Counts a task of the program, and looks at its accesses.
     #[inline]
-    pub(in crate::ranks) fn survey(&mut self, accesses: &mut VisitAccesses<'_>) -> Survey {
+    pub(in crate::ranks) fn survey(&mut self, keys: &[(Key, AccessMode)]) -> Survey {
         let (mut survey, me) = (Survey { number: self.tasks, ..Survey::default() }, self.me);
         self.tasks += 1;
-        accesses(&mut |&mut key, mode, reducer| {
-            let Some((_, place)) = self.find(key) else { return survey.changes_local |= mode.writes() };
-            survey.owners[if reducer.is_some() { 2 } else { usize::from(!mode.writes()) }].get_or_insert(place.owner);
+        for &(key, mode) in keys {
+            let Some((_, place)) = self.find(key) else {
+                survey.changes_local |= mode.writes();
+                continue;
+            };
+            let [changed, read, reduced] = &mut survey.owners;
+            match mode {
+                AccessMode::Reduce => *reduced = reduced.or(Some(place.owner)),
+                AccessMode::Read => *read = read.or(Some(place.owner)),
+                _ => *changed = changed.or(Some(place.owner)),
+            }
             let must_record = place.is_watched && (mode.writes() || !self.reducing.is_empty());
             survey.is_concerned |= place.owner == me || must_record;
-            survey.needs_plan |= place.owner != me || must_record || reducer.is_some();
-        });
+            survey.needs_plan |= place.owner != me || must_record || mode == AccessMode::Reduce;
+        }
         survey
     }
 }

@@ -17,8 +17,8 @@ impl RankRouter {
     /// Takes a task of the program. If it is to run here, its keys then name this rank's copies.
     #[inline]
     pub(super) fn route_task(&self, submitter: &Submitter, task: RoutedTask<'_>) -> Route {
-        let RoutedTask { accesses, label, priority, extras } = task;
-        let survey = self.distribution.borrow_mut().survey(accesses);
+        let RoutedTask { keys, accesses, label, priority, extras } = task;
+        let survey = self.distribution.borrow_mut().survey(keys);
         let is_usual = extras.is_none() && !survey.changes_local;
         if survey.number.is_multiple_of(TASKS_PER_PUMP) {
             submitter.group().link().pump_if_due(submitter.group(), false);
@@ -29,7 +29,7 @@ impl RankRouter {
                 submitter.graph().borrow_mut().tasks_mut().advance(survey.sequence());
                 Route::Here { rank: self.rank.0 as u32, has_follow_up: false }
             }
-            _ => self.route_with_plan(submitter, accesses, &survey, label, priority, extras),
+            _ => self.route_with_plan(submitter, accesses, survey, label, priority, extras),
         }
     }
 
@@ -38,12 +38,12 @@ impl RankRouter {
         &self,
         submitter: &Submitter,
         accesses: &mut VisitAccesses<'_>,
-        survey: &Survey,
+        survey: Survey,
         label: &Label,
         priority: i32,
         extras: Option<&mut Extras>,
     ) -> Route {
-        let planned = self.with(submitter).plan(label, priority, |planner| planner.task(accesses, survey, extras));
+        let planned = self.with(submitter).plan(label, priority, |planner| planner.task(accesses, &survey, extras));
         let (runner, is_here) = planned.unwrap_or((None, false));
         let rank = runner.map_or(TaskId::EVERYWHERE, |runner| runner.0 as u32);
         if is_here {

@@ -154,11 +154,15 @@ impl<O: Owner, N: Default> Slab<O, N> {
         self.storage.slots()[draft.ticket.slot() as usize].task().label()
     }
 
-    /// Starts a task behind the predecessors given so far.
+    /// Starts a task behind the predecessors given so far. Its note is written in place, over that of an earlier task.
     #[inline(always)]
-    pub(crate) fn launch(&mut self, Draft { ticket, start, holds }: Draft, note: N) -> Holds<O> {
+    pub(crate) fn launch(
+        &mut self,
+        Draft { ticket, start, holds }: Draft,
+        write_note: impl FnOnce(&mut N),
+    ) -> Holds<O> {
         let slot = self.storage.slot_mut(ticket.slot());
-        slot.note = note;
+        write_note(&mut slot.note);
         let task = slot.address();
         if self.link(task, start, holds) {
             // SAFETY: linking took its `pending` to zero, and a draft has a job.
