@@ -129,11 +129,12 @@ impl TaskGroup {
         }
     }
 
-    /// The failure that poisoned this very datum or part, and not one that overlaps it.
+    /// The failure that poisoned this very datum or part, and not one that overlaps it. Cancelling leaves no poison for the
+    /// tasks that it skips, so it counts against every datum.
     pub(crate) fn poison_of(&self, record: &Record) -> Option<Error> {
         let log = (!self.is_healthy()).then(|| FlowSupervisor::failures_of(self))?;
-        let (_, cause) = log.poison.get(&record.root().key())?.get(&record.split())?.get(&record.key())?;
-        Some(cause.error.clone())
+        let poison = || log.poison.get(&record.root().key())?.get(&record.split())?.get(&record.key());
+        poison().map(|(_, cause)| cause.error.clone()).or_else(|| self.is_cancelled().then(cancelled))
     }
 
     /// Drops the poison of a datum that is being freed, whose key another may then have.

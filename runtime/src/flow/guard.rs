@@ -6,7 +6,7 @@ use tasklane_core::AccessMode;
 
 use super::{Flow, goal::Awaited, router::DataStep, submitter::Submitter};
 use crate::{
-    base::{Deadline, Error, simulation},
+    base::{Deadline, Error, ErrorKind, simulation},
     data::{Claimed, Datum, Handle, Held, HeldMut, Permit, RecordRef},
     schedule::ProgressSource,
 };
@@ -63,11 +63,13 @@ impl<'s> Flow<'s, '_> {
         Error::refuse_if_dry(self.submitter.group.is_dry())?;
         let (mut here, deadline) = (datum, Deadline::after(limit));
         self.submitter.tell_router(DataStep::Guard { key: here.key_mut(), is_timed: deadline.is_set() })?;
-        let held = self.hold_here(here, mode, deadline)?;
-        if mode.writes() {
+        let held = self.hold_here(here, mode, deadline);
+        // Cancelling can fail the guard on some ranks and not on others, and they must still agree on which copies are
+        // current. After a time-out the caller asks again.
+        if mode.writes() && !held.as_ref().is_err_and(|error| error.kind() == ErrorKind::TimedOut) {
             self.submitter.tell_router(DataStep::Change(datum.key()))?;
         }
-        Ok(held)
+        held
     }
 
     /// Waits for a datum that lies in this process.

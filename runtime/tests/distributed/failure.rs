@@ -287,3 +287,32 @@ pub fn a_refused_task_whose_body_panics_on_drop_leaves_no_plan_behind(comm: &Com
     assert_eq!(bytes, [0; 16]);
     Ok(())
 }
+
+pub fn a_cancelled_rank_hands_over_no_value_that_it_has_failed_to_write(comm: &Comm) -> Outcome {
+    Ok(builder().build()?.scope_on(comm, |flow| {
+        let (x, canceller) = (flow.declare_on(Rank(0), || 1)?, flow.canceller());
+        flow.task(x.update()).run(move |_| canceller.cancel());
+        flow.task(x.update()).run(|x| *x = 2);
+        flow.set_owner(x, Rank(1))?;
+        flow.task(x.read()).run(|x| panic!("it ran, and saw {x}"));
+        assert_eq!(flow.read(x).unwrap_err().kind(), ErrorKind::Cancelled);
+        everywhere(comm, flow.wait(), ErrorKind::Cancelled, &["on rank 0"]);
+        assert_eq!(*flow.read(x)?, 1);
+        Ok(())
+    })?)
+}
+
+pub fn a_guard_that_cancelling_fails_on_the_owner_outdates_the_copies(comm: &Comm) -> Outcome {
+    Ok(builder().build()?.scope_on(comm, |flow| {
+        let x = flow.declare_on(Rank(0), || 1)?;
+        assert_eq!(*flow.read(x)?, 1);
+        flow.wait()?;
+        if flow.rank() == Rank(0) {
+            flow.cancel();
+        }
+        assert_eq!(flow.update(x).map(|mut x| *x = 2).is_ok(), flow.rank() == Rank(1));
+        assert_eq!(flow.read(x).unwrap_err().kind(), ErrorKind::Cancelled);
+        everywhere(comm, flow.wait(), ErrorKind::Cancelled, &["on rank 0"]);
+        Ok(())
+    })?)
+}

@@ -83,6 +83,8 @@ cases! {
     2 failure::tasks_in_another_order_are_located,
     3 failure::ranks_that_wait_for_each_other_are_told_so,
     2 failure::a_datum_that_changes_hands_survives_a_failure,
+    2 failure::a_cancelled_rank_hands_over_no_value_that_it_has_failed_to_write,
+    2 failure::a_guard_that_cancelling_fails_on_the_owner_outdates_the_copies,
     2 failure::a_timed_out_wait_must_be_finished_before_the_flow_goes_on,
     2 failure::a_refused_task_whose_body_panics_on_drop_leaves_no_plan_behind,
     2 data::guards_on_copies_act_as_those_on_the_owner,

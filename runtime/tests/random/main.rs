@@ -29,6 +29,8 @@ use tasklane::{MatrixBuf, Runtime};
 struct Outcome {
     /// What the submitter read, unless a failure had spoilt it.
     peeks: Vec<Option<u64>>,
+    /// In a cancelled run: how many peeks came before the first change that the submitter was refused.
+    peeks_before_a_lost_poke: Option<usize>,
     ran: Vec<bool>,
     first_failure: Option<String>,
     failures: u64,

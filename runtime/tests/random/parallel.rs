@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use tasklane::{
-    BoxError, Error, Flow, Matrix, Reduction, Runtime, Split, WorkerId, access,
+    BoxError, Error, ErrorKind, Flow, Matrix, Reduction, Runtime, Split, WorkerId, access,
     comm::{Comm, Rank},
     devices, each,
 };
@@ -33,13 +33,15 @@ fn scope<'env>(
 }
 
 pub fn run<D: Rig>(runtime: &Runtime, program: &Program, roots: Vec<&mut Matrix<u64>>) -> Outcome {
-    run_on::<D>(runtime, None, program, roots)
+    run_on::<D>(runtime, None, None, program, roots)
 }
 
 /// Across ranks if there is a communicator, with an owner for each root. Some tasks then name a rank, and roots change hands.
+/// This rank cancels the flow before the step `cancel_at`, if it has that many. The program then leaves out its waits.
 pub fn run_on<D: Rig>(
     runtime: &Runtime,
     ranks: Option<(&Comm, &[Rank])>,
+    cancel_at: Option<usize>,
     program: &Program,
     roots: Vec<&mut Matrix<u64>>,
 ) -> Outcome {
@@ -54,15 +56,22 @@ pub fn run_on<D: Rig>(
         };
         let mut handles = roots.into_iter().enumerate().map(register).collect::<Result<Vec<_>, _>>()?;
         let (mut ids, state, devices) = (Vec::new(), flow.declare(|| 0_u64), runtime.devices().len());
-        for step in &program.steps {
+        for (index, step) in program.steps.iter().enumerate() {
+            if cancel_at == Some(index) {
+                flow.cancel();
+            }
             match step {
                 Step::Split { part, rows, columns } => {
                     handles.extend(flow.tiles(handles[*part], Split::At(rows), Split::At(columns))?.iter());
                 }
                 Step::Peek(part) => outcome.peeks.push(flow.read(handles[*part]).ok().map(|datum| digest(0, &datum))),
                 Step::Poke(part) => {
-                    drop(flow.update(handles[*part]).map(|mut datum| change(&mut datum, Mode::Update, 7)));
+                    let poked = flow.update(handles[*part]).map(|mut datum| change(&mut datum, Mode::Update, 7));
+                    if poked.is_err() && cancel_at.is_some() {
+                        outcome.peeks_before_a_lost_poke.get_or_insert(outcome.peeks.len());
+                    }
                 }
+                Step::Wait if cancel_at.is_some() => {}
                 Step::Wait => flow.wait()?,
                 Step::Task(task) => {
                     let reads = each(task.parts(&[Mode::Read]).map(|(part, _)| handles[part].read()));
@@ -143,7 +152,9 @@ pub fn run_on<D: Rig>(
         Ok(())
     });
     outcome.ran = ran.into_iter().map(AtomicBool::into_inner).collect();
-    if let Err(error) = result {
+    if cancel_at.is_some() {
+        assert_eq!(result.unwrap_err().kind(), ErrorKind::Cancelled);
+    } else if let Err(error) = result {
         assert!(error.to_string().contains("as planned"), "{error}");
         outcome.first_failure = error.task_name().map(String::from);
         (outcome.failures, outcome.skipped) = (error.other_failures() + 1, error.skipped());

@@ -8,7 +8,7 @@ use tasklane::{
 
 use crate::{
     parallel,
-    program::{Program, Recipe},
+    program::{Program, Recipe, Step},
     rig::{Rig, mock::Mock},
     seeds, sequential,
 };
@@ -28,6 +28,7 @@ fn check(runtime: &Runtime, comm: &Comm, seed: u64) -> Result<(), BoxError> {
     let mut outcome = parallel::run_on::<Mock>(
         runtime,
         Some((comm, &owners)),
+        None,
         &program,
         actual.iter_mut().map(|root| &mut **root).collect(),
     );
@@ -49,6 +50,49 @@ fn check(runtime: &Runtime, comm: &Comm, seed: u64) -> Result<(), BoxError> {
         assert!(owner != comm.rank() || actual.into_vec() == expected.into_vec(), "{context}");
     }
     Ok(())
+}
+
+/// One rank cancels part of the way through. Whatever a rank can still read must be what the whole program would have left
+/// there. Returns how many reads succeeded on this rank, and how many failed.
+fn check_cancelled(runtime: &Runtime, comm: &Comm, seed: u64) -> Result<[usize; 2], BoxError> {
+    let mut rng = Rng::with_seed(seed);
+    let shapes: Vec<_> = (0..rng.usize(2..8)).map(|_| (rng.usize(1..9), rng.usize(1..5))).collect();
+    let owners: Vec<_> = shapes.iter().map(|_| Rank(rng.usize(..comm.size()))).collect();
+    let mut program = Program::generate(&mut rng, &shapes, Recipe { steps: 30, depth: 0, failures: false });
+    // Poison spreads quickly, so the cancellation comes late, and every part is read afterwards.
+    let cancel_at = program.steps.len() - rng.usize(1..12);
+    let cancel_at = if comm.rank() == owners[0] { cancel_at } else { usize::MAX };
+    program.steps.extend((0..program.parts.len()).map(Step::Peek));
+    let fill = |&(rows, columns): &(usize, usize)| MatrixBuf::from_fn(rows, columns, |_, _| rng.u64(..)).unwrap();
+    let mut data: Vec<_> = shapes.iter().map(fill).collect();
+
+    let (meaning, _) = sequential::run(&program, &mut data.clone());
+    let roots = data.iter_mut().map(|root| &mut **root).collect();
+    let outcome = parallel::run_on::<Mock>(runtime, Some((comm, &owners)), Some(cancel_at), &program, roots);
+    let mut comparable = [outcome.peeks_before_a_lost_poke.unwrap_or(outcome.peeks.len()) as u64];
+    comm.all_reduce(&mut comparable, u64::min)?;
+    let peeks = &outcome.peeks[..comparable[0] as usize];
+    for (peek, expected) in peeks.iter().zip(&meaning.peeks) {
+        assert!(peek.is_none() || peek == expected, "seed {seed} on {comm:?} and {runtime:?}");
+    }
+    let read = peeks.iter().flatten().count();
+    Ok([read, peeks.len() - read])
+}
+
+#[test]
+fn no_rank_reads_a_wrong_value_after_another_has_cancelled() {
+    let job = Local::new(3).run(|comm| {
+        let mut totals = [0, 0];
+        for (case, builder) in (0..).zip(builders()) {
+            let runtime = builder.build()?;
+            for seed in case * seeds()..(case + 1) * seeds() {
+                let [read, refused] = check_cancelled(&runtime, comm, seed)?;
+                totals = [totals[0] + read, totals[1] + refused];
+            }
+        }
+        Ok(totals)
+    });
+    assert!(job.unwrap().into_iter().flatten().all(|total| total > 0));
 }
 
 fn builders() -> [Builder; 3] {
