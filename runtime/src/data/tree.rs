@@ -61,6 +61,8 @@ struct Details {
 
     /// The user asked for this part by its ranges, and so knows no number for it.
     is_picked: bool,
+    /// It only carries one member's result of an ordered reduction to the real datum.
+    is_single_result: bool,
     origin: Origin,
     splits: Vec<Grid>,
 }
@@ -181,6 +183,15 @@ impl<H: Default + for<'a> From<&'a Record>> DataTree<H> {
         self.details(id).is_picked = true;
     }
 
+    /// Notes that the node only carries one member's result of an ordered reduction to the real datum.
+    pub(crate) fn mark_single_result(&mut self, id: NodeId) {
+        self.details(id).is_single_result = true;
+    }
+
+    pub(crate) fn is_single_result(&self, id: NodeId) -> bool {
+        self.details[id.0 as usize].is_single_result
+    }
+
     /// The place for a node's spare scratch buffers.
     pub(crate) fn scratch(&mut self, id: NodeId) -> &mut Option<AnySpares> {
         &mut self.details(id).scratch
@@ -199,8 +210,17 @@ impl<H: Default + for<'a> From<&'a Record>> DataTree<H> {
 
     fn insert(&mut self, record: RecordBox, origin: Origin) -> NodeId {
         let history = H::from(&record);
-        let (record, details) =
-            (Some(record), Details { name: None, scratch: None, is_picked: false, origin, splits: Vec::new() });
+        let (record, details) = (
+            Some(record),
+            Details {
+                name: None,
+                scratch: None,
+                is_picked: false,
+                is_single_result: false,
+                origin,
+                splits: Vec::new(),
+            },
+        );
         if let Some(id) = self.vacant.pop() {
             let node = &mut self.nodes[id.0 as usize];
             (node.record, node.history, self.details[id.0 as usize]) = (record, history, details);

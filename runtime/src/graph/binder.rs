@@ -5,7 +5,7 @@ use std::{mem, panic::Location, sync::Arc};
 
 use tasklane_core::AccessMode;
 
-use super::{Graph, NodeUse, groups::Merge, history::Rights, launch::Launched};
+use super::{FlowData, Graph, NodeUse, groups::Merge, history::Rights, launch::Launched};
 use crate::{
     base::{Error, ErrorKind, Label, Settings, prefetch_to_read},
     data::{AnySpares, Key, NodeId, Record},
@@ -103,20 +103,23 @@ impl<'g> Binder<'g> {
 
     pub(super) fn commute(&mut self, key: Key) -> Option<&Record> {
         self.needs |= Needs::LOCKS;
-        let id = self.join_group(key, AccessMode::Commute, 0, usize::MAX, |_| None)?;
+        let id = self.join_group(key, AccessMode::Commute, 0, usize::MAX, |_, _| None)?;
         Some(self.graph.data.record(id))
     }
 
     /// Joins the datum's open group if that is of this `kind` and has room, or else a new one, whose accumulators `make`
-    /// gives. Returns the group's accumulators, which the task that closes it keeps until its members have finished.
+    /// gives. That is told whether the datum is a [single result](FlowData::is_single_result). Returns the group's
+    /// accumulators, which the task that closes it keeps until its members have finished.
     pub(super) fn reduce(
         &mut self,
         key: Key,
         kind: usize,
         room: usize,
-        make: impl FnOnce(&Record) -> Arc<dyn Merge>,
+        make: impl FnOnce(&Record, bool) -> Arc<dyn Merge>,
     ) -> Option<(&Record, &Arc<dyn Merge>)> {
-        let id = self.join_group(key, AccessMode::Reduce, kind, room, |record| Some(make(record)))?;
+        let id = self.join_group(key, AccessMode::Reduce, kind, room, |data, id| {
+            Some(make(data.record(id), data.is_single_result(id)))
+        })?;
         Some((self.graph.data.record(id), self.graph.groups.accumulators(id)?))
     }
 
@@ -126,11 +129,11 @@ impl<'g> Binder<'g> {
         mode: AccessMode,
         kind: usize,
         room: usize,
-        make: impl FnOnce(&Record) -> Option<Arc<dyn Merge>>,
+        make: impl FnOnce(&FlowData, NodeId) -> Option<Arc<dyn Merge>>,
     ) -> Option<NodeId> {
         let id = self.enlist(key, mode)?;
         if !self.graph.join_group(id, kind) {
-            let merge = make(self.graph.data.record(id));
+            let merge = make(&self.graph.data, id);
             self.graph.open_group(id, kind, room, merge, self.location);
             self.may_alias = true;
         }

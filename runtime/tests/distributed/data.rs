@@ -128,6 +128,20 @@ pub fn reductions_have_the_same_bits_on_any_number_of_ranks(comm: &Comm) -> Outc
     Ok(())
 }
 
+pub fn an_ordered_reduction_merges_each_result_once(comm: &Comm) -> Outcome {
+    Ok(builder().build()?.scope_on(comm, |flow| {
+        let smooth = Reduction::ordered(|| 0.0, |mean: &mut f64, sample| *mean = 0.5 * *mean + 0.5 * sample);
+        let means = flow.declare_slice_on(Rank(0), 2, |_| 0.0)?;
+        for (rank, sample) in [(0, 8.0), (1, 16.0), (0, 32.0)] {
+            flow.task(means.reduce(&smooth))
+                .on_rank(Rank(rank))
+                .run(move |own| own.copy_from_slice(&[sample, -sample]));
+        }
+        assert_eq!(*flow.read(means)?, [21.0, -21.0]);
+        Ok(())
+    })?)
+}
+
 pub fn data_change_hands_and_borrowed_ones_come_back(comm: &Comm) -> Outcome {
     let mut lent = (comm.rank() == Rank(1)).then(|| vec![0; 5000]);
     builder().build()?.scope_on(comm, |flow| {

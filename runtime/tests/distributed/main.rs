@@ -73,6 +73,7 @@ cases! {
     3 data::a_task_writes_data_of_several_owners,
     2 data::packed_values_travel_and_are_reduced,
     3 data::reductions_have_the_same_bits_on_any_number_of_ranks,
+    2 data::an_ordered_reduction_merges_each_result_once,
     3 data::data_change_hands_and_borrowed_ones_come_back,
     3 data::ranks_may_leave_out_tasks_and_outnumber_tiles,
     3 data::two_flows_run_on_overlapping_communicators,

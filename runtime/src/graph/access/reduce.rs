@@ -19,7 +19,7 @@ use tasklane_core::{AccessMode, WorkerId};
 use super::{
     View,
     bind::{Bind, Grant, Prepared, Visit, Visitor},
-    reduction::Reduction,
+    reduction::{Reduction, swap_elements},
 };
 use crate::{
     base::{Deadline, Error, Mutex, Spares, contain},
@@ -70,6 +70,8 @@ struct Accumulators<'s, T> {
     reduction: Reduction<'s, T>,
     /// The key of the record that they are for.
     datum: usize,
+    /// The datum only carries one member's result to the real one. Merging it here too would merge it twice.
+    is_single_result: bool,
     /// Only the submitter counts them.
     members: AtomicUsize,
     unordered: Spares<Accumulator<T>>,
@@ -90,7 +92,13 @@ impl<T> Accumulators<'_, T> {
         part.copy_to_host().and_then(|()| datum.open())?;
         drop(part.copies);
         // SAFETY: it is open and ours to change. It is the group's datum, and so is also a matrix of `T`s.
-        self.reduction.operator.merge(unsafe { &mut *datum.view::<Matrix<T>>() }, part.buffer);
+        let total = unsafe { &mut *datum.view::<Matrix<T>>() };
+        if self.is_single_result {
+            let mut result = part.buffer;
+            swap_elements(total, &mut result);
+        } else {
+            self.reduction.operator.merge(total, part.buffer);
+        }
         Ok(())
     }
 
@@ -171,10 +179,11 @@ impl<'s, D: Datum + ?Sized> Bind<'s> for Reduce<'_, 's, D> {
         let (workers, window) = (binder.settings().all_workers(), binder.settings().window);
         // An ordered group is cut short, or one slow member would keep the results of any number of later ones waiting.
         let (room, spare_lists) = if reduction.ordered { (window, 0) } else { (usize::MAX, workers) };
-        let make = |record: &Record| {
+        let make = |record: &Record, is_single_result| {
             let accumulators = Arc::new(Accumulators {
                 reduction: reduction.clone(),
                 datum: record.key(),
+                is_single_result,
                 members: AtomicUsize::new(0),
                 unordered: Spares::new(spare_lists),
                 ordered: Mutex::new(MergeQueue { next: 0, waiting: BTreeMap::new(), fault: None }),

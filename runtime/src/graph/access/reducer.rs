@@ -2,7 +2,7 @@
 
 use std::{mem, panic::Location, sync::Arc};
 
-use super::reduction::Reduction;
+use super::reduction::{Reduction, swap_elements};
 use crate::{
     base::Error,
     data::{Matrix, NewDatum, Permit, RecordBox},
@@ -63,12 +63,7 @@ impl<T: Send + Sync> Reducer for Reduction<'_, T> {
         let mut taken = self.operator.identity(part.record().shape())?;
         // SAFETY: these are the only views of two separate, open data of `T`, and every datum is also a matrix.
         let (total, part) = unsafe { (&mut *total.view::<Matrix<T>>(), &mut *part.view::<Matrix<T>>()) };
-        let len = part.rows() * part.columns();
-        taken
-            .iter_columns_mut()
-            .zip(part.iter_columns_mut())
-            .take(len)
-            .for_each(|(taken, part)| taken.swap_with_slice(part));
+        swap_elements(&mut taken, part);
         self.operator.merge(total, taken);
         Ok(())
     }

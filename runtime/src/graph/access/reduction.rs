@@ -70,3 +70,13 @@ impl<T> fmt::Debug for Reduction<'_, T> {
         f.debug_struct("Reduction").field("ordered", &self.ordered).finish_non_exhaustive()
     }
 }
+
+/// Exchanges the elements of two matrices of one shape.
+pub(super) fn swap_elements<T>(one: &mut Matrix<T>, other: &mut Matrix<T>) {
+    // A matrix with no rows may have any number of columns.
+    let columns = if one.rows() == 0 { 0 } else { one.columns() };
+    one.iter_columns_mut()
+        .zip(other.iter_columns_mut())
+        .take(columns)
+        .for_each(|(one, other)| one.swap_with_slice(other));
+}

@@ -38,6 +38,9 @@ impl Planner<'_> {
         let at = (me == rank).then(|| self.distribution.codecs.add_identities(self.graph, node, &reducer, location));
         let partial = Partial { target: node, rank, node: at, reducer };
         if is_ordered {
+            if let Some(at) = at {
+                self.graph.data_mut().mark_single_result(at);
+            }
             self.distribution.deferred.push(DeferredStep::Merge(partial));
         } else {
             self.distribution.watch(self.graph.data(), node);
