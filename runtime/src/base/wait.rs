@@ -36,6 +36,11 @@ impl Deadline {
         self.limit.is_some()
     }
 
+    /// Whether the wait can time out. One that can't has to look for deadlocks.
+    pub(crate) fn can_expire(self) -> bool {
+        self.moment.is_some()
+    }
+
     /// The time limit, if it has run out.
     fn expired(self) -> Option<Duration> {
         self.limit.filter(|_| self.moment.is_some_and(|moment| now() >= moment))

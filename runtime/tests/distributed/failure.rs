@@ -203,6 +203,20 @@ pub fn ranks_that_wait_for_each_other_are_told_so(comm: &Comm) -> Outcome {
     Ok(())
 }
 
+pub fn a_limit_that_never_runs_out_does_not_hide_a_divergence(comm: &Comm) -> Outcome {
+    let outcome = builder().build()?.scope_on(comm, |flow| {
+        let x = flow.declare_on(Rank(0), || 0u8)?;
+        if flow.rank() == Rank(1) {
+            flow.task(x.read()).on_rank(Rank(1)).run(|_| ());
+            flow.wait()
+        } else {
+            flow.wait_timeout(std::time::Duration::MAX)
+        }
+    });
+    everywhere(comm, outcome, ErrorKind::Diverged, &["none can go on"]);
+    Ok(())
+}
+
 pub fn a_timed_wait_names_the_rank_and_can_be_repeated(comm: &Comm) -> Outcome {
     Ok(builder().build()?.scope_on(comm, |flow| {
         let (x, (event, trigger)) = (flow.declare_on(Rank(0), || 1u8)?, Event::new());

@@ -83,6 +83,7 @@ cases! {
     2 failure::mistakes_are_errors_on_every_rank,
     2 failure::tasks_in_another_order_are_located,
     3 failure::ranks_that_wait_for_each_other_are_told_so,
+    2 failure::a_limit_that_never_runs_out_does_not_hide_a_divergence,
     2 failure::a_datum_that_changes_hands_survives_a_failure,
     2 failure::a_cancelled_rank_hands_over_no_value_that_it_has_failed_to_write,
     2 failure::a_guard_that_cancelling_fails_on_the_owner_outdates_the_copies,

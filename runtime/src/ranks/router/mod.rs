@@ -88,7 +88,7 @@ impl Router for RankRouter {
         if wait.is_for_room && ranks.link.may_exceed_window(ranks.group) {
             return SleepAdvice::ExceedWindow;
         }
-        SleepAdvice::WakeBy(ranks.prepare_to_sleep(wait.since, !wait.deadline.is_set(), wait.is_blocked))
+        SleepAdvice::WakeBy(ranks.prepare_to_sleep(wait.since, !wait.deadline.can_expire(), wait.is_blocked))
     }
 }
 

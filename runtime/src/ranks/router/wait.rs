@@ -174,7 +174,7 @@ impl Wait for VerdictWait<'_> {
         simulation::explain_sleep(|| link.describe_missing_reports(group));
         Ok(WaitStep::Pending(earliest([
             next_report,
-            self.submitter.prepare_to_sleep(self.since, !self.deadline.is_set(), || true),
+            self.submitter.prepare_to_sleep(self.since, !self.deadline.can_expire(), || true),
         ])))
     }
 
