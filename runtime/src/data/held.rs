@@ -1,4 +1,7 @@
 //! Guards through which code outside any task reaches a datum.
+//!
+//! A guard's pointer is valid until its claim ends, and only dropping the guard ends that. A guard that is leaked keeps its
+//! claim for ever.
 
 use std::{
     fmt,

@@ -143,12 +143,14 @@ impl Record {
     }
 }
 
-/// The right to access a record's elements in one mode, for `'a`.
+/// The right to access a record's elements in one mode, for `'a`. Its copies stay on one thread, so that they can't be used
+/// at the same time.
 #[derive(Clone, Copy)]
 #[expect(missing_debug_implementations, reason = "users never see one")]
 pub struct Permit<'a> {
     record: &'a Record,
     mode: AccessMode,
+    thread_bound: PhantomData<*const ()>,
 }
 
 impl<'a> Permit<'a> {
@@ -157,7 +159,7 @@ impl<'a> Permit<'a> {
     /// For `'a`, no access that conflicts with this one is under way, through this record or any that overlaps it.
     #[inline]
     pub(crate) unsafe fn new(record: &'a Record, mode: AccessMode) -> Self {
-        Self { record, mode }
+        Self { record, mode, thread_bound: PhantomData }
     }
 
     #[inline]
@@ -233,7 +235,8 @@ impl<'a> Permit<'a> {
     ///
     /// # Safety
     ///
-    /// It has been [opened](Self::open), and its elements are a `D`'s.
+    /// It has been [opened](Self::open), and its elements are a `D`'s. While it is changed through the result, no other view
+    /// from this permit is in use.
     #[inline]
     pub(crate) unsafe fn view<D: Layout + ?Sized>(self) -> *mut D {
         let stored = self.record.region.get();

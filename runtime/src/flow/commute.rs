@@ -13,7 +13,7 @@ use crate::{
     base::Mutex,
     graph::touches,
     schedule::{Ready, TaskGroup},
-    task::Job,
+    task::{Job, SpentJob},
 };
 
 /// The keys of the records on which a task commutes.
@@ -40,8 +40,8 @@ impl CommuteLocks {
 
     /// Gives up the locks of a task that has been executed, and returns the tasks that now have theirs. Those that no worker
     /// would come for are returned without, to ask again when they run.
-    pub(super) fn unlock(&self, job: &dyn Job<TaskGroup>) -> SmallVec<[Ready; 2]> {
-        let (data, busy) = (commuted(job), &mut *self.0.lock());
+    pub(super) fn unlock(&self, job: &SpentJob<'_, TaskGroup>) -> SmallVec<[Ready; 2]> {
+        let (data, busy) = (commuted(job.get()), &mut *self.0.lock());
         let queues: SmallVec<[_; 2]> = data.iter().filter_map(|datum| busy.remove_entry(datum)).collect();
         let mut next = SmallVec::new();
         for (datum, mut queue) in queues {
@@ -67,7 +67,7 @@ fn try_lock(busy: &mut Busy, task: Ready, data: Commuted) -> Option<Ready> {
         return None;
     }
     busy.extend(data.iter().map(|&datum| (datum, VecDeque::new())));
-    // SAFETY: its data are now busy, and only `unlock` frees them, after the task has been executed.
+    // SAFETY: its data are now busy, and only `unlock` frees them, which takes its spent job.
     unsafe { task.grant_locks() };
     Some(task)
 }

@@ -1,4 +1,7 @@
 //! Reaching a datum from the submitter, in the middle of a flow. Each guard is backed by a claim in the graph.
+//!
+//! A claim keeps its datum from being released, and refuses every later task that conflicts with it. So once the earlier
+//! ones have finished, the submitter has the access to itself until the claim ends.
 
 use std::{panic::Location, time::Duration};
 

@@ -54,7 +54,7 @@ impl<'s, A: Access<'s>> TaskBuilder<'_, 's, A> {
         vet: impl FnOnce(Submission<'_>, &mut A::Grant) -> Result<(Option<Placement>, T), Error>,
         make: impl FnOnce(A::Grant, T) -> J,
     ) -> TaskId {
-        // SAFETY: both have the same conditions as this function.
+        // SAFETY: the job keeps its grant, touches nothing else and lives for `'s`, whichever way it is submitted.
         unsafe {
             match self.submitter.router() {
                 None => self.submit_here(vet, make),
@@ -83,7 +83,7 @@ impl<'s, A: Access<'s>> TaskBuilder<'_, 's, A> {
             Route::Elsewhere { rank } => TaskId { rank, ..TaskId::new(&submitter.group, Launched::NONE) },
             Route::Here { rank, has_follow_up } => {
                 let _follow_up = has_follow_up.then(|| FollowUp { submitter, label: label.clone(), priority });
-                // SAFETY: it has the same conditions as this function.
+                // SAFETY: routing changes only keys, so the job still keeps its grant, touches nothing else and lives for `'s`.
                 TaskId { rank, ..unsafe { self.submit_here(vet, make) } }
             }
         }
@@ -100,7 +100,8 @@ impl<'s, A: Access<'s>> TaskBuilder<'_, 's, A> {
     ) -> TaskId {
         let Self { submitter, accesses, label, priority, flops, extras, .. } = self;
         let (group, mut graph) = (&*submitter.group, submitter.graph.borrow_mut());
-        let mut binder = Binder::new(&mut graph, group.scheduler().settings(), label.location);
+        // SAFETY: the grant goes to the job that is launched below, or is dropped if the task is refused.
+        let mut binder = unsafe { Binder::new(&mut graph, group.scheduler().settings(), label.location) };
         let mut grant = accesses.bind(&mut binder);
         let admitted = binder.check().and_then(|needs| {
             let ((graph, uses), tie) = (binder.parts(), extras.as_ref().and_then(|extras| extras.tie));

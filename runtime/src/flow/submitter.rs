@@ -20,7 +20,8 @@ use crate::{
 };
 
 pub(crate) struct Submitter {
-    /// It is never borrowed while the user's code runs, since that code could reach an owned flow through a thread-local.
+    /// It is never borrowed while a body, an initialiser or a destructor runs, since that could reach an owned flow through
+    /// a thread-local. Observers are told of ready tasks while it is borrowed, and so must not submit.
     pub(super) graph: RefCell<Graph>,
     pub(super) group: Arc<TaskGroup>,
     router: Option<Box<dyn Router>>,

@@ -10,7 +10,7 @@ use crate::{
     data::Permit,
     graph::{Merge, prefetch_to_host, touches},
     schedule::{Ready, Supervisor, Task, TaskGroup},
-    task::{Job, Needs, State},
+    task::{Job, Needs, SpentJob, State},
 };
 
 #[derive(Default)]
@@ -47,7 +47,7 @@ impl Supervisor for FlowSupervisor {
         }
     }
 
-    fn unlock(&self, task: &Task, job: &dyn Job<TaskGroup>) {
+    fn unlock(&self, task: &Task, job: &SpentJob<'_, TaskGroup>) {
         for next in self.locks.unlock(job) {
             task.owner().scheduler().queue_again(next);
         }

@@ -26,8 +26,16 @@ pub struct Binder<'g> {
 }
 
 impl<'g> Binder<'g> {
+    /// # Safety
+    ///
+    /// The grants that are bound with it go into the job of the task that is launched with its accesses, or are dropped
+    /// unused. They point at records and accumulators that only that task keeps alive.
     #[inline(always)]
-    pub(crate) fn new(graph: &'g mut Graph, settings: &'g Settings, location: &'static Location<'static>) -> Self {
+    pub(crate) unsafe fn new(
+        graph: &'g mut Graph,
+        settings: &'g Settings,
+        location: &'static Location<'static>,
+    ) -> Self {
         graph.submission = graph.submission.wrapping_add(2);
         graph.tasks.replenish();
         let uses = mem::take(&mut graph.spare_uses);

@@ -147,6 +147,9 @@ impl Graph {
         uses: [NodeUse; N],
         body: impl FnOnce(&TaskGroup, [Permit<'_>; N]) -> Result<(), Error> + Send + 'static,
     ) -> (Launched, Option<Hold>) {
+        for (index, &(node, _)) in uses.iter().enumerate() {
+            assert!(uses[..index].iter().all(|&(other, _)| !self.data.record(other).overlaps(self.data.record(node))));
+        }
         let data = uses.map(|(node, mode)| {
             assert!(Rights::to(mode) != Rights::Group && self.data[node].rights() >= Rights::to(mode));
             // SAFETY: the task names this record, and only it keeps the reference (rule 2).

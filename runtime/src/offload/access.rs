@@ -1,4 +1,7 @@
 //! Accesses as a device's body gets them. Only plain data can have one.
+//!
+//! A task's data go to a device only while it is staged there, when each of its predecessors has finished or is before it
+//! in that device's queue.
 
 use std::{marker::PhantomData, ptr, slice, sync::Arc};
 

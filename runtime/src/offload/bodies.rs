@@ -1,4 +1,6 @@
 //! Submitting a task that has a body for each of several kinds of worker.
+//!
+//! The bodies and the grant live for the flow's `'s`. They forget that when they become a job, which the flow waits for.
 
 use std::{
     any::{Any, TypeId},

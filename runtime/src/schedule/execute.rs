@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     base::{Error, ErrorKind, catch, contain, simulation},
-    task::{Done, Fate, Needs, OwnedJob, Retired},
+    task::{Done, Fate, Needs, OwnedJob, Retired, SpentJob},
 };
 
 /// A task that has been executed, and whose successors still wait for it.
@@ -80,11 +80,11 @@ impl Ready {
                     seat,
                     #[inline(always)]
                     || {
-                        let failed = match worker {
+                        let (failed, job) = match worker {
                             Some(worker) if task.is_plain() && task.owner().is_plain() && task.context().is_plain() => {
-                                task.run(&mut job, worker)
+                                (task.run(&mut job, worker), job.spend())
                             }
-                            _ => task.run_slow_path(&mut job, worker),
+                            _ => task.run_slow_path(job, worker),
                         };
                         let Err(error) = catch(|| drop(job)) else { return failed };
                         if !failed {
@@ -130,7 +130,11 @@ impl Task {
 
     /// Returns whether it failed or was skipped.
     #[inline(never)]
-    fn run_slow_path(&self, job: &mut OwnedJob<'_, TaskGroup>, worker: Option<WorkerId>) -> bool {
+    fn run_slow_path<'a>(
+        &self,
+        mut job: OwnedJob<'a, TaskGroup>,
+        worker: Option<WorkerId>,
+    ) -> (bool, SpentJob<'a, TaskGroup>) {
         let (group, context) = (self.owner(), self.context());
         let observed = worker.filter(|_| context.is_observed() && !self.is_chore());
         let observed = observed.map(|worker| (context.observers().list(), worker, self.info()));
@@ -148,9 +152,9 @@ impl Task {
             group.supervisor().failed(self, Some(job.get()), error);
             true
         } else if group.is_plain() {
-            self.run(job, worker.unwrap_or(WorkerId::new(0)))
+            self.run(&mut job, worker.unwrap_or(WorkerId::new(0)))
         } else {
-            self.run_special(job, worker)
+            self.run_special(&mut job, worker)
         };
 
         if let Some((list, worker, info)) = &observed {
@@ -159,10 +163,11 @@ impl Task {
         if let Some(worker) = self.tie() {
             context.counts().untie(worker);
         }
+        let job = job.spend();
         if self.needs(Needs::LOCKS) {
-            group.supervisor().unlock(self, job.get());
+            group.supervisor().unlock(self, &job);
         }
-        failed
+        (failed, job)
     }
 
     /// [`run`](Self::run) for a group that may be simulated, watched, or of another rank than this thread.

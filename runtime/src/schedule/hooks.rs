@@ -1,4 +1,4 @@
-//! The four traits through which the scheduler reaches the layers above it.
+//! The traits through which the scheduler reaches the layers above it. A waiter also asks its `Goal`, in `waiter.rs`.
 
 use std::{any::Any, fmt, io, sync::Arc, time::Duration};
 
@@ -9,7 +9,10 @@ use super::{
     context::state::ContextState,
     group::{Ready, Task, TaskGroup},
 };
-use crate::{base::Error, task::Job};
+use crate::{
+    base::Error,
+    task::{Job, SpentJob},
+};
 
 /// Looks after the resources and the failures of one [`TaskGroup`]. A plain task that succeeds never calls it.
 pub(crate) trait Supervisor: Any + Send + Sync {
@@ -21,7 +24,7 @@ pub(crate) trait Supervisor: Any + Send + Sync {
     fn acquire(&self, task: Ready) -> Option<Ready>;
 
     /// Gives up the locks of a task that has run or been skipped.
-    fn unlock(&self, task: &Task, job: &dyn Job<TaskGroup>);
+    fn unlock(&self, task: &Task, job: &SpentJob<'_, TaskGroup>);
 
     /// Decides whether an earlier failure, or cancelling, skips a task. If so, it records that.
     fn skips(&self, task: &Task, job: &dyn Job<TaskGroup>) -> bool;

@@ -17,8 +17,8 @@
 //! | Inside a task | [`running`] knows the calling task, and [`per_worker`] keeps values for its worker. |
 //! | Tasks that don't run | An [`obstacle`] says why, and [`stalls`] keeps the facts for the watchdog. |
 //!
-//! The layers above are reached only through the traits in [`hooks`]. Devices are workers too, but have no seats: a
-//! task that may go to one is handed to the [`Placer`].
+//! The layers above are reached only through the traits in [`hooks`], and a [`waiter`]'s goal. Devices are workers too,
+//! but have no seats: a task that may go to one is handed to the [`Placer`].
 
 mod backlog;
 mod backoff;

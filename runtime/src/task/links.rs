@@ -284,19 +284,19 @@ mod models {
                 (0..2).all(|index| unsafe { link(NonNull::from(&tasks.0[index]), Start::of(TaskKind::User), &[], 0) })
             );
             tasks.1[0].set(1);
-            let (scouts, finishers) = (tasks.clone(), tasks.clone());
+            let (adopters, finishers) = (tasks.clone(), tasks.clone());
             let finisher = thread::spawn(move || finishers.finish(1, false));
-            let scout = thread::spawn(move || {
+            let adopter = thread::spawn(move || {
                 // SAFETY: task 0 is never finished.
-                let is_ours = unsafe { scouts.0[0].successors().next() }.is_some() && scouts.0[2].awaits_only(1);
-                is_ours.then(|| scouts.run_last()).is_some()
+                let is_ours = unsafe { adopters.0[0].successors().next() }.is_some() && adopters.0[2].awaits_only(1);
+                is_ours.then(|| adopters.run_last()).is_some()
             });
             tasks.1[2].set(10);
             let before = [0, 1].map(|index| Neighbour { task: NonNull::from(&tasks.0[index]), explicit: false });
             // SAFETY: the task is unused, and all three outlive the model.
             assert!(!unsafe { link(NonNull::from(&tasks.0[2]), Start::of(TaskKind::User), &before, 0) });
             finisher.join().unwrap();
-            let adopted = scout.join().unwrap();
+            let adopted = adopter.join().unwrap();
             assert_eq!(tasks.1[2].get(), 10 + u32::from(adopted));
         });
     }

@@ -17,7 +17,7 @@ pub(crate) use self::{
     adoption::Adoption,
     block::{Task, TaskOptions, TaskSpec},
     job::{Job, Owner},
-    ready::{Done, Hold, OwnedJob, Ready, Running},
+    ready::{Done, Hold, OwnedJob, Ready, Running, SpentJob},
     retired::{Completions, Retired},
     slab::{
         Draft, Holds, Slab,

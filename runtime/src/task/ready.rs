@@ -104,7 +104,7 @@ impl<O: Owner> Ready<O> {
     ///
     /// # Safety
     ///
-    /// Until it has been executed, no other task that locks one of the same resources is granted its locks.
+    /// Until its job is a [`SpentJob`], no other task that locks one of the same resources is granted its locks.
     pub(crate) unsafe fn grant_locks(&self) {
         assert!(self.state() == State::Unlocked);
         self.links().restrain(Restraint::None);
@@ -129,7 +129,13 @@ impl<O: Owner> Ready<O> {
 /// The job of a task that is being executed. Dropping this drops the job, and so runs the user's destructors.
 pub(crate) struct OwnedJob<'a, O: Owner>(&'a Task<O>);
 
-impl<O: Owner> OwnedJob<'_, O> {
+impl<'a, O: Owner> OwnedJob<'a, O> {
+    /// Gives up the right to run it.
+    #[inline]
+    pub(crate) fn spend(self) -> SpentJob<'a, O> {
+        SpentJob(self)
+    }
+
     pub(crate) fn get(&self) -> &dyn Job<O> {
         // SAFETY: this has taken over the right to the job (rule 2).
         unsafe { self.0.job_address().as_ref() }
@@ -147,6 +153,15 @@ impl<O: Owner> Drop for OwnedJob<'_, O> {
     fn drop(&mut self) {
         // SAFETY: the job is ours, and `Ready::execute` makes only one of these.
         unsafe { self.0.drop_job() };
+    }
+}
+
+/// Proof that a job will not run any more, so that its task's locks may go to others.
+pub(crate) struct SpentJob<'a, O: Owner>(OwnedJob<'a, O>);
+
+impl<O: Owner> SpentJob<'_, O> {
+    pub(crate) fn get(&self) -> &dyn Job<O> {
+        self.0.get()
     }
 }
 

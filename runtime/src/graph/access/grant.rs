@@ -1,6 +1,6 @@
 //! Where the type of a handle is trusted. A key is never that of two data, so the record that a `Handle<D>` finds holds a `D`.
 //!
-//! A grant stays with the task that it was bound for. That task names the record, so the record outlives the grant, and
+//! A grant stays with the task that it was bound for, as [`Binder::new`] demands. That task names the record, so the record outlives the grant, and
 //! while the task runs no conflicting access is under way.
 
 use std::{marker::PhantomData, mem, sync::Arc};

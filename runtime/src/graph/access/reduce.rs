@@ -148,7 +148,8 @@ unsafe impl<T: Send> Send for Member<'_, T> {}
 
 impl<'s, T> Member<'s, T> {
     fn group(&self) -> &Accumulators<'s, T> {
-        // SAFETY: only a member that is running asks, and the closing task comes after it.
+        // SAFETY: a member lives in its task's job, as `Binder::new` demands. The closing task, which frees the
+        // accumulators, comes after that task.
         unsafe { &*self.group }
     }
 

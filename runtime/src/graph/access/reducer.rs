@@ -1,4 +1,7 @@
 //! A reduction without its type, for the partial results of a distributed flow.
+//!
+//! What a reducer makes must be dropped before anything that its reduction borrows, and it must be given only data of that
+//! reduction's type of element. Nothing here can check either, so its methods are `unsafe`.
 
 use std::{mem, panic::Location, sync::Arc};
 

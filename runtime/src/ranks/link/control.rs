@@ -24,7 +24,7 @@ pub(super) enum ControlMessage {
     /// Asks a rank to answer once it is stuck.
     Question,
     /// Nothing can move until an event happens. A submitter that is waiting for room in its window may go on, since it
-    /// could be the one to trigger that event.
+    /// could be the one to trigger that event. Its name in messages is the one that released ranks use.
     #[serde(rename = "Grace")]
     ExceedWindow,
     Answer(Answer),
