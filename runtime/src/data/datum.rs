@@ -4,6 +4,9 @@ use std::ptr::{self, NonNull};
 
 use super::matrix::{Matrix, Region};
 
+/// Rows and columns.
+pub(crate) type Shape = (usize, usize);
+
 /// What a task can be given: any `Send + Sync` value, a slice of them, or a [`Matrix`] of them.
 pub trait Datum: Send + Sync + Layout {
     /// The value itself, or one element of the slice or the matrix.

@@ -24,6 +24,7 @@ pub(crate) use self::{
         pool::footprint,
         traffic::CopyTimes,
     },
+    datum::Shape,
     handle::Key,
     held::Claimed,
     record::{NewDatum, Permit, Record, RecordBox, RecordRef},

@@ -16,12 +16,10 @@ use tasklane_core::AccessMode;
 use super::pack::Pack;
 use crate::{
     base::Error,
-    data::{Datum, Handle, Key, Matrix, MatrixBuf, NewDatum, NodeId, Permit, Record, RecordBox},
+    data::{Datum, Handle, Key, Matrix, MatrixBuf, NewDatum, NodeId, Permit, Record, RecordBox, Shape},
     graph::{Chore, Graph, NodeUse, Reducer},
     schedule::{Hold, TaskGroup},
 };
-
-type Shape = (usize, usize);
 
 /// How elements of type `T` are sent, and what a rank that doesn't own a datum puts in their place.
 pub(crate) struct Codec<T> {

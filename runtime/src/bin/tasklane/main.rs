@@ -15,8 +15,8 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(name = "tasklane", version)]
 enum Command {
-    Report(report::Options),
-    Replay(replay::Options),
+    Report(report::ReportOptions),
+    Replay(replay::ReplayOptions),
     /// Says what this machine offers and lacks, and runs a small self-test.
     Doctor,
 }

@@ -10,7 +10,7 @@ use tasklane::{
 
 /// Predicts how long a traced MPI program takes on a platform.
 #[derive(clap::Args)]
-pub struct Options {
+pub struct ReplayOptions {
     /// A time-independent trace of `SimGrid`'s, or a list of such files with one path a line.
     trace: PathBuf,
     /// The platform, in `SimGrid`'s XML.
@@ -43,7 +43,7 @@ fn factors(row: &str) -> Result<(u64, f64, f64), BoxError> {
     }
 }
 
-pub fn run(options: &Options, out: &mut impl Write) -> Result<(), BoxError> {
+pub fn run(options: &ReplayOptions, out: &mut impl Write) -> Result<(), BoxError> {
     let mut network = options.detach_below.into_iter().fold(Network::default(), Network::detach_below);
     network = options.factors.clone().into_iter().fold(network, Network::factors);
     network = options.cross_traffic.into_iter().fold(network, Network::cross_traffic);

@@ -10,7 +10,7 @@ use tasklane_core::AccessMode;
 use super::bind::{Grant, Prepared};
 use crate::{
     base::{Error, Spares},
-    data::{AnySpares, Datum, Handle, MatrixBuf, Permit, ReadOnly, Record, RecordRef},
+    data::{AnySpares, Datum, Handle, MatrixBuf, Permit, ReadOnly, Record, RecordRef, Shape},
     graph::binder::Binder,
     task::Running,
 };
@@ -96,9 +96,6 @@ impl<D: ?Sized> Grant for WriteGrant<D> {
 
 /// The spare scratch buffers of one datum.
 pub(super) type SpareBuffers<T> = Arc<Spares<MatrixBuf<T>>>;
-
-/// Rows and columns.
-type Shape = (usize, usize);
 
 /// A datum's shape, and its spare buffers.
 pub(super) fn scratch_buffers<'s, D: Datum + ?Sized>(

@@ -6,7 +6,7 @@ use super::{
     Time,
     path::CriticalPath,
     shortened,
-    trace::{Class, Trace},
+    trace::{Category, Trace},
 };
 
 /// Within quotes. Graphviz would also read an entity there.
@@ -20,9 +20,9 @@ pub fn write(out: &mut dyn Write, trace: &Trace, path: &CriticalPath) -> io::Res
     // A point is shown only if it lies between tasks.
     for &index in &trace.order {
         let step = &trace.steps[index];
-        is_shown[index] = step.class == Class::Task || step.after.iter().any(|&before| is_shown[before]);
+        is_shown[index] = step.class == Category::Task || step.after.iter().any(|&before| is_shown[before]);
     }
-    let mut is_needed = Vec::from_iter(trace.steps.iter().map(|step| step.class == Class::Task));
+    let mut is_needed = Vec::from_iter(trace.steps.iter().map(|step| step.class == Category::Task));
     for &index in trace.order.iter().rev() {
         is_shown[index] &= is_needed[index];
         trace.steps[index].after.iter().for_each(|&before| is_needed[before] |= is_shown[index]);
@@ -33,12 +33,12 @@ pub fn write(out: &mut dyn Write, trace: &Trace, path: &CriticalPath) -> io::Res
     for (index, step) in trace.steps.iter().enumerate().filter(|&(index, _)| is_shown[index]) {
         let (name, colour) = (&names[step.kind], if is_critical[index] { ", color=red, penwidth=2" } else { "" });
         match step.class {
-            Class::Task if step.failed => {
+            Category::Task if step.failed => {
                 writeln!(out, "  {index} [label=\"{name}\\nfailed or skipped\", style=dashed{colour}];")
             }
-            Class::Task => writeln!(out, "  {index} [label=\"{name}\\n{}\"{colour}];", Time(step.length())),
-            Class::Chore | Class::Transfer => writeln!(out, "  {index} [label=\"{name}\", shape=plaintext];"),
-            Class::Order => writeln!(out, "  {index} [shape=point];"),
+            Category::Task => writeln!(out, "  {index} [label=\"{name}\\n{}\"{colour}];", Time(step.length())),
+            Category::Chore | Category::Transfer => writeln!(out, "  {index} [label=\"{name}\", shape=plaintext];"),
+            Category::Order => writeln!(out, "  {index} [shape=point];"),
         }?;
         step.after
             .iter()

@@ -6,7 +6,7 @@ use super::{
     Time,
     path::CriticalPath,
     shortened,
-    trace::{Class, Role, Trace},
+    trace::{Category, Role, Trace},
 };
 
 /// In pixels.
@@ -171,7 +171,7 @@ pub fn write(out: &mut dyn Write, trace: &Trace, path: &CriticalPath) -> io::Res
     )?;
     writeln!(out, r#"<rect {size} fill="white"/>"#)?;
     let mut chart = Chart { out, left, row, scale };
-    let tasks = trace.steps.iter().filter(|step| step.class == Class::Task && !step.is_resumed).count();
+    let tasks = trace.steps.iter().filter(|step| step.class == Category::Task && !step.is_resumed).count();
     chart.text(
         left,
         22.0,

@@ -10,7 +10,7 @@
 //! | is still running, that ran while all the workers were busy (this one serves any number) | imbalance |
 //! | none | too little parallelism |
 
-use super::trace::{Class, Trace};
+use super::trace::{Category, Trace};
 
 /// In microseconds: the most that the runtime is blamed for, for each task. It is several times what one costs.
 const OVERHEAD: f64 = 10.0;
@@ -89,9 +89,9 @@ fn changes(trace: &Trace) -> Vec<Change> {
         let (sent, ready, part) =
             (latest(&|before| ideal[before]), latest(&|before| trace.steps[before].end), trace.lanes[step.lane].part);
         let is_passive =
-            step.class == Class::Transfer || step.class == Class::Order && trace.kinds[step.kind].name == "join";
+            step.class == Category::Transfer || step.class == Category::Order && trace.kinds[step.kind].name == "join";
         ideal[index] =
-            if is_passive { sent } else { step.end - (ready - sent) * f64::from(step.class == Class::Order) };
+            if is_passive { sent } else { step.end - (ready - sent) * f64::from(step.class == Category::Order) };
         if step.is_work() {
             during(sent, ready, part, Count::Undelivered, 1);
             during(ready, step.submitted, part, Count::Unsubmitted, 1);
@@ -139,7 +139,8 @@ pub fn of(trace: &Trace, tasks: usize) -> [(Cause, f64); 4] {
         }
     }
 
-    transfers += trace.steps.iter().filter(|step| step.class == Class::Transfer).map(|step| step.length()).sum::<f64>();
+    transfers +=
+        trace.steps.iter().filter(|step| step.class == Category::Transfer).map(|step| step.length()).sum::<f64>();
     let blamed = (OVERHEAD * tasks as f64 / (queued + unsubmitted)).min(1.0);
     [
         (Cause::SmallTasks, blamed * (queued + unsubmitted)),

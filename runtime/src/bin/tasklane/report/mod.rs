@@ -19,7 +19,7 @@ use tasklane::BoxError;
 use self::{
     losses::Cause,
     path::CriticalPath,
-    trace::{Class, Trace},
+    trace::{Category, Trace},
 };
 
 /// How many rows a table has at most.
@@ -27,7 +27,7 @@ const ROWS: usize = 64;
 
 /// Says where the time of a traced run went.
 #[derive(clap::Args)]
-pub struct Options {
+pub struct ReportOptions {
     /// What a run with `TASKLANE_TRACE` has written.
     trace: PathBuf,
     /// Draws a Gantt chart, with the critical path.
@@ -73,7 +73,7 @@ fn percent(part: f64, whole: f64) -> f64 {
     if whole > 0.0 { 100.0 * part / whole + 0.0 } else { 0.0 }
 }
 
-pub fn run(options: &Options, out: &mut impl Write) -> Result<(), BoxError> {
+pub fn run(options: &ReportOptions, out: &mut impl Write) -> Result<(), BoxError> {
     let trace = Trace::read(&options.trace).map_err(|error| format!("{}: {error}", options.trace.display()))?;
     let path = CriticalPath::of(&trace);
     let save = |file: &Path, write: &dyn Fn(&mut dyn Write) -> io::Result<()>| {
@@ -163,7 +163,7 @@ fn verdict(out: &mut impl Write, trace: &Trace, path: &CriticalPath, tasks: usiz
     let count = path
         .steps
         .iter()
-        .filter(|&&step| trace.steps[step].class == Class::Task && !trace.steps[step].is_resumed)
+        .filter(|&&step| trace.steps[step].class == Category::Task && !trace.steps[step].is_resumed)
         .count();
     writeln!(out, "\ncritical path: {} in {count} tasks, of {} in all", Time(path.length), Time(work))?;
     let [allowed, got] = [path.length, trace.length].map(|time| percent(work, time) / 100.0);

@@ -12,7 +12,7 @@ const MOST_BYTES: u64 = 4 << 30;
 const LATEST: f64 = 1e21;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Class {
+pub enum Category {
     Task,
     /// A task of the runtime's that calls the user's code: a reduction, an initialiser or a destructor.
     Chore,
@@ -22,7 +22,7 @@ pub enum Class {
 }
 
 pub struct Step {
-    pub class: Class,
+    pub class: Category,
     pub kind: usize,
     pub lane: usize,
     pub start: f64,
@@ -39,12 +39,12 @@ impl Step {
     }
 
     pub fn is_work(&self) -> bool {
-        matches!(self.class, Class::Task | Class::Chore)
+        matches!(self.class, Category::Task | Category::Chore)
     }
 }
 
 #[derive(Default)]
-pub struct Kind {
+pub struct KindSummary {
     pub name: String,
     /// These count only work.
     pub tasks: u64,
@@ -70,7 +70,7 @@ pub struct Lane {
     pub time: f64,
 }
 
-pub struct DeviceCopy {
+pub struct CopySpan {
     pub way: String,
     pub lane: usize,
     pub start: f64,
@@ -83,11 +83,11 @@ pub struct Trace {
     pub steps: Vec<Step>,
     /// The steps, each after those that it follows.
     pub order: Vec<usize>,
-    pub kinds: Vec<Kind>,
+    pub kinds: Vec<KindSummary>,
     pub lanes: Vec<Lane>,
     /// When each runtime was alive.
     pub parts: Vec<Range<f64>>,
-    pub copies: Vec<DeviceCopy>,
+    pub copies: Vec<CopySpan>,
     /// The bytes of each transfer between ranks.
     pub sent: Vec<u64>,
     pub length: f64,
@@ -103,12 +103,12 @@ struct Version {
 struct Document<'a> {
     tasklane: Option<u32>,
     #[serde(borrow, rename = "traceEvents")]
-    events: Vec<Event<'a>>,
+    events: Vec<ChromeEvent<'a>>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Event<'a> {
+struct ChromeEvent<'a> {
     ph: char,
     pid: u64,
     tid: u64,
@@ -163,10 +163,10 @@ impl Trace {
         }
     }
 
-    fn of(events: Vec<Event<'_>>) -> Result<Self, BoxError> {
+    fn of(events: Vec<ChromeEvent<'_>>) -> Result<Self, BoxError> {
         let mut trace = Self::default();
         let lanes = trace.lay_lanes(&events);
-        let is_step = |event: &Event<'_>| event.ph == 'X' && event.cat != "order";
+        let is_step = |event: &ChromeEvent<'_>| event.ph == 'X' && event.cat != "order";
         let zero = events
             .iter()
             .filter(|event| is_step(event))
@@ -176,7 +176,7 @@ impl Trace {
         let (mut ids, mut kinds, mut ends, mut edges) =
             (FxHashMap::default(), FxHashMap::default(), Vec::new(), Vec::new());
         for (index, event) in events.iter().enumerate() {
-            let (Event { pid, tid, ts, dur, cat, name, .. }, Some(args)) = (event, &event.args) else {
+            let (ChromeEvent { pid, tid, ts, dur, cat, name, .. }, Some(args)) = (event, &event.args) else {
                 continue;
             };
             let refuse = |fault: &str| format!("event {index} {fault}");
@@ -186,13 +186,13 @@ impl Trace {
             let lane = || lanes.get(&(*pid, *tid)).copied().ok_or_else(|| refuse("is on a lane that has no name"));
             let (start, end) = ((ts - zero).max(0.0), (ts - zero + dur).max(0.0));
             let class = match (event.ph, &**cat) {
-                ('X', "task") => Class::Task,
-                ('X', "runtime") => Class::Chore,
-                ('X', "transfer") => Class::Transfer,
-                ('X', "order") => Class::Order,
+                ('X', "task") => Category::Task,
+                ('X', "runtime") => Category::Chore,
+                ('X', "transfer") => Category::Transfer,
+                ('X', "order") => Category::Order,
                 (phase, category) => {
                     match (phase, category) {
-                        ('X', "copy") => trace.copies.push(DeviceCopy {
+                        ('X', "copy") => trace.copies.push(CopySpan {
                             way: name.to_string(),
                             lane: lane()?,
                             start,
@@ -206,9 +206,9 @@ impl Trace {
                     continue;
                 }
             };
-            let kind = *kinds.entry((&**name, class == Class::Chore)).or_insert_with(|| {
-                let name = if class == Class::Chore { format!("({name})") } else { name.to_string() };
-                trace.kinds.push(Kind { name, ..Kind::default() });
+            let kind = *kinds.entry((&**name, class == Category::Chore)).or_insert_with(|| {
+                let name = if class == Category::Chore { format!("({name})") } else { name.to_string() };
+                trace.kinds.push(KindSummary { name, ..KindSummary::default() });
                 trace.kinds.len() - 1
             });
             ids.insert((*pid, args.id), trace.steps.len());
@@ -249,7 +249,7 @@ impl Trace {
     }
 
     /// In the order of the ranks.
-    fn lay_lanes(&mut self, events: &[Event<'_>]) -> FxHashMap<(u64, u64), usize> {
+    fn lay_lanes(&mut self, events: &[ChromeEvent<'_>]) -> FxHashMap<(u64, u64), usize> {
         let described = |what| {
             events
                 .iter()
@@ -285,7 +285,7 @@ impl Trace {
             (kind.tasks, kind.time) = (kind.tasks + count, kind.time + step.length());
             (lane.tasks, lane.time) = (lane.tasks + count, lane.time + step.length());
         }
-        self.length = self.length.max(if step.class == Class::Order { 0.0 } else { step.end });
+        self.length = self.length.max(if step.class == Category::Order { 0.0 } else { step.end });
         self.steps.push(step);
     }
 
@@ -318,7 +318,7 @@ impl Trace {
 
     /// How many the user submitted.
     pub fn tasks(&self) -> usize {
-        self.steps.iter().filter(|step| step.class == Class::Task && !step.is_resumed).count()
+        self.steps.iter().filter(|step| step.class == Category::Task && !step.is_resumed).count()
     }
 
     pub fn work(&self) -> f64 {
