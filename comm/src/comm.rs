@@ -123,8 +123,9 @@ impl Comm {
     /// Calls `chore` from time to time while this rank polls or waits, on any thread and on the progress thread, until it returns
     /// false. With it a library keeps its own messages moving.
     ///
-    /// It must not block, nor use the rank's `Progress`, its guards or `with_raw`, which wait for it. If it panics on the progress
-    /// thread, it is dropped and the next [`poll`](Self::poll) says so.
+    /// It must not block. If it starts, pins or stops the progress thread, or calls `with_raw` below `MPI_THREAD_MULTIPLE`, that
+    /// call fails with [`Deadlock`](crate::ErrorKind::Deadlock). If it panics on the progress thread, it is dropped and the next
+    /// [`poll`](Self::poll) says so.
     pub fn on_poll(&self, mut chore: impl FnMut() -> bool + Send + 'static) {
         self.host().stage.iter().for_each(|stage| stage.expect_chores());
         self.host().defer(move || Ok(!chore()));

@@ -32,7 +32,7 @@ pub enum ErrorKind {
     RankFailed,
     /// There is no room: in memory, or in a lock's queue.
     Exhausted,
-    /// In a simulation, no rank can go on.
+    /// A chore made a call that could wait for that chore, or in a simulation, no rank can go on.
     Deadlock,
     /// A platform or a trace can't be read.
     InvalidFile,

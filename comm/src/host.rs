@@ -133,6 +133,8 @@ impl Host {
                 self.0.fetch_sub(1, Relaxed);
             }
         }
+        #[cfg(feature = "std")]
+        let _in_chore = crate::progress::InChore::enter();
         for _ in 0..self.chore_count.load(Relaxed) {
             let Some(mut chore) = self.chores.lock().pop_front() else { return };
             let over = Over(&self.chore_count);

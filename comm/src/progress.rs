@@ -1,14 +1,18 @@
 //! The thread that polls while its rank computes.
 //!
-//! 1. It polls only while it holds `state` and there are users. So when the last guard has gone, it is in no call.
-//! 2. Each guard keeps the host alive, so by rule 1 the thread is never the one to drop it, and the host can join it.
+//! 1. It begins a poll only while there are users, and dropping the last guard waits for that poll to end. So when the
+//!    last guard has gone, it is in no call.
+//! 2. Chores are the user's code, so it doesn't hold `state` while it polls. A chore never waits for it, since the chore
+//!    may be running on it. So a guard that a chore drops is the exception to rule 1.
+//! 3. Each guard keeps the host alive, and the host joins the thread. After a chore has dropped a guard, the thread may
+//!    be the one to drop the host, and then it ends without being joined.
 
 use alloc::{
     boxed::Box,
     sync::{Arc, Weak},
     vec::Vec,
 };
-use core::{fmt, sync::atomic::Ordering::Relaxed, time::Duration};
+use core::{cell::Cell, fmt, sync::atomic::Ordering::Relaxed, time::Duration};
 use std::{
     io,
     os::unix::thread::JoinHandleExt,
@@ -30,6 +34,36 @@ const IDLING: u32 = 4;
 /// Serving one request can take several polls: to read it, to apply it and to send the answer.
 const BURST: usize = 4;
 
+std::thread_local!(static IS_IN_CHORE: Cell<bool> = const { Cell::new(false) });
+
+/// While this lives, the calling thread is doing chores, and must not wait for a progress thread (rule 2).
+pub(crate) struct InChore {
+    was_in_chore: bool,
+}
+
+impl InChore {
+    pub(crate) fn enter() -> Self {
+        Self { was_in_chore: IS_IN_CHORE.replace(true) }
+    }
+}
+
+impl Drop for InChore {
+    fn drop(&mut self) {
+        IS_IN_CHORE.set(self.was_in_chore);
+    }
+}
+
+/// Refuses a call from a chore. It does so on every thread, since timing decides which thread runs a chore.
+fn refuse_in_chore(call: &str) -> Result<(), Error> {
+    if IS_IN_CHORE.get() {
+        return Err(error!(
+            Deadlock,
+            "a chore called `{call}`, which can wait for the progress thread, and so for the chore itself; call it outside `on_poll`"
+        ));
+    }
+    Ok(())
+}
+
 /// A host's thread, which starts when first needed.
 #[derive(Default)]
 pub(crate) struct Thread(Arc<Control>);
@@ -38,6 +72,7 @@ pub(crate) struct Thread(Arc<Control>);
 struct Control {
     state: Mutex<State>,
     wake: Condvar,
+    poll_ended: Condvar,
 }
 
 #[derive(Default)]
@@ -50,6 +85,7 @@ struct State {
     is_staged: bool,
     /// It is waiting for a user, with no time limit.
     parked: bool,
+    is_polling: bool,
     ended: bool,
     longest_pause: Option<Duration>,
     statistics: ProgressStatistics,
@@ -58,6 +94,23 @@ struct State {
 impl Control {
     fn lock(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Lets go of the state while `poll` runs, and takes it again.
+    fn poll_unlocked<R>(
+        &self,
+        mut state: MutexGuard<'_, State>,
+        poll: impl FnOnce() -> R,
+    ) -> (MutexGuard<'_, State>, thread::Result<R>) {
+        state.is_polling = true;
+        drop(state);
+        let _in_chore = InChore::enter();
+        let outcome = panic::catch_unwind(AssertUnwindSafe(poll));
+        let mut state = self.lock();
+        state.is_polling = false;
+        state.statistics.polls += 1;
+        self.poll_ended.notify_all();
+        (state, outcome)
     }
 
     fn run(&self, host: &Weak<Host>) {
@@ -77,18 +130,14 @@ impl Control {
                 continue;
             }
             let start = Instant::now();
-            let outcome = panic::catch_unwind(AssertUnwindSafe(|| (0..BURST).try_for_each(|_| host.poll())));
-            if let Err(error) =
-                outcome.unwrap_or_else(|_| Err(error!(RankFailed, "a chore panicked on the progress thread")))
-            {
-                state.statistics.errors += 1;
-                host.report(error);
-            }
-            host.is_attended.store(false, Relaxed);
-            drop(host);
+            let succeeded;
+            (state, succeeded) = self.poll_unlocked(state, move || poll_in_burst(&host));
             let took = start.elapsed();
-            state.statistics.polls += 1;
+            state.statistics.errors += u64::from(!succeeded.unwrap_or(false));
             state.statistics.polling += took;
+            if state.ended {
+                return;
+            }
             pause = if took > FRUITFUL { SHORTEST_PAUSE } else { pause.saturating_mul(2) };
             pause = pause.min(state.longest_pause.unwrap_or(LONGEST_PAUSE)).max(Duration::from_nanos(1));
             state = self.wake.wait_timeout(state, pause).unwrap_or_else(PoisonError::into_inner).0;
@@ -97,18 +146,27 @@ impl Control {
 
     /// What a simulator's stand-in does each time that it wakes.
     fn take_turn(&self, host: &Weak<Host>) {
-        let mut state = self.lock();
+        let state = self.lock();
         if let Some(host) = (state.users > 0 && !state.ended).then(|| host.upgrade()).flatten() {
-            host.do_chores(usize::MAX);
-            state.statistics.polls += 1;
+            let (state, outcome) = self.poll_unlocked(state, move || host.do_chores(usize::MAX));
+            drop(state);
+            outcome.unwrap_or_else(|payload| panic::resume_unwind(payload));
         }
     }
+}
+
+/// Polls a few times, and leaves any failure for the rank to hear of. Returns whether there was none.
+fn poll_in_burst(host: &Host) -> bool {
+    let outcome = panic::catch_unwind(AssertUnwindSafe(|| (0..BURST).try_for_each(|_| host.poll())));
+    let outcome = outcome.unwrap_or_else(|_| Err(error!(RankFailed, "a chore panicked on the progress thread")));
+    host.is_attended.store(false, Relaxed);
+    outcome.map_err(|error| host.report(error)).is_ok()
 }
 
 impl Thread {
     /// Keeps the thread from polling while `work` runs, so that it can't be waiting for MPI when that stops it.
     #[cfg(feature = "mpi")]
-    pub(crate) fn barred<R>(&self, work: impl FnOnce() -> R) -> R {
+    pub(crate) fn barred<R>(&self, work: impl FnOnce() -> Result<R, Error>) -> Result<R, Error> {
         struct Bar<'a>(&'a Control);
         impl Drop for Bar<'_> {
             fn drop(&mut self) {
@@ -116,19 +174,24 @@ impl Thread {
                 self.0.wake.notify_one();
             }
         }
-        self.0.lock().bars += 1;
+        refuse_in_chore("with_raw")?;
+        let mut state = self.0.lock();
+        state.bars += 1;
+        drop(self.0.poll_ended.wait_while(state, |state| state.is_polling));
         let _bar = Bar(&self.0);
         work()
     }
 
-    /// Ends the thread for good, and waits for that.
+    /// Ends the thread for good, and waits for that, unless the caller is that thread (rule 3).
     pub(crate) fn end(&self) {
         let mut state = self.0.lock();
         state.ended = true;
         let handle = state.handle.take();
         drop(state);
         self.0.wake.notify_one();
-        handle.into_iter().for_each(|handle| drop(handle.join()));
+        if let Some(handle) = handle.filter(|handle| handle.thread().id() != thread::current().id()) {
+            drop(handle.join());
+        }
     }
 }
 
@@ -178,8 +241,10 @@ impl Comm {
 impl Progress {
     /// Keeps the thread polling until the guard is dropped. Guards may overlap, on any threads.
     ///
-    /// It fails under an adopted MPI below `MPI_THREAD_MULTIPLE`, where you call [`Comm::poll`] instead.
+    /// It fails under an adopted MPI below `MPI_THREAD_MULTIPLE`, where you call [`Comm::poll`] instead. It also fails
+    /// in a [chore](Comm::on_poll).
     pub fn start(&self) -> Result<ProgressGuard, Error> {
+        refuse_in_chore("Progress::start")?;
         let mut state = self.spawned()?;
         state.users += 1;
         state.statistics.starts += u64::from(state.users == 1);
@@ -191,8 +256,9 @@ impl Progress {
         Ok(ProgressGuard(self.clone()))
     }
 
-    /// Puts the thread on one core, which must be among those of the process.
+    /// Puts the thread on one core, which must be among those of the process. It fails in a [chore](Comm::on_poll).
     pub fn pin(&self, core: usize) -> Result<(), Error> {
+        refuse_in_chore("Progress::pin")?;
         let allowed = process_cores()?;
         if !allowed.contains(&core) {
             return Err(error!(
@@ -258,16 +324,24 @@ pub struct ProgressGuard(Progress);
 
 impl ProgressGuard {
     /// Drops the guard, and reports a failure that the thread has met. After a plain drop, that comes from [`Comm::poll`].
+    ///
+    /// A [chore](Comm::on_poll) can't wait for the thread to stop, so there this drops the guard and fails.
     pub fn stop(self) -> Result<(), Error> {
         let host = self.0.0.clone();
         drop(self);
+        refuse_in_chore("ProgressGuard::stop")?;
         host.take_report()
     }
 }
 
 impl Drop for ProgressGuard {
     fn drop(&mut self) {
-        self.0.control().lock().users -= 1;
+        let control = self.0.control();
+        let mut state = control.lock();
+        state.users -= 1;
+        if !IS_IN_CHORE.get() {
+            drop(control.poll_ended.wait_while(state, |state| state.is_polling && state.users == 0));
+        }
     }
 }
 

@@ -3,6 +3,7 @@
 mod suite;
 
 use std::{
+    cell::Cell,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::{Barrier, Mutex, mpsc},
     time::Duration,
@@ -181,6 +182,52 @@ fn a_chore_that_panics_does_not_stop_the_progress_thread() {
     comm.on_poll(move || sender.send(()).is_err());
     receiver.recv_timeout(Duration::from_secs(30)).unwrap();
     assert_fails(progress.stop(), ErrorKind::RankFailed, "a chore panicked");
+}
+
+#[test]
+fn a_chore_that_would_wait_for_the_progress_thread_gets_an_error_on_any_thread() {
+    run(1, 1, |comm| {
+        for is_on_progress_thread in [true, false] {
+            let (progress, (sender, receiver)) = (comm.progress(), mpsc::channel());
+            let mut guard = is_on_progress_thread.then(|| progress.start()).transpose()?;
+            comm.on_poll(move || {
+                progress.set_longest_pause(Duration::from_millis(2));
+                assert_eq!(progress.statistics().running, is_on_progress_thread);
+                let stopped = guard.take().map(|guard| guard.stop());
+                sender.send((progress.start(), progress.pin(0), stopped)).unwrap();
+                false
+            });
+            if !is_on_progress_thread {
+                comm.poll()?;
+            }
+            let (started, pinned, stopped) = receiver.recv()?;
+            assert_fails(started, ErrorKind::Deadlock, "`Progress::start`");
+            assert_fails(pinned, ErrorKind::Deadlock, "outside `on_poll`");
+            stopped.into_iter().for_each(|stopped| assert_fails(stopped, ErrorKind::Deadlock, "`ProgressGuard::stop`"));
+            // Outside the chore, this waits for the poll in which the chore ran.
+            comm.progress().start()?.stop()?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_chore_may_drop_the_guard_that_is_the_last_owner_of_its_rank() {
+    // The channel closes when the progress thread has ended, and has dropped this.
+    thread_local!(static SENDER: Cell<Option<mpsc::Sender<()>>> = const { Cell::new(None) });
+
+    let (comm, (sender, thread_ended)) = (Comm::single(), mpsc::channel());
+    let (hand_over, guards) = mpsc::channel();
+    let guard = comm.progress().start().unwrap();
+    comm.on_poll(move || {
+        let Ok(guard) = guards.try_recv() else { return true };
+        SENDER.set(Some(sender.clone()));
+        drop(guard);
+        false
+    });
+    drop(comm);
+    hand_over.send(guard).unwrap();
+    assert_eq!(thread_ended.recv_timeout(Duration::from_secs(30)), Err(mpsc::RecvTimeoutError::Disconnected));
 }
 
 /// A constructor has a barrier and then a vote, during which its thread keeps the rank's other threads out of theirs.

@@ -160,6 +160,21 @@ fn the_progress_thread_can_be_stopped_within_with_raw() {
 }
 
 #[test]
+fn a_chore_that_calls_with_raw_gets_an_error() {
+    on(&[(1, SharedMemory)], |_| {
+        let job = Mpi::new().run(|comm| {
+            let (own, (sender, receiver)) = (comm.clone(), std::sync::mpsc::channel());
+            let guard = comm.progress().start()?;
+            comm.on_poll(move || sender.send(own.with_raw(|_| ())).is_err());
+            assert_fails(receiver.recv()?, ErrorKind::Deadlock, "a chore called `with_raw`");
+            comm.with_raw(|_| ())?;
+            Ok(guard.stop()?)
+        });
+        job.unwrap();
+    });
+}
+
+#[test]
 fn a_rank_that_gives_up_leaves_no_other_inside_mpi() {
     on(&[(2, SharedMemory)], |ranks| {
         let job = Mpi::new().run(|world| {

@@ -166,7 +166,8 @@ impl Comm {
 
     /// Calls `visit` with the handle that carries this communicator's messages. Don't free it, nor close the communicator meanwhile.
     ///
-    /// Below `MPI_THREAD_MULTIPLE`, tasklane's threads stay out of MPI meanwhile, and `visit` can't use a `Comm`.
+    /// Below `MPI_THREAD_MULTIPLE`, tasklane's threads stay out of MPI meanwhile, and `visit` can't use a `Comm`. There it
+    /// fails in a [chore](Self::on_poll).
     pub fn with_raw<R>(&self, visit: impl FnOnce(RawComm) -> R) -> Result<R, Error> {
         let end = self.end()?;
         if end.library.is_multiple() {
