@@ -248,6 +248,12 @@ impl DeviceBlock {
         let mut pool = self.memory.pool.lock();
         self.tick.store(pool.touch(self.tick.load(Relaxed), directory, key), Relaxed);
     }
+
+    /// Tells the pool that its area has moved to another directory, where an eviction must look for it.
+    pub(super) fn relist(&self, directory: &Arc<Directory>, key: AreaKey) {
+        let mut pool = self.memory.pool.lock();
+        self.tick.store(pool.relist(self.tick.load(Relaxed), directory, key), Relaxed);
+    }
 }
 
 impl Drop for DeviceBlock {

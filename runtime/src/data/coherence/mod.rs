@@ -5,7 +5,8 @@
 //! - [`copy`]: one copy between two memories, and waiting for it. A [`copy_queue`] carries it out, and [`traffic`] counts
 //!   it.
 //!
-//! A directory's lock is taken before a pool's, a copy's or a copy queue's, and a copy's before its queue's.
+//! A directory's lock is taken before a pool's, a copy's or a copy queue's, and a copy's before its queue's. A datum's
+//! directory is locked before those of its backups.
 
 mod areas;
 pub(super) mod copy;

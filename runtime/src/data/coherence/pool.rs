@@ -87,6 +87,12 @@ impl BufferPool {
         self.ticks
     }
 
+    /// Lists a replica anew, under the directory that it has moved to. Returns its new tick.
+    pub(super) fn relist(&mut self, tick: u64, directory: &Arc<Directory>, key: AreaKey) -> u64 {
+        self.recency.remove(&tick);
+        self.touch(0, directory, key)
+    }
+
     /// The least recently used replica, of those that were used after this tick.
     pub(super) fn oldest(&self, after: u64) -> Option<(u64, Weak<Directory>, AreaKey)> {
         self.recency.range(after + 1..).next().map(|(&tick, (directory, key))| (tick, directory.clone(), *key))

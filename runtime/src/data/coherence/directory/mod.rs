@@ -8,23 +8,30 @@
 //! 4. The host's memory outlives the areas: its owner [`abandon`](Directory::abandon)s them first.
 //! 5. A block that anyone but its area shares is *pinned*, and isn't evicted. Shares are made only under the lock.
 
+mod backup;
+
 use std::{collections::BTreeMap, sync::Arc};
 
 use smallvec::SmallVec;
 use tasklane_core::AccessMode;
 
+use self::backup::Backup;
 use super::{
     areas::{AreaKey, overlapping},
     copy::{CopyRole, CopyRoute, DeviceCopy, PendingCopies},
     memory::{DeviceBlock, DeviceMemory},
 };
 use crate::{
-    base::{Deadline, Direction, Error, Mutex},
+    base::{Deadline, Direction, Error, Mutex, MutexGuard},
     data::{matrix::Region, rectangle::Rectangle},
 };
 
 #[derive(Default)]
-pub(crate) struct Directory(Mutex<Areas>);
+pub(crate) struct Directory {
+    areas: Mutex<Areas>,
+    /// The dirty areas that running bodies are overwriting on the host. They are not among the `areas` meanwhile.
+    backups: Mutex<BTreeMap<AreaKey, Backup>>,
+}
 
 type Areas = BTreeMap<AreaKey, Area>;
 
@@ -96,13 +103,13 @@ pub(crate) enum Eviction {
 
 impl Directory {
     pub(in crate::data) fn is_empty(&self) -> bool {
-        self.0.lock().is_empty()
+        self.areas.lock().is_empty()
     }
 
     /// Forgets every replica, once no copy can touch the host's memory. No access may be under way or to come.
     pub(in crate::data) fn abandon(&self) {
         loop {
-            let (mut pending, mut areas) = (PendingCopies::default(), self.0.lock());
+            let (mut pending, mut areas) = (PendingCopies::default(), self.areas.lock());
             for area in areas.values() {
                 let copies = area.replicas.iter().flat_map(|replica| &replica.arriving).chain(&area.write_back);
                 copies.for_each(|copy| pending.push(copy.clone(), CopyRole::Conflicting));
@@ -116,7 +123,7 @@ impl Directory {
     }
 
     pub(super) fn evict(self: &Arc<Self>, key: AreaKey, memory: &DeviceMemory) -> Eviction {
-        let (areas, mut pending) = (&mut *self.0.lock(), PendingCopies::default());
+        let (areas, mut pending) = (&mut *self.areas.lock(), PendingCopies::default());
         let Some(area) = areas.get_mut(&key) else { return Eviction::InUse };
         let Some(Replica { block, is_valid, .. }) = area.on(memory) else { return Eviction::InUse };
         let (is_shared, is_valid) = (Arc::strong_count(block) > 1, *is_valid);
@@ -217,18 +224,25 @@ impl Extent {
 
     /// Starts what [`copy_to_host`](Self::copy_to_host) would wait for.
     pub(crate) fn start_copy_to_host(&self, mode: AccessMode) {
-        _ = self.resolve_conflicts(&mut self.directory.0.lock(), mode, false);
+        _ = self.resolve_conflicts(&mut self.directory.areas.lock(), mode, false);
     }
 
     /// Readies the host's elements for an access. One that writes leaves no replica.
     pub(crate) fn copy_to_host(&self, mode: AccessMode, deadline: Deadline) -> Result<(), Error> {
+        let mut areas = self.await_conflicts(mode, deadline)?;
+        if mode.writes() {
+            overlapping(&areas, self.key).iter().for_each(|key| drop(areas.remove(key)));
+        }
+        Ok(())
+    }
+
+    /// Waits until no copy stands in the way of an access on the host. None can begin while the result is held.
+    fn await_conflicts(&self, mode: AccessMode, deadline: Deadline) -> Result<MutexGuard<'_, Areas>, Error> {
         loop {
-            let mut areas = self.directory.0.lock();
+            let mut areas = self.directory.areas.lock();
             let pending = self.resolve_conflicts(&mut areas, mode, false);
             if pending.is_empty() {
-                let stale = if mode.writes() { overlapping(&areas, self.key) } else { SmallVec::new() };
-                stale.iter().for_each(|key| drop(areas.remove(key)));
-                return Ok(());
+                return Ok(areas);
             }
             drop(areas);
             pending.block(deadline)?;
@@ -243,7 +257,7 @@ impl Extent {
         mode: AccessMode,
         fresh: Option<Arc<DeviceBlock>>,
     ) -> Option<PinnedBlock> {
-        let mut areas = self.directory.0.lock();
+        let mut areas = self.directory.areas.lock();
         let area = match areas.get_mut(&self.key) {
             Some(area) => area,
             None if fresh.is_none() => return None,
@@ -269,7 +283,7 @@ impl Extent {
 
     /// Takes the next step toward an access in a pinned block. With nothing to wait for, the access may begin.
     pub(crate) fn fill(&self, block: &Arc<DeviceBlock>, mode: AccessMode) -> PendingCopies {
-        let (areas, mut pending) = (&mut *self.directory.0.lock(), PendingCopies::default());
+        let (areas, mut pending) = (&mut *self.directory.areas.lock(), PendingCopies::default());
         let area = areas.get_mut(&self.key).expect("rules 3 and 5");
         let peer = area.sources().find(|source| area.is_dirty && block.memory().is_linked_to(source.memory())).cloned();
         let replica = area.on(block.memory()).expect("rules 3 and 5");
@@ -295,7 +309,7 @@ impl Extent {
     /// Makes a block that has been [filled](Self::fill) the only replica, since commands that write it have been
     /// enqueued. If their body failed, a block that held nothing is left so, and the datum keeps its value.
     pub(crate) fn commit(&self, block: &Arc<DeviceBlock>, succeeded: bool) {
-        let areas = &mut *self.directory.0.lock();
+        let areas = &mut *self.directory.areas.lock();
         if !succeeded
             && edit(areas, self.key, |area| area.on(block.memory()).is_some_and(|own| own.is_valid)) != Some(true)
         {
@@ -314,7 +328,7 @@ impl Extent {
 
     /// Records the end of a copy.
     pub(super) fn end_copy(&self, route: &CopyRoute, succeeded: bool) {
-        edit(&mut self.directory.0.lock(), self.key, |area| match route {
+        edit(&mut self.directory.areas.lock(), self.key, |area| match route {
             CopyRoute::Download(_) => {
                 area.is_dirty &= !succeeded || area.is_superseded;
                 (area.write_back, area.is_superseded) = (None, false);
@@ -330,7 +344,7 @@ impl Extent {
     /// Whether an access in this memory can do without a write-back from it. One could read a block that a kernel is
     /// still writing.
     pub(crate) fn needs_no_write_back_from(&self, memory: &DeviceMemory) -> bool {
-        let areas = self.directory.0.lock();
+        let areas = self.directory.areas.lock();
         let is_here = |area: &Area| area.replicas.iter().any(|replica| replica.is_valid && replica.block.is_on(memory));
         areas.get(&self.key).is_some_and(is_here)
             || overlapping(&areas, self.key).iter().map(|key| &areas[key]).all(|area| !area.is_dirty || !is_here(area))
@@ -338,7 +352,7 @@ impl Extent {
 
     /// The seconds of copying that an access would take in a device's memory, or else on the host.
     pub(crate) fn copy_seconds(&self, memory: Option<&DeviceMemory>, mode: AccessMode) -> f64 {
-        let areas = &mut *self.directory.0.lock();
+        let areas = &mut *self.directory.areas.lock();
         let mut link = Direction::In;
         if let Some((area, memory)) = areas.get_mut(&self.key).zip(memory) {
             if area.on(memory).is_some_and(|replica| replica.is_valid || replica.arriving.is_some()) {
