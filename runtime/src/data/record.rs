@@ -188,6 +188,48 @@ impl<'a> Permit<'a> {
         self.host_extent().map_or(Ok(()), |extent| extent.copy_to_host(self.mode, deadline))
     }
 
+    /// [`open`](Self::open) for a task's body, which may fail or never start. A `write` keeps the value that only a device
+    /// has, until [`confirm_write`](Self::confirm_write) or [`undo_write`](Self::undo_write).
+    #[inline]
+    pub(crate) fn open_for_body(self) -> Result<(), Error> {
+        if self.record.placed.is_completed() && !self.record.may_be_on_device() {
+            Ok(())
+        } else {
+            self.open_with_backups()
+        }
+    }
+
+    #[cold]
+    fn open_with_backups(self) -> Result<(), Error> {
+        if self.mode != AccessMode::Write {
+            return self.open_by(Deadline::NEVER);
+        }
+        self.record.materialise()?;
+        self.host_extent().map_or(Ok(()), |extent| extent.back_up_for_overwriting())
+    }
+
+    /// Drops the value that [`open_for_body`](Self::open_for_body) has kept.
+    #[inline]
+    pub(crate) fn confirm_write(self) {
+        if self.record.may_be_on_device() {
+            self.end_write(Extent::drop_backups);
+        }
+    }
+
+    /// Puts back the value that [`open_for_body`](Self::open_for_body) has kept, if any.
+    pub(crate) fn undo_write(self) {
+        self.end_write(Extent::restore_backups);
+    }
+
+    #[cold]
+    fn end_write(self, end: fn(&Extent)) {
+        if self.mode == AccessMode::Write
+            && let Some(extent) = self.host_extent()
+        {
+            end(&extent);
+        }
+    }
+
     /// Starts the copies that [`open`](Self::open) would wait for.
     pub(crate) fn prefetch(self) {
         if let Some(extent) = self.host_extent() {

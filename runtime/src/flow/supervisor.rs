@@ -8,7 +8,7 @@ use super::{commute::CommuteLocks, failure::FailureLog};
 use crate::{
     base::{Error, Mutex, MutexGuard},
     data::Permit,
-    graph::{Merge, prefetch_to_host, touches},
+    graph::{Merge, prefetch_to_host, touches, undo_writes},
     schedule::{Ready, Supervisor, Task, TaskGroup},
     task::{Job, Needs, SpentJob, State},
 };
@@ -59,6 +59,10 @@ impl Supervisor for FlowSupervisor {
 
     #[cold]
     fn failed(&self, task: &Task, job: Option<&dyn Job<TaskGroup>>, error: Error) {
+        if let Some(job) = job {
+            // SAFETY: the scheduler reports a failure with its job while it executes the task, once the body is over.
+            unsafe { undo_writes(job) };
+        }
         let displaced = self.failures.lock().record(task, job, error);
         // It may hold an error of the user's, whose destructor must run outside the lock.
         drop(displaced);

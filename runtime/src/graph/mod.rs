@@ -28,6 +28,7 @@ pub use self::access::{
 pub(crate) use self::{
     access::{
         bind::{Bind, Grant, Visitor, views},
+        grant::undo_writes,
         reduce::Member,
         reducer::Reducer,
         scratch::ScratchGrant,

@@ -11,8 +11,9 @@ use super::bind::{Grant, Prepared};
 use crate::{
     base::{Error, Spares},
     data::{AnySpares, Datum, Handle, MatrixBuf, Permit, ReadOnly, Record, RecordRef, Shape},
-    graph::binder::Binder,
-    task::Running,
+    graph::{binder::Binder, touches},
+    schedule::TaskGroup,
+    task::{Job, Running},
 };
 
 /// The grant of a `read`.
@@ -90,8 +91,28 @@ impl<D: ?Sized> Grant for WriteGrant<D> {
     #[inline]
     fn prepare(&mut self, _running: Running<'_>) -> Result<(), Error> {
         // SAFETY: the task that was launched with this access is running, and so has its lock if it commutes.
-        unsafe { Permit::new(&self.0, self.1) }.open()
+        unsafe { Permit::new(&self.0, self.1) }.open_for_body()
     }
+
+    #[inline]
+    fn conclude(&mut self, _running: Running<'_>) {
+        // SAFETY: the task that was launched with this access is running, and so has its lock if it commutes.
+        unsafe { Permit::new(&self.0, self.1) }.confirm_write();
+    }
+}
+
+/// Gives the data that a task was overwriting the values that devices had for them.
+///
+/// # Safety
+///
+/// The job's task has failed, its predecessors have finished, and it has yet to finish itself.
+pub(crate) unsafe fn undo_writes(job: &dyn Job<TaskGroup>) {
+    touches(job, |record, mode| {
+        if mode == AccessMode::Write {
+            // SAFETY: the task still has this access, and its body is over or will never start.
+            unsafe { Permit::new(record, mode) }.undo_write();
+        }
+    });
 }
 
 /// The spare scratch buffers of one datum.

@@ -3,7 +3,7 @@
 pub(super) mod bind;
 pub(super) mod direct;
 mod few;
-mod grant;
+pub(super) mod grant;
 pub(super) mod list;
 pub(super) mod reduce;
 pub(super) mod reducer;
