@@ -14,7 +14,7 @@ use crate::{
     base::{Error, ErrorKind},
     data::{Record, Rectangle},
     graph::touches,
-    schedule::{Task, TaskGroup},
+    schedule::{Placement, Task, TaskGroup},
     task::{Fate, Job},
 };
 
@@ -55,7 +55,9 @@ impl FailureLog {
 
     /// Decides whether a task that is about to run must be skipped, and if so records that.
     pub(super) fn skips(&mut self, task: &Task, job: &dyn Job<TaskGroup>) -> bool {
-        if !task.owner().is_cancelled() {
+        // A task that a device has launched is past cancelling. It is still skipped if a predecessor has failed since the
+        // device adopted it, or its reductions would merge what it made of poisoned data.
+        if !task.owner().is_cancelled() || task.placement() == Placement::Launched {
             let mut cause = None;
             touches(job, |record, _| cause = cause.take().or_else(|| self.cause(record).cloned()));
             // Which of its explicit predecessors failed isn't kept, so it stands as the cause itself.

@@ -143,10 +143,7 @@ impl Task {
             list.notify(|observer| observer.popped(*worker, info));
         }
 
-        // A launched task is past cancelling, but it is still skipped if a predecessor has failed since its device
-        // adopted it.
-        let is_exempt = self.is_chore() || is_launched && group.is_cancelled();
-        let failed = if !is_exempt && !group.is_healthy() && group.supervisor().skips(self, job.get()) {
+        let failed = if !self.is_chore() && !group.is_healthy() && group.supervisor().skips(self, job.get()) {
             true
         } else if let Some(error) = self.refusal().filter(|_| !self.is_chore() && !is_launched) {
             group.supervisor().failed(self, Some(job.get()), error);
