@@ -1,6 +1,7 @@
 //! Devices as workers. What needs a device to be late or to fail runs on the mock, and the rest on every driver.
 #![cfg(not(loom))]
 
+mod cancelling;
 mod coherence;
 mod failure;
 #[expect(dead_code, reason = "the other test programs use the rest")]
@@ -9,6 +10,7 @@ mod harness;
 mod members;
 mod memory;
 mod models;
+mod overwriting;
 mod pipeline;
 mod placement;
 #[path = "../../../devices/tests/rig/mod.rs"]

@@ -36,7 +36,7 @@ pub fn run<D: Rig>(runtime: &Runtime, program: &Program, roots: Vec<&mut Matrix<
     run_on::<D>(runtime, None, None, program, roots)
 }
 
-/// Across ranks if there is a communicator, with an owner for each root. Some tasks then name a rank, and roots change hands.
+/// Across ranks if there is a communicator, with an owner for each root. Some tasks then name a rank, parts are fetched, and roots change hands.
 /// This rank cancels the flow before the step `cancel_at`, if it has that many. The program then leaves out its waits.
 pub fn run_on<D: Rig>(
     runtime: &Runtime,
@@ -90,6 +90,10 @@ pub fn run_on<D: Rig>(
                         (Some(_), 0..4, rank) => builder.on_rank(rank),
                         (Some((_, owners)), 4, rank) => {
                             flow.set_owner(handles[rng.usize(..owners.len())], rank).map(|()| builder)?
+                        }
+                        (Some(_), 5..7, rank) => {
+                            let to = rng.bool().then_some(rank);
+                            flow.fetch(handles[rng.usize(..handles.len())], to).map(|()| builder)?
                         }
                         _ => builder,
                     };

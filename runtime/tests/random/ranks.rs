@@ -140,6 +140,16 @@ fn data_on_devices_reach_other_ranks() {
     assert_eq!(job.unwrap(), [true; 2]);
 }
 
+#[test]
+fn no_rank_reads_a_wrong_value_from_a_device_after_another_has_cancelled() {
+    let job = Local::new(2).run(|comm| {
+        let builder = Runtime::builder().workers(1).policy(tasklane::policy::Builtin::Shuffle { seed: 1 });
+        let runtime = Mock::pair().into_iter().fold(builder, Builder::device).build()?;
+        (0..seeds()).try_fold(0, |total, seed| Ok(total + check_cancelled(&runtime, comm, seed)?[0]))
+    });
+    assert!(job.unwrap().into_iter().sum::<usize>() > 0);
+}
+
 #[cfg(feature = "mpi")]
 #[test]
 fn random_programs_give_the_sequential_result_under_mpi() {
