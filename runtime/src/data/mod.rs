@@ -2,12 +2,15 @@
 //!
 //! Users name a [`datum`] by a [`handle`], and [`split`] it into parts. The submitter finds those in a [`tree`]. Workers see a
 //! [`record`], whose memory is its [`source`]'s, and reach its elements with a [`Permit`]. Copies on devices are in [`coherence`].
+//! A declared datum gets its memory by [`making`], and [`making_deadlock`] keeps that from waiting for itself.
 
 mod coherence;
 mod datum;
 mod handle;
 mod held;
 mod kept;
+mod making;
+mod making_deadlock;
 mod matrix;
 mod record;
 mod rectangle;
@@ -27,6 +30,7 @@ pub(crate) use self::{
     datum::Shape,
     handle::Key,
     held::Claimed,
+    making_deadlock::{DeadlockWatch, NeededTasks},
     record::{NewDatum, Permit, Record, RecordBox, RecordRef},
     rectangle::Rectangle,
     split::check_count,

@@ -27,9 +27,10 @@ use super::{
     coherence::directory::Extent,
     datum::{Datum, Layout},
     handle::{Brand, Handle, ReadOnly, Writable},
+    making::Making,
     matrix::{MatrixBuf, Region},
     rectangle::Rectangle,
-    source::{Initialiser, Making, Memory, Ownership, Source},
+    source::{Initialiser, Memory, Ownership, Source},
     tree::DataTree,
 };
 use crate::base::{Deadline, Error, SourceLine};

@@ -1,17 +1,12 @@
 //! The memory of a whole datum, which a declared one gets from its initialiser at its first use.
 
 use std::{
-    mem,
     panic::Location,
     sync::{Arc, OnceLock},
-    time::Duration,
 };
 
-use super::{coherence::directory::Directory, matrix::Region};
-use crate::{
-    base::{Deadline, Error, Mutex, Parker, SourceLine, Wait, WaitStep, block_on, contain},
-    schedule::SeatRelease,
-};
+use super::{coherence::directory::Directory, making::Making, matrix::Region};
+use crate::base::Error;
 
 /// Elements, and whatever keeps them alive.
 pub(super) struct Memory {
@@ -48,47 +43,6 @@ pub(super) struct Source {
     location: &'static Location<'static>,
 }
 
-/// The run of a declared datum's initialiser, which others may have to wait for.
-pub(crate) struct Making(Mutex<MakingState>);
-
-enum MakingState {
-    NotBegun(Initialiser<'static>),
-    /// It has the calls to make when the initialiser has returned.
-    Running(Vec<Box<dyn FnOnce() + Send>>),
-    Over,
-}
-
-impl Making {
-    /// Returns the initialiser, unless another thread has taken it.
-    fn begin(&self) -> Option<Initialiser<'static>> {
-        let mut state = self.0.lock();
-        match mem::replace(&mut *state, MakingState::Running(Vec::new())) {
-            MakingState::NotBegun(initialiser) => Some(initialiser),
-            later => {
-                *state = later;
-                None
-            }
-        }
-    }
-
-    fn end(&self) {
-        let state = mem::replace(&mut *self.0.lock(), MakingState::Over);
-        if let MakingState::Running(calls) = state {
-            calls.into_iter().for_each(|call| call());
-        }
-    }
-
-    /// Calls `then` when the initialiser is no longer running, which may be at once.
-    pub(crate) fn when_over(&self, then: impl FnOnce() + Send + 'static) {
-        let mut state = self.0.lock();
-        if let MakingState::Running(calls) = &mut *state {
-            return calls.push(Box::new(then));
-        }
-        drop(state);
-        then();
-    }
-}
-
 impl Source {
     pub(super) fn present(
         memory: Memory,
@@ -111,7 +65,7 @@ impl Source {
         element_size: usize,
         location: &'static Location<'static>,
     ) -> Self {
-        let making = Some(Arc::new(Making(Mutex::new(MakingState::NotBegun(initialiser)))));
+        let making = Some(Making::new(initialiser, location));
         Self {
             ownership: Ownership::Owned,
             directory: OnceLock::new(),
@@ -166,10 +120,7 @@ impl Source {
 
     /// The run of its initialiser, if that is under way.
     pub(super) fn making(&self) -> Option<Arc<Making>> {
-        self.making
-            .as_ref()
-            .filter(|making| !self.is_made() && matches!(*making.0.lock(), MakingState::Running(_)))
-            .cloned()
+        self.making.as_ref().filter(|making| !self.is_made() && making.is_running()).cloned()
     }
 
     /// Where its elements are. This runs the initialiser, or waits for the thread that is running it.
@@ -184,40 +135,12 @@ impl Source {
 
     fn make_or_wait(&self) -> Result<(), Error> {
         let making = self.making.as_ref().expect("only a declared datum lacks its memory");
-        let Some(initialiser) = making.begin() else {
-            let parker = Arc::new(Parker::<()>::new());
-            let ours = parker.clone();
-            making.when_over(move || parker.unpark());
-            // The initialiser may need this worker in order to finish.
-            let _released = (!self.is_made()).then(SeatRelease::begin);
-            return block_on(&mut MemoryWait(self), &*ours, Deadline::NEVER);
-        };
-        _ = self.memory.set(contain(initialiser).map_err(|error| {
-            error
-                .prefixed(format_args!("needed the datum declared at {}, whose initialiser", SourceLine(self.location)))
-        }));
-        making.end();
-        Ok(())
+        making.run_or_wait(|memory| _ = self.memory.set(memory))
     }
 }
 
 impl Drop for Source {
     fn drop(&mut self) {
         self.abandon_copies();
-    }
-}
-
-/// A wait for an initialiser that another thread is running.
-struct MemoryWait<'a>(&'a Source);
-
-impl Wait for MemoryWait<'_> {
-    type Output = ();
-
-    fn poll(&mut self) -> Result<WaitStep<()>, Error> {
-        Ok(if self.0.is_made() { WaitStep::Done(()) } else { WaitStep::Pending(None) })
-    }
-
-    fn timed_out(&mut self, limit: Duration) -> String {
-        format!("timed out after {limit:?} while the datum declared at {} was being made", SourceLine(self.0.location))
     }
 }
