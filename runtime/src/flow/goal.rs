@@ -4,6 +4,7 @@ use std::cell::Cell;
 
 use super::submitter::Submitter;
 use crate::{
+    data::NeededTasks,
     graph::UnfinishedTask,
     schedule::{Goal, Ready},
     task::{Search, Ticket},
@@ -62,6 +63,18 @@ impl<'a> FlowGoal<'a> {
         self.search
             .update(|search| search.or_else(|| Some(self.submitter.graph.borrow_mut().tasks_mut().search(joins))));
         self.search.get()
+    }
+
+    /// Lists the tasks that it needs, for another thread to look at.
+    pub(super) fn needed_tasks(&self) -> NeededTasks {
+        match self.awaited {
+            Awaited::Room => NeededTasks::Enough,
+            Awaited::Everything => NeededTasks::All,
+            Awaited::Joins(_) => {
+                let (search, graph) = (self.search(), self.submitter.graph.borrow());
+                NeededTasks::Only(graph.tasks().needed(search).map(|task| task.sequence()).collect())
+            }
+        }
     }
 
     /// Whether any unfinished task that it needs passes a test.

@@ -39,7 +39,7 @@ impl Supervisor for FlowSupervisor {
         match making {
             // The task has yet to start, so it can wait without a thread.
             Some(making) => {
-                making.when_over(move || task.share_owner().scheduler().queue_again(task));
+                making.set_aside(task);
                 None
             }
             None if task.state() == State::Unlocked => self.locks.lock(task),

@@ -10,6 +10,7 @@ use super::{
 };
 use crate::{
     base::{Deadline, Error, ErrorKind, Instant, Sleeper, Wait, WaitStep, after, block_on, earliest, now, simulation},
+    data::DeadlockWatch,
     schedule::{Goal, Obstacle, POLL_PERIOD, StallWatch, Waiter, running},
 };
 
@@ -27,6 +28,9 @@ impl Submitter {
 
     fn block(&self, goal: FlowGoal<'_>, deadline: Deadline) -> Result<(), Error> {
         let (group, is_for_room) = (&self.group, goal.is_for_room());
+        let deadlock_watch =
+            if deadline.can_expire() { None } else { DeadlockWatch::for_tasks(group, || goal.needed_tasks()) };
+        deadlock_watch.iter().try_for_each(DeadlockWatch::check)?;
         if running::is_inside(group) {
             let message =
                 "a task waited for its own flow, which can't finish before it does; wait from outside the task";
@@ -39,6 +43,7 @@ impl Submitter {
             hope: is_for_room.then(|| after(HOPE)).flatten(),
             since: self.router().map(|_| now()),
             stall_watch: StallWatch::new(group),
+            deadlock_watch,
         };
         // A task that it ran could keep it from timing out, or from reporting a stall.
         let helps = self.helping.get() && !deadline.is_set() && wait.stall_watch.is_none();
@@ -62,6 +67,8 @@ struct FlowWait<'a> {
     /// When it began. Only a router needs that.
     since: Option<Instant>,
     stall_watch: Option<StallWatch<'a>>,
+    /// Only a wait within an initialiser has one.
+    deadlock_watch: Option<DeadlockWatch>,
 }
 
 impl Wait for FlowWait<'_> {
@@ -74,6 +81,7 @@ impl Wait for FlowWait<'_> {
         if self.goal.is_reached(0, settles) {
             return Ok(WaitStep::Done(()));
         }
+        self.deadlock_watch.iter().try_for_each(DeadlockWatch::check)?;
 
         let (mut wanted, mut must_poll) = (self.goal.returns_wanted(settles), self.lacks_wake_ups());
         if self.discard_if_cancelled() {

@@ -253,7 +253,7 @@ impl TaskGroup {
 
     /// Whether this is `other`, or is nested in it.
     #[inline]
-    pub(super) fn is_within(&self, other: &Self) -> bool {
+    pub(crate) fn is_within(&self, other: &Self) -> bool {
         self.lineage().any(|group| ptr::eq(group, other))
     }
 
