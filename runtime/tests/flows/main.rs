@@ -7,6 +7,7 @@ mod ending;
 mod failure;
 #[path = "../harness/mod.rs"]
 mod harness;
+mod initialisers;
 mod nesting;
 mod polling;
 mod scheduling;
