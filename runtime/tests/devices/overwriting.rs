@@ -18,7 +18,7 @@ on_every_driver!(a_write_that_fails_on_the_cpu_leaves_the_value_that_the_device_
 
 fn a_write_that_fails_on_the_cpu_leaves_the_value_that_the_device_had<D: Rig>() {
     let failures: [fn(&Flow<'static, 'static>, Handle<'static, u64>); 6] = [
-        |flow, x| _ = flow.task(x.write()).try_run(|x| Ok(*x = "x".parse()?)),
+        |flow, x| _ = flow.task(x.write()).try_run(|_| Err("as planned".into())),
         |flow, x| _ = flow.task(x.write()).run(|_| panic!("as planned")),
         |flow, x| _ = flow.task(x.write()).worker(CORE).try_cpu(|_| Err("as planned".into())).submit(),
         |flow, x| {
