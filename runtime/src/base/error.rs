@@ -20,6 +20,10 @@ use super::{
 /// Any error that a task's body can return. `?` converts to it.
 pub type BoxError = Box<dyn StdError + Send + Sync>;
 
+/// An error that comes out of nested flows keeps this many of the innermost tasks, and the outermost. A chain of them all
+/// could overflow the stack of whoever prints or drops it.
+const NAMED_LEVELS: usize = 32;
+
 /// The class of an [`Error`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -30,7 +34,8 @@ pub enum ErrorKind {
     Panicked,
     /// A task writes memory that another of its accesses also names.
     Aliased,
-    /// A handle or a task id belongs to another flow, its datum was released, or a context was deleted.
+    /// A handle or a task id belongs to another flow, its datum was released, a context was deleted, or the runtime
+    /// was inherited through a fork.
     StaleHandle,
     /// The datum is held by the submitter or borrowed by a flow, or the context has a hypervisor already.
     InUse,
@@ -50,7 +55,7 @@ pub enum ErrorKind {
     InvalidArgument,
     /// A setting or an environment variable has a bad value.
     InvalidSetting,
-    /// The system refused memory or a thread, or a task's data don't fit on a device.
+    /// The system refused memory or a thread, a task's data don't fit on a device, or flows are nested too deeply.
     OutOfResources,
     /// No worker of the runtime has a body for the task.
     Unrunnable,
@@ -122,6 +127,8 @@ struct ErrorData {
     remote_task: Option<String>,
     /// It is another task's failure, which only poisons here.
     is_inherited: bool,
+    /// How many nested flows it has come out of.
+    nested_flows: usize,
 }
 
 impl Error {
@@ -182,12 +189,23 @@ impl Error {
             rank: None,
             remote_task: None,
             is_inherited: false,
+            nested_flows: 0,
         }))
     }
 
+    /// The failure of a body that returned this error.
     #[cold]
     pub(crate) fn returned(error: BoxError) -> Self {
-        Self::new(ErrorKind::Failed, "failed: ").caused_by(error)
+        let inner = error.downcast_ref::<Self>().map(|inner| inner.0.clone());
+        let nested_flows = inner.as_ref().map_or(0, |inner| inner.nested_flows + 1);
+        let mut failure = Self::new(ErrorKind::Failed, "failed: ").caused_by(error);
+        let data = Arc::make_mut(&mut failure.0);
+        data.nested_flows = nested_flows;
+        if let Some(inner) = inner.filter(|_| nested_flows > NAMED_LEVELS) {
+            data.message = format!("failed, and so did {} below it: ", TaskCount((nested_flows - NAMED_LEVELS) as u64));
+            data.user = inner.user.clone();
+        }
+        failure
     }
 
     #[cold]
