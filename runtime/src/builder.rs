@@ -11,12 +11,12 @@ use crate::{
     observe::{TraceWriter, Watchdog},
     offload::{Chosen, DeviceChoice, DeviceSet, MAX_DEVICES, WorkerDevice},
     ranks::{Share, share},
-    schedule::{Runtime, RuntimeParts},
+    schedule::{Runtime, RuntimeParts, ThreadHooks},
 };
 
 /// Tuned on `graph stencil`: enough look-ahead to keep workers fed, while the task blocks stay in a core's L2 cache.
 const WINDOW: usize = 1024;
-/// As much as the main thread usually has, since a task may run on either.
+/// As much as the main thread usually has, where the same code would run without tasks.
 const STACK_SIZE: usize = 8 << 20;
 /// A few times what a sleep and a wake-up cost.
 const SPIN_MICROS: usize = 100;
@@ -56,6 +56,7 @@ pub struct Builder {
     trace_memory: Option<usize>,
     watchdog: Option<Duration>,
     share: Option<Share>,
+    hooks: ThreadHooks,
 }
 
 impl Builder {
@@ -71,8 +72,8 @@ impl Builder {
         Self { window: Some(tasks), ..self }
     }
 
-    /// The stack of each of the runtime's threads, from 64 KiB to 1 GiB (`TASKLANE_STACK_SIZE`, in bytes). By default
-    /// 8 MiB.
+    /// The stack that a body has, whichever thread runs it, from 64 KiB to 1 GiB (`TASKLANE_STACK_SIZE`, in bytes). By default
+    /// 8 MiB. A body in a nested flow has at least half of it, at any depth.
     pub fn stack_size(self, bytes: usize) -> Self {
         Self { stack_size: Some(bytes), ..self }
     }
@@ -147,9 +148,33 @@ impl Builder {
     }
 
     /// Says on standard error what the tasks are waiting for, when none has finished for this long (`TASKLANE_WATCHDOG`, in
-    /// seconds). It stops nothing. Submitters then never [help](Self::helping), so that they are free to speak.
+    /// seconds). It stops nothing, and doesn't change which thread runs which task.
     pub fn watchdog(self, patience: Duration) -> Self {
         Self { watchdog: Some(patience), ..self }
+    }
+
+    /// Calls `hook` at the start of each thread that the runtime starts, before that runs any task. A worker isn't one thread,
+    /// so there may be more calls than workers, and at any time. A panic in it is a warning.
+    ///
+    /// It isn't called on a submitter's thread, which runs tasks too unless [helping](Self::helping) is off.
+    ///
+    /// ```
+    /// # use std::cell::Cell;
+    /// thread_local!(static IS_SET_UP: Cell<bool> = const { Cell::new(false) });
+    /// let runtime = tasklane::Runtime::builder().on_thread_start(|| IS_SET_UP.set(true)).helping(false).build()?;
+    /// runtime.scope(|flow| flow.task(()).run(|()| assert!(IS_SET_UP.get())))?;
+    /// # Ok::<(), tasklane::Error>(())
+    /// ```
+    pub fn on_thread_start(mut self, hook: impl Fn() + Send + Sync + 'static) -> Self {
+        self.hooks.start = Some(Arc::new(hook));
+        self
+    }
+
+    /// Calls `hook` at the end of each thread for which [`on_thread_start`](Self::on_thread_start) applies. Dropping the
+    /// runtime waits for these calls.
+    pub fn on_thread_stop(mut self, hook: impl Fn() + Send + Sync + 'static) -> Self {
+        self.hooks.stop = Some(Arc::new(hook));
+        self
     }
 
     /// Collective: [`build`](Self::build) for one rank. Unless told otherwise, the ranks of a node divide its cores and devices.
@@ -178,6 +203,7 @@ impl Builder {
                 Settings { pin: false, watchdog: None, ..settings },
                 DeviceSet::new(Chosen::default(), settings.workers, None, None)?,
                 self.trace_file(),
+                self.hooks,
             );
         }
         let chosen = self.choose_devices(environment("TASKLANE_DEVICES"))?;
@@ -192,7 +218,7 @@ impl Builder {
         }
         let trace = self.trace_file();
         let models = self.models.or_else(|| environment("TASKLANE_MODELS").map(PathBuf::from));
-        start(settings, DeviceSet::new(chosen, settings.workers, settings.device_memory, models)?, trace)
+        start(settings, DeviceSet::new(chosen, settings.workers, settings.device_memory, models)?, trace, self.hooks)
     }
 
     fn trace_file(&self) -> Option<PathBuf> {
@@ -290,9 +316,14 @@ impl Builder {
 }
 
 /// Wires the layers together, and starts the threads.
-fn start(settings: Settings, devices: DeviceSet, trace_file: Option<PathBuf>) -> Result<Runtime, Error> {
+fn start(
+    settings: Settings,
+    devices: DeviceSet,
+    trace_file: Option<PathBuf>,
+    hooks: ThreadHooks,
+) -> Result<Runtime, Error> {
     let devices = Arc::new(devices);
-    let mut parts = RuntimeParts { placer: devices.clone(), services: vec![devices.clone()], trace: None };
+    let mut parts = RuntimeParts { placer: devices.clone(), services: vec![devices.clone()], trace: None, hooks };
     if let Some(patience) = settings.watchdog {
         parts.services.push(Arc::new(Watchdog::new(patience)));
     }

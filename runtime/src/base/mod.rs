@@ -1,4 +1,4 @@
-//! What every layer uses: errors, settings, the clock, threads, blocking, and the recorder of traces.
+//! What every layer uses: errors, settings, the clock, threads, stacks, blocking, and the recorder of traces.
 
 mod affinity;
 mod cpu;
@@ -6,9 +6,11 @@ mod error;
 mod label;
 mod parker;
 mod policy;
+mod process;
 mod settings;
 pub(crate) mod simulation;
 mod spares;
+pub(crate) mod stack;
 pub(crate) mod sync;
 mod thread;
 mod trace;
@@ -21,6 +23,7 @@ pub(crate) use self::{
     error::warn,
     label::{Label, SourceLine, TaskCount},
     parker::Parker,
+    process::Process,
     settings::{MAX_WORKERS, Settings},
     spares::Spares,
     sync::{Mutex, MutexGuard},

@@ -1,8 +1,12 @@
 //! The clock, and starting, blocking and joining threads: the system's, or a simulation's.
 
-use std::{io, sync::PoisonError, thread, time::Duration};
+use std::{io, mem, sync::PoisonError, thread, time::Duration};
 
-use super::sync::{self, Mutex, MutexGuard};
+use super::{
+    process::Process,
+    stack,
+    sync::{self, Mutex, MutexGuard},
+};
 
 #[cfg(feature = "sim")]
 use super::simulation::Actor;
@@ -49,19 +53,26 @@ pub(crate) fn after(limit: Duration) -> Option<Instant> {
 
 pub(crate) struct JoinHandle {
     handle: thread::JoinHandle<()>,
+    process: Process,
     #[cfg(feature = "sim")]
     actor: Option<Actor>,
 }
 
-/// The thread is of the caller's rank.
+/// The thread is of the caller's rank, and `main` has `stack_size` bytes of stack to itself.
 pub(crate) fn spawn(name: &str, stack_size: usize, main: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle> {
-    let (builder, locals) = (thread::Builder::new().name(name.into()).stack_size(stack_size), Locals::current());
+    let builder = thread::Builder::new().name(name.into()).stack_size(stack_size + stack::OVERHEAD);
+    let (locals, process) = (Locals::current(), Process::current());
+    let main = move || {
+        stack::note_fresh_stack(stack_size);
+        main();
+    };
     #[cfg(feature = "sim")]
     if let Some(parent) = Actor::current() {
-        return parent.spawn(builder, main).map(|(actor, handle)| JoinHandle { handle, actor: Some(actor) });
+        return parent.spawn(builder, main).map(|(actor, handle)| JoinHandle { handle, process, actor: Some(actor) });
     }
     Ok(JoinHandle {
         handle: builder.spawn(move || locals.enter(main))?,
+        process,
         #[cfg(feature = "sim")]
         actor: None,
     })
@@ -72,9 +83,12 @@ impl JoinHandle {
         self.handle.is_finished()
     }
 
-    /// Waits for the thread, unless it is this one. A panic there has been printed, and isn't raised again.
+    /// Waits for the thread, unless it is this one or a fork has left it behind. A panic there has been printed, and isn't
+    /// raised again.
     pub(crate) fn join(self) {
-        if self.handle.thread().id() != thread::current().id() {
+        if self.process.has_forked() {
+            mem::forget(self);
+        } else if self.handle.thread().id() != thread::current().id() {
             #[cfg(feature = "sim")]
             if let Some((this, other)) = Actor::current().zip(self.actor) {
                 this.join(&other);
@@ -122,7 +136,7 @@ impl Condvar {
     ) -> (MutexGuard<'a, T>, bool) {
         #[cfg(feature = "sim")]
         if let Some(actor) = Actor::current() {
-            let (_, soft_deadline) = std::mem::replace(&mut *self.simulated.lock(), (Some(actor.clone()), None));
+            let (_, soft_deadline) = mem::replace(&mut *self.simulated.lock(), (Some(actor.clone()), None));
             drop(guard);
             actor.park(deadline.map(|time| time - *EPOCH), soft_deadline.map(|time| time - *EPOCH));
             self.simulated.lock().0 = None;

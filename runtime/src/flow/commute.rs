@@ -12,7 +12,7 @@ use tasklane_core::AccessMode;
 use crate::{
     base::Mutex,
     graph::touches,
-    schedule::{Ready, TaskGroup},
+    schedule::{Ready, Task, TaskGroup},
     task::{Job, SpentJob},
 };
 
@@ -25,8 +25,14 @@ fn commuted(job: &dyn Job<TaskGroup>) -> Commuted {
     data
 }
 
-/// The data that are busy, each with the tasks queued at it.
-type Busy = FxHashMap<usize, VecDeque<(Ready, Commuted)>>;
+/// The data that are busy.
+type Busy = FxHashMap<usize, Lock>;
+
+struct Lock {
+    /// The sequence number of the task that has it.
+    holder: u64,
+    queue: VecDeque<(Ready, Commuted)>,
+}
 
 #[derive(Default)]
 pub(crate) struct CommuteLocks(Mutex<Busy>);
@@ -41,10 +47,26 @@ impl CommuteLocks {
     /// Gives up the locks of a task that has been executed, and returns the tasks that now have theirs. Those that no worker
     /// would come for are returned without, to ask again when they run.
     pub(super) fn unlock(&self, job: &SpentJob<'_, TaskGroup>) -> SmallVec<[Ready; 2]> {
-        let (data, busy) = (commuted(job.get()), &mut *self.0.lock());
+        self.pass_on(commuted(job.get()))
+    }
+
+    /// [`unlock`](Self::unlock) for a task that has yet to run.
+    pub(super) fn revoke(&self, task: &Ready) -> SmallVec<[Ready; 2]> {
+        task.revoke_locks();
+        self.pass_on(commuted(task.job()))
+    }
+
+    pub(super) fn visit_waiters(&self, holder: &Task, visit: &mut dyn FnMut(&Task)) {
+        for lock in self.0.lock().values().filter(|lock| lock.holder == holder.sequence()) {
+            lock.queue.iter().for_each(|(task, _)| visit(task));
+        }
+    }
+
+    fn pass_on(&self, data: Commuted) -> SmallVec<[Ready; 2]> {
+        let busy = &mut *self.0.lock();
         let queues: SmallVec<[_; 2]> = data.iter().filter_map(|datum| busy.remove_entry(datum)).collect();
         let mut next = SmallVec::new();
-        for (datum, mut queue) in queues {
+        for (datum, Lock { mut queue, .. }) in queues {
             while !busy.contains_key(&datum)
                 && let Some((task, data)) = queue.pop_front()
             {
@@ -52,7 +74,7 @@ impl CommuteLocks {
                     task.owner().scheduler().obstacle_to(task.context(), task.placement(), task.tie()).is_some();
                 next.extend(if is_obstructed { Some(task) } else { try_lock(busy, task, data) });
             }
-            if let Some(newcomers) = busy.get_mut(&datum) {
+            if let Some(Lock { queue: newcomers, .. }) = busy.get_mut(&datum) {
                 queue.append(newcomers);
                 *newcomers = queue;
             }
@@ -62,12 +84,12 @@ impl CommuteLocks {
 }
 
 fn try_lock(busy: &mut Busy, task: Ready, data: Commuted) -> Option<Ready> {
-    if let Some(&taken) = data.iter().find(|datum| busy.contains_key(datum)) {
-        busy.entry(taken).or_default().push_back((task, data));
+    if let Some(taken) = data.iter().copied().find(|datum| busy.contains_key(datum)) {
+        busy.get_mut(&taken).expect("it was found just now").queue.push_back((task, data));
         return None;
     }
-    busy.extend(data.iter().map(|&datum| (datum, VecDeque::new())));
-    // SAFETY: its data are now busy, and only `unlock` frees them, which takes its spent job.
+    busy.extend(data.iter().map(|&datum| (datum, Lock { holder: task.sequence(), queue: VecDeque::new() })));
+    // SAFETY: its data are now busy, and are freed only by `unlock`, which takes its spent job, or by `revoke`.
     unsafe { task.grant_locks() };
     Some(task)
 }

@@ -12,6 +12,7 @@ impl Submitter {
     /// Waits for everything, and reports any failure.
     #[track_caller]
     pub(super) fn wait_and_report(&self, limit: Option<Duration>) -> Result<(), Error> {
+        self.group.scheduler().check_process()?;
         simulation::note_location(Some(Location::caller()));
         match self.router() {
             Some(router) => router.wait(self, limit),
@@ -32,6 +33,7 @@ impl Submitter {
                 }
                 graph.shrink(self.window());
                 self.throttle.reset();
+                self.group.forget_seatless_tasks();
                 return Ok(());
             }
             drop(graph);
@@ -41,11 +43,13 @@ impl Submitter {
 
     /// Waits for everything, whatever it takes, and drops the data. It must not be called from one of the flow's own tasks.
     pub(crate) fn end(&self) -> Result<(), Error> {
+        // In a forked child no thread is left that could run a task, so nothing is borrowed any more.
+        self.group.scheduler().check_process()?;
         let mut outcome = Ok(());
         // A datum's destructor may reach the flow, and give it more tasks and data.
         loop {
             let waited = self.wait_for_all(Deadline::NEVER);
-            // Tasks may borrow, so there is no leaving before they are gone. Cancelling cures every known deadlock.
+            // Tasks may borrow, so there is no leaving before they are gone. Cancelled tasks need no worker and no thread.
             while waited.is_err() && self.graph.borrow().tasks().live() > 0 {
                 self.group.cancel();
                 drop(self.wait_for_all(Deadline::NEVER));
@@ -95,10 +99,13 @@ impl Drop for EndOnDrop {
         }
         let (is_inside, stack_size) =
             (running::is_inside(&submitter.group), submitter.group.scheduler().settings().stack_size);
+        let has_forked = submitter.group.scheduler().has_forked();
         // If `end` is never called, the flow must leak, since its tasks may still be running.
         let submitter = ManuallyDrop::new(submitter);
         let end = move || drop(ManuallyDrop::into_inner(submitter).end());
-        if is_inside {
+        if has_forked {
+            // The parent's threads may have left it in any state.
+        } else if is_inside {
             // One of its own tasks has dropped it, and can't wait for itself.
             drop(spawn("tasklane-end", stack_size, end));
         } else {

@@ -2,11 +2,13 @@
 
 use std::cell::Cell;
 
+use tasklane_core::WorkerId;
+
 use super::submitter::Submitter;
 use crate::{
     data::NeededTasks,
     graph::UnfinishedTask,
-    schedule::{Goal, Ready},
+    schedule::{Goal, Placement, Ready, SubmitterGoal},
     task::{Search, Ticket},
 };
 
@@ -102,5 +104,21 @@ impl Goal for FlowGoal<'_> {
             Awaited::Room => self.submitter.throttle.is_familiar(task),
             Awaited::Joins(_) => self.leads_to_joins(task),
         }
+    }
+}
+
+impl SubmitterGoal for FlowGoal<'_> {
+    fn has_ready_task(&self) -> bool {
+        self.submitter.graph.borrow().tasks().unfinished().any(|task| task.state().is_ready())
+    }
+
+    fn has_task_elsewhere(&self, worker: WorkerId) -> bool {
+        let is_elsewhere = |task: UnfinishedTask<'_>| {
+            !task.is_in(self.submitter.group.home())
+                || task.tie().is_some_and(|tie| tie != worker)
+                || Placement::from_tag(task.tag()) != Placement::Cores
+        };
+        self.submitter.throttle.has_tasks_elsewhere()
+            && self.submitter.graph.borrow().tasks().unfinished().any(is_elsewhere)
     }
 }

@@ -37,7 +37,8 @@ impl Runtime {
         program: impl for<'s> FnOnce(&'s Flow<'s, 'env>) -> R,
         end: impl FnOnce(&Submitter, Option<&R>) -> Result<(), Error>,
     ) -> Result<R, Error> {
-        let flow = Flow::new(Submitter::new(self, Parent::current(), remote));
+        self.scheduler().check_process()?;
+        let flow = Flow::new(Submitter::new(self, Parent::current()?, remote));
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| program(&flow)));
         simulation::note_location(Some(Location::caller()));
         let ended = end(&flow.submitter, outcome.as_ref().ok());

@@ -51,7 +51,8 @@ impl Submitter {
         let (scheduler, tag) = (runtime.scheduler(), remote.as_ref().map(|remote| remote.trace_tag));
         let (router, progress) = remote.map(|remote| (remote.router, remote.progress)).unzip();
         let group = TaskGroup::new(scheduler, parent, Box::<FlowSupervisor>::default(), progress);
-        let journal = scheduler.trace().map(|trace| Journal::new(trace, group.id(), tag));
+        let journal =
+            scheduler.trace().filter(|_| !scheduler.has_forked()).map(|trace| Journal::new(trace, group.id(), tag));
         Self {
             graph: RefCell::new(Graph::new(&group, close_access_group, journal)),
             router,

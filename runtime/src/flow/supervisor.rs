@@ -53,6 +53,16 @@ impl Supervisor for FlowSupervisor {
         }
     }
 
+    fn revoke_locks(&self, task: &Ready) {
+        for next in self.locks.revoke(task) {
+            task.owner().scheduler().queue_again(next);
+        }
+    }
+
+    fn visit_lock_waiters(&self, holder: &Task, visit: &mut dyn FnMut(&Task)) {
+        self.locks.visit_waiters(holder, visit);
+    }
+
     fn skips(&self, task: &Task, job: &dyn Job<TaskGroup>) -> bool {
         self.failures.lock().skips(task, job)
     }

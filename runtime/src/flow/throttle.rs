@@ -27,6 +27,10 @@ impl Throttle {
         self.allowance.set(0);
     }
 
+    pub(super) fn has_tasks_elsewhere(&self) -> bool {
+        self.has_tasks_elsewhere.get()
+    }
+
     #[inline(always)]
     pub(super) fn is_familiar(&self, task: &Ready) -> bool {
         self.familiar.is_familiar(task)
@@ -60,7 +64,7 @@ impl Submitter {
             self.throttle.allowance.set(allowance);
         } else if !self.group.scheduler().is_paused() || self.group.is_cancelled() {
             simulation::note_location(None);
-            // Its only errors are deadlocks, which going past the window avoids.
+            // Going past the window avoids a deadlock, and the next wait for the tasks meets any other error again.
             drop(self.wait(Awaited::Room, Deadline::NEVER));
         }
     }
@@ -74,7 +78,7 @@ impl Submitter {
     pub(super) fn outlook(&self, has_been_long: bool) -> Outlook {
         let group = &self.group;
         let has_cause = || group.awaits_events() || group.scheduler().obstacle(group.home(), None).is_some();
-        if !(has_been_long && self.throttle.has_tasks_elsewhere.get() || has_cause()) {
+        if !(has_been_long && self.throttle.has_tasks_elsewhere() || has_cause()) {
             return Outlook::Moving;
         }
         // A task that has yet to get its locks may be behind one that can't run.

@@ -11,15 +11,19 @@ use super::{
 use crate::{
     base::{Deadline, Error, ErrorKind, Instant, Sleeper, Wait, WaitStep, after, block_on, earliest, now, simulation},
     data::DeadlockWatch,
-    schedule::{Goal, Obstacle, POLL_PERIOD, StallWatch, Waiter, running},
+    schedule::{Goal, Obstacle, POLL_PERIOD, StallWatch, SubmitterGoal, Waiter, running},
 };
 
 /// How long a submitter that can't help sleeps in the hope of half the window, before it settles for any room.
 const HOPE: Duration = Duration::from_millis(1);
 
+/// How long a flow may finish no task while threads are refused, before its wait fails.
+const LONGEST_SHORTAGE: Duration = Duration::from_secs(1);
+
 impl Submitter {
     /// Waits, and then takes finished tasks back.
     pub(super) fn wait(&self, awaited: Awaited, deadline: Deadline) -> Result<(), Error> {
+        self.group.scheduler().check_process()?;
         let goal = FlowGoal::new(self, awaited);
         let outcome = if goal.is_reached(0, true) { Ok(()) } else { self.block(goal, deadline) };
         self.graph.borrow_mut().tasks_mut().reclaim();
@@ -44,9 +48,11 @@ impl Submitter {
             since: self.router().map(|_| now()),
             stall_watch: StallWatch::new(group),
             deadlock_watch,
+            refusal: None,
+            starved: None,
         };
-        // A task that it ran could keep it from timing out, or from reporting a stall.
-        let helps = self.helping.get() && !deadline.is_set() && wait.stall_watch.is_none();
+        // A task that it ran could keep it from timing out.
+        let helps = self.helping.get() && !deadline.is_set();
         let outcome = block_on(&mut wait, Waiter::new(group, helps, is_for_room), deadline);
         if !is_for_room {
             running::set_held_back(group.scheduler(), false);
@@ -69,6 +75,10 @@ struct FlowWait<'a> {
     stall_watch: Option<StallWatch<'a>>,
     /// Only a wait within an initialiser has one.
     deadlock_watch: Option<DeadlockWatch>,
+    /// Why the waiter's last try found no thread for the flow's tasks.
+    refusal: Option<Error>,
+    /// While threads are short: how many tasks have finished, and since when that has been so.
+    starved: Option<(u64, Instant)>,
 }
 
 impl Wait for FlowWait<'_> {
@@ -90,7 +100,8 @@ impl Wait for FlowWait<'_> {
             }
         } else if !self.goal.is_for_room() {
             self.check_for_deadlock()?;
-        } else if group.scheduler().is_paused() {
+            self.check_for_threads()?;
+        } else if group.scheduler().is_paused() || self.check_for_threads().is_err() {
             return Ok(WaitStep::Done(()));
         } else {
             match submitter.outlook(settles) {
@@ -138,22 +149,39 @@ impl FlowWait<'_> {
             || scheduler.settings().simulated.is_some()
     }
 
-    /// Drops the tasks of a flow that is cancelled, or is nested in one that is, if no worker will. Returns whether it did.
+    /// Drops the ready tasks of a cancelled flow, so that it needn't wait for a worker. A flow that is nested in a cancelled one
+    /// goes on, unless no worker will come for its tasks. Returns whether the flow is cancelled.
     fn discard_if_cancelled(&self) -> bool {
         let (group, scheduler) = (&self.submitter.group, self.submitter.group.scheduler());
         let is_obstructed = || scheduler.is_paused() || self.submitter.any_runnable(|_, is_obstructed| is_obstructed);
-        if !(group.is_within_cancelled() && is_obstructed()) {
-            return false;
-        } else if !group.is_cancelled() {
+        if !group.is_cancelled() {
+            if !(group.is_within_cancelled() && is_obstructed()) {
+                return false;
+            }
             group.cancel();
         }
-        scheduler.discard(group);
+        if self.goal.has_ready_task() {
+            scheduler.discard(group);
+        }
         true
+    }
+
+    /// Fails if the flow's tasks are going nowhere, because the system refuses a thread for them.
+    fn check_for_threads(&mut self) -> Result<(), Error> {
+        let group = &self.submitter.group;
+        self.refusal.take().map_or(Ok(()), Err)?;
+        let is_waiting =
+            || self.submitter.any_runnable(|task, is_obstructed| task.state().is_ready() && !is_obstructed);
+        let (shortage, finished) =
+            (group.scheduler().thread_shortage().filter(|_| is_waiting()), group.completions().finished());
+        self.starved.take_if(|&mut (before, _)| shortage.is_none() || before != finished);
+        let mut is_long = || now() - self.starved.get_or_insert_with(|| (finished, now())).1 >= LONGEST_SHORTAGE;
+        shortage.filter(|_| is_long()).map_or(Ok(()), Err)
     }
 
     /// Fails if the wait has no time limit, and this very thread keeps it from ending.
     fn check_for_deadlock(&self) -> Result<(), Error> {
-        if self.deadline.is_set() {
+        if self.deadline.can_expire() {
             return Ok(());
         }
         let scheduler = self.submitter.group.scheduler();
@@ -195,9 +223,13 @@ impl FlowWait<'_> {
 
 impl Sleeper<FlowWait<'_>> for Waiter<'_> {
     fn help(&mut self, wait: &mut FlowWait<'_>) {
-        if self.work_toward(&wait.goal) {
+        // It can't report a stall from inside a body.
+        let _absence = wait.stall_watch.as_ref().map(StallWatch::leave_to_watchdog);
+        match self.work_toward(&wait.goal) {
             // It may have settled for less room because it ran out of tasks, and must not then sleep on its seat for more.
-            wait.hope = None;
+            Ok(true) => wait.hope = None,
+            Ok(false) => {}
+            Err(refusal) => wait.refusal = Some(refusal),
         }
     }
 

@@ -105,6 +105,7 @@ impl Runtime {
     /// Writes the [models file](crate::Builder::models), if there is one. The runtime does that when it ends too, but
     /// can then only warn of a failure.
     pub fn save_models(&self) -> Result<(), Error> {
+        self.scheduler().check_process()?;
         DeviceSet::of(self.scheduler()).models().save()
     }
 }

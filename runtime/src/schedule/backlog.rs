@@ -14,12 +14,9 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::group::{Ready, TaskGroup};
-use crate::{
-    base::{
-        Builtin, Mutex,
-        sync::atomic::{AtomicI64, AtomicUsize, Ordering::Relaxed},
-    },
-    task::Needs,
+use crate::base::{
+    Builtin, Mutex,
+    sync::atomic::{AtomicI64, AtomicUsize, Ordering::Relaxed},
 };
 
 /// Enough to spread the lock's cost, and few enough that the next lane is served soon.
@@ -35,18 +32,26 @@ type Position = (Reverse<i32>, u64);
 /// Set in the rank of every task but those of depth-first groups, so that those go first.
 const ORDINARY: u64 = 1 << 63;
 
-/// Whose tasks may be taken.
+/// Which tasks may be taken.
 pub(crate) struct Filter<'a, F> {
-    /// None for any group's.
-    pub(super) group: Option<&'a TaskGroup>,
-    /// Whether that group's tasks may go before those that a strict order puts ahead of them.
-    pub(super) overtakes: bool,
+    pub(super) groups: Groups<'a>,
     pub(super) wanted: F,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Groups<'a> {
+    All,
+    /// This one, ahead of any others.
+    Only(&'a TaskGroup),
+    /// This one, but not ahead of tasks that a strict order puts first.
+    InTurn(&'a TaskGroup),
+    /// This one, and then those that are nested in it, ahead of any others.
+    Within(&'a TaskGroup),
 }
 
 impl<'a> Filter<'a, ()> {
     pub(crate) fn all_of(group: Option<&'a TaskGroup>) -> Filter<'a, impl FnMut(&Ready) -> bool> {
-        Filter { group, overtakes: true, wanted: |_: &Ready| true }
+        Filter { groups: group.map_or(Groups::All, Groups::Only), wanted: |_: &Ready| true }
     }
 }
 
@@ -95,6 +100,19 @@ struct Lanes {
     /// The last one to be emptied, kept for its capacity.
     spare: Option<GroupLane>,
     arrivals: u64,
+}
+
+impl Lanes {
+    /// The group's own lane if that has tasks, and otherwise the first that is nested in it, if there is one.
+    fn first_within(&self, group: &TaskGroup) -> u64 {
+        if self.groups.contains_key(&group.id()) || !group.has_had_children() {
+            return group.id();
+        }
+        let is_nested = |id: &u64| {
+            *id > group.id() && self.groups[id].tasks.peek().is_some_and(|first| first.0.1.owner().is_within(group))
+        };
+        self.line.iter().map(|&(_, id)| id).find(is_nested).unwrap_or(group.id())
+    }
 }
 
 impl Backlog {
@@ -155,16 +173,17 @@ impl Backlog {
     pub(crate) fn take(&self, filter: &mut Filter<'_, impl FnMut(&Ready) -> bool>, priority: i32) -> Batch {
         let (mut batch, lanes) = (Batch::new(), &mut *self.lanes.lock());
         let Some(&(_, first)) = lanes.line.first() else { return batch };
-        let (group, relaxed) = (filter.group.map_or(first, |group| group.id()), self.order == Builtin::WorkStealing);
-        let Some(lane) = lanes.groups.get_mut(&group).filter(|_| group == first || relaxed || filter.overtakes) else {
-            return batch;
+        let relaxed = self.order == Builtin::WorkStealing;
+        let group = match filter.groups {
+            Groups::All => first,
+            Groups::InTurn(group) if !relaxed && group.id() != first => return batch,
+            Groups::Only(group) | Groups::InTurn(group) => group.id(),
+            Groups::Within(group) => lanes.first_within(group),
         };
+        let Some(lane) = lanes.groups.get_mut(&group) else { return batch };
         let most = if relaxed { lane.tasks.len().div_ceil(2).min(BATCH) } else { 1 };
         while let Some(Reverse(Queued((Reverse(next), _), task))) = lane.tasks.peek() {
-            // A task that may go to a device stays here, where the placer can find it again.
-            let plain = batch.first().is_none_or(|first| {
-                first.priority() == 0 && *next == 0 && !first.needs(Needs::PLACER) && !task.needs(Needs::PLACER)
-            });
+            let plain = batch.first().is_none_or(|first| first.suits_a_deque() && task.suits_a_deque());
             if *next < priority || !plain || batch.len() == most || !(filter.wanted)(task) {
                 break;
             }

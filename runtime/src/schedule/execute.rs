@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     base::{Error, ErrorKind, catch, contain, simulation},
-    task::{Done, Fate, Needs, OwnedJob, Retired, SpentJob},
+    task::{Done, Fate, Needs, OwnedJob, Retired, SpentJob, State},
 };
 
 /// A task that has been executed, and whose successors still wait for it.
@@ -112,6 +112,17 @@ impl Task {
             && !self.is_chore()
             && !self.needs(Needs::TIE | Needs::PREFETCH | Needs::PLACER)
             && context.is_plain()
+    }
+
+    /// Whether it has been granted its locks.
+    pub(super) fn holds_locks(&self) -> bool {
+        self.needs(Needs::LOCKS) && self.state() == State::Ready
+    }
+
+    /// Whether it may lie on a deque. It must stay in a backlog if it has a priority, or may have to be found again: by the
+    /// placer, or to take its locks away.
+    pub(super) fn suits_a_deque(&self) -> bool {
+        self.priority() == 0 && !self.needs(Needs::PLACER) && !self.holds_locks()
     }
 
     /// Whether it goes through the user's policy, if its context has one.

@@ -1,18 +1,19 @@
 //! The tasks of one flow, as the scheduler knows them. A *task group* is waited for, cancelled and nested as a whole.
 
 use std::{
-    iter, ptr,
     sync::{
         Arc, Weak,
         atomic::{AtomicU8, AtomicU64, Ordering::Relaxed},
     },
+    time::Duration,
 };
 
 use super::{
     Scheduler, Seat,
     context::{current, state::ContextState},
     event::EventHolds,
-    hooks::{ProgressSource, Supervisor},
+    hooks::{PROGRESS_SPIN, ProgressSource, Supervisor},
+    lineage::{Lineage, Parent},
     running,
 };
 use crate::{
@@ -39,8 +40,7 @@ pub(crate) struct TaskGroup {
     this: Weak<Self>,
     scheduler: Arc<Scheduler>,
     home: Arc<ContextState>,
-    parent: Option<Parent>,
-    depth: u64,
+    lineage: Lineage,
     is_depth_first: bool,
     is_under_device: bool,
     state: AtomicU8,
@@ -53,19 +53,6 @@ pub(crate) struct TaskGroup {
     held_back: Mutex<Vec<u64>>,
     supervisor: Box<dyn Supervisor>,
     progress: Option<Box<dyn ProgressSource>>,
-}
-
-/// The task in which a group is nested: that task's group, and the id of its context.
-pub(crate) struct Parent {
-    group: Arc<TaskGroup>,
-    context: u64,
-}
-
-impl Parent {
-    /// The calling task, if the caller is one.
-    pub(crate) fn current() -> Option<Self> {
-        running::with_current_task(|task| Self { group: task.share_owner(), context: task.context().id() })
-    }
 }
 
 impl Owner for TaskGroup {
@@ -102,10 +89,10 @@ impl TaskGroup {
             this: this.clone(),
             scheduler: scheduler.clone(),
             home: current::home(scheduler),
-            depth: parent.as_ref().map_or(0, |parent| parent.group.depth + 1),
+
             is_depth_first: parent.is_some() && scheduler.threads.is_short_of_spares(),
-            is_under_device: parent.as_ref().is_some_and(|parent| parent.group.is_under_device || running::is_device()),
-            parent,
+            is_under_device: parent.as_ref().is_some_and(|parent| parent.group().is_under_device()),
+            lineage: Lineage::new(parent),
             state: AtomicU8::new(if is_special { SPECIAL } else { 0 }),
             locals,
             completions: Completions::new(batch.clamp(1, BATCH)),
@@ -115,6 +102,15 @@ impl TaskGroup {
             supervisor,
             progress,
         })
+    }
+
+    #[inline]
+    pub(super) fn lineage(&self) -> &Lineage {
+        &self.lineage
+    }
+
+    pub(super) fn into_lineage(self) -> Lineage {
+        self.lineage
     }
 
     #[inline]
@@ -173,6 +169,11 @@ impl TaskGroup {
         }
     }
 
+    /// How long a waiter with nothing to do polls before it sleeps.
+    pub(super) fn spin(&self) -> Duration {
+        self.scheduler.settings.spin.max(if self.progress.is_some() { PROGRESS_SPIN } else { Duration::ZERO })
+    }
+
     /// What a warning calls it.
     pub(super) fn title(&self) -> String {
         self.progress().map_or("a flow".into(), |place| format!("a flow on {place}"))
@@ -199,11 +200,6 @@ impl TaskGroup {
         self.state.load(Relaxed) & CANCELLED != 0
     }
 
-    /// Whether it, or a group that it is nested in, is cancelled.
-    pub(crate) fn is_within_cancelled(&self) -> bool {
-        self.lineage().any(Self::is_cancelled)
-    }
-
     /// From now on its supervisor is asked whether each task is to be skipped.
     pub(crate) fn note_failure(&self) {
         self.state.fetch_or(FAILED, Relaxed);
@@ -212,9 +208,13 @@ impl TaskGroup {
     /// Raises a flag, and releases the tasks that wait for events. Tasks then drain in their usual order, without
     /// running.
     pub(crate) fn cancel(&self) {
+        if self.scheduler.has_forked() {
+            return;
+        }
+        self.note_cancellation();
         self.state.fetch_or(CANCELLED, Relaxed);
         self.release_holds_if_cancelled();
-        // Where no worker can come, its waiter and those of the groups nested in it must drop the tasks themselves.
+        // Its waiter drops the tasks, and so do those of the groups nested in it, where no worker can come.
         self.wake();
         self.scheduler.wake_waiters();
     }
@@ -222,11 +222,6 @@ impl TaskGroup {
     /// Makes it healthy again. Returns whether it was cancelled.
     pub(crate) fn reset(&self) -> bool {
         self.state.fetch_and(SPECIAL, Relaxed) & CANCELLED != 0
-    }
-
-    /// How many groups it is nested in.
-    pub(super) fn depth(&self) -> u64 {
-        self.depth
     }
 
     /// Whether it is nested, and was opened when many tasks were waiting, each on a thread. Its tasks then bypass any
@@ -240,24 +235,7 @@ impl TaskGroup {
         self.is_under_device || running::is_device()
     }
 
-    /// This group and those that it is nested in.
-    #[inline]
-    fn lineage(&self) -> impl Iterator<Item = &Self> {
-        iter::successors(Some(self), |group| group.parent.as_ref().map(|parent| &*parent.group))
-    }
-
-    /// Whether it is nested in a task of this context.
-    pub(super) fn is_under(&self, context: &ContextState) -> bool {
-        self.lineage().any(|group| group.parent.as_ref().is_some_and(|parent| parent.context == context.id()))
-    }
-
-    /// Whether this is `other`, or is nested in it.
-    #[inline]
-    pub(crate) fn is_within(&self, other: &Self) -> bool {
-        self.lineage().any(|group| ptr::eq(group, other))
-    }
-
-    /// Whether a user's policy decides which worker runs each of its tasks, so that the submitter can't help.
+    /// Whether a user's policy decides which worker runs each of its tasks, so that a guest can't help.
     #[inline]
     pub(super) fn defers_to_policy(&self) -> bool {
         self.home.has_own_policy() && !self.is_depth_first

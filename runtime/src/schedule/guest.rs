@@ -202,7 +202,10 @@ pub(crate) fn suspend_borrowing() {
 /// Queues a submitter's ready tasks, on a seat if it has or can borrow one, and tells the watcher of its progress.
 pub(super) fn report(scheduler: &Scheduler, group: &TaskGroup, ready: &mut Vec<Ready>, pace: &mut SubmissionPace) {
     let progress = std::mem::take(&mut pace.unreported);
-    if let Some(mut seat) = running::take_seat(scheduler) {
+    if scheduler.has_forked() {
+        // They never run, and the next wait says why.
+        ready.clear();
+    } else if let Some(mut seat) = running::take_seat(scheduler) {
         seat.push_submitted(scheduler, group, ready);
         running::put_seat(seat);
     } else if let Some(mut seat) = unshelve(scheduler).or_else(|| borrow_seat(scheduler, group, pace, progress)) {

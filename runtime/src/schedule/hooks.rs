@@ -26,6 +26,12 @@ pub(crate) trait Supervisor: Any + Send + Sync {
     /// Gives up the locks of a task that has run or been skipped.
     fn unlock(&self, task: &Task, job: &SpentJob<'_, TaskGroup>);
 
+    /// Takes back the locks of a task that has yet to run. It asks for them again when it does.
+    fn revoke_locks(&self, task: &Ready);
+
+    /// Shows the tasks that are waiting for the locks of a running one.
+    fn visit_lock_waiters(&self, holder: &Task, visit: &mut dyn FnMut(&Task));
+
     /// Decides whether an earlier failure, or cancelling, skips a task. If so, it records that.
     fn skips(&self, task: &Task, job: &dyn Job<TaskGroup>) -> bool;
 

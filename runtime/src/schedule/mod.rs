@@ -10,10 +10,11 @@
 //! | The handle | [`runtime`] owns the [`Scheduler`], which starts its [`threads`] and learns the [`topology`]. |
 //! | Seats | A [`seat`] finds and runs tasks. The [`pool`] has the free ones, and wakes threads for them. |
 //! | Submitters | A [`guest`] keeps its seat on a [`shelf`]. A [`waiter`] runs the tasks that it awaits. |
+//! | Tasks that wait | Each keeps its seat by a [`reservation`], joins the [`listeners`] when idle, and may use a [`stand_in`]. |
 //! | Foreign code | A [`loan`] holds seats while code with threads of its own runs. |
 //! | Idle workers | They look again after a [`backoff`], and [`idle`] measures the time. |
 //! | Contexts | A [`context`] has members, [`queues`] with a [`backlog`], and a [`policy`]. |
-//! | Tasks | Each is in a [`group`], and may await an [`event`]. [`route`] queues it, and [`execute`] runs it. |
+//! | Tasks | Each is in a [`group`] with a [`lineage`], and may await an [`event`]. [`route`] queues it, and [`execute`] runs it. |
 //! | Inside a task | [`running`] knows the calling task, and [`per_worker`] keeps values for its worker. |
 //! | Tasks that don't run | An [`obstacle`] says why, and [`stalls`] keeps the facts for the watchdog. |
 //!
@@ -29,18 +30,22 @@ mod group;
 mod guest;
 mod hooks;
 mod idle;
+mod lineage;
+mod listeners;
 mod loan;
 mod obstacle;
 mod per_worker;
 pub mod policy;
 mod pool;
 mod queues;
+mod reservation;
 mod route;
 pub(crate) mod running;
 mod runtime;
 mod seat;
 mod shelf;
 mod stalls;
+mod stand_in;
 mod threads;
 mod topology;
 mod waiter;
@@ -66,24 +71,16 @@ pub(crate) use self::{
         registry::{ContextList, HomeGuard, Ties},
         state::ContextState,
     },
-    group::{Hold, Parent, Ready, Task, TaskGroup},
+    group::{Hold, Ready, Task, TaskGroup},
     guest::SubmissionPace,
     hooks::{Outstanding, PROGRESS_SPIN, Placement, Placer, ProgressSource, Service, Supervisor, URGENT},
+    lineage::Parent,
     obstacle::{Obstacle, POLL_PERIOD},
     running::SeatRelease,
     runtime::RuntimeParts,
     stalls::{StallRegistration, StallTracker, StallWatch, report_stall},
-    waiter::{Goal, Waiter},
-};
-use self::{
-    context::registry::Registry,
-    guest::Lending,
-    idle::IdleClocks,
-    pool::{Claimant, Pool, WakeEpoch, Want},
-    runtime::WeakRuntime,
-    seat::WorkerState,
-    threads::Threads,
-    topology::Topology,
+    threads::ThreadHooks,
+    waiter::{Goal, SubmitterGoal, Waiter},
 };
 pub use self::{
     context::{
@@ -97,7 +94,18 @@ pub use self::{
     running::current_worker,
     runtime::{Pause, Runtime},
 };
-use crate::base::{Locals, Mutex, Parker, Recorder, Settings, WorkerLog};
+use self::{
+    context::{cycles::TaskWaits, registry::Registry},
+    guest::Lending,
+    idle::IdleClocks,
+    listeners::Listeners,
+    pool::{Claimant, Pool, WakeEpoch, Want},
+    runtime::WeakRuntime,
+    seat::WorkerState,
+    threads::Threads,
+    topology::Topology,
+};
+use crate::base::{Error, Locals, Mutex, Parker, Process, Recorder, Settings, WorkerLog};
 
 /// The right to run tasks as one worker.
 pub(crate) type Seat = Box<WorkerState>;
@@ -108,6 +116,7 @@ pub(crate) struct Scheduler {
     /// Tells this scheduler from any other, past or present.
     id: u64,
     this: Weak<Self>,
+    process: Process,
     /// The thread-local settings of the rank that built it. Its threads have the same.
     locals: Locals,
     runtime: WeakRuntime,
@@ -119,6 +128,8 @@ pub(crate) struct Scheduler {
     stalls: Option<StallTracker>,
     registry: Registry,
     pool: Pool<Seat>,
+    listeners: Listeners<Seat>,
+    task_waits: TaskWaits,
     idle_clocks: IdleClocks,
     lending: Lending,
     threads: Threads,
@@ -132,7 +143,7 @@ pub(crate) struct Scheduler {
 impl Scheduler {
     fn new(
         settings: Settings,
-        RuntimeParts { placer, services, trace }: RuntimeParts,
+        RuntimeParts { placer, services, trace, hooks }: RuntimeParts,
         runtime: WeakRuntime,
     ) -> Arc<Self> {
         static IDS: AtomicU64 = AtomicU64::new(0);
@@ -152,6 +163,7 @@ impl Scheduler {
             settings,
             id,
             this: this.clone(),
+            process: Process::current(),
             locals: Locals::current(),
             runtime,
             registry: Registry::new(&default),
@@ -161,9 +173,11 @@ impl Scheduler {
             trace,
             stalls: settings.watchdog.map(|threshold| StallTracker::new(threshold, settings.all_workers())),
             pool,
+            listeners: Listeners::new(settings.workers),
+            task_waits: TaskWaits::default(),
             idle_clocks: IdleClocks::new(settings.all_workers()),
             lending,
-            threads: Threads::default(),
+            threads: Threads::new(hooks),
             topology,
             cpus,
             pausers: Mutex::default(),
@@ -173,6 +187,23 @@ impl Scheduler {
     #[inline]
     pub(crate) fn settings(&self) -> &Settings {
         &self.settings
+    }
+
+    /// Whether the caller is in a child that has inherited it. Such a child must take none of its locks.
+    #[inline]
+    pub(crate) fn has_forked(&self) -> bool {
+        self.process.has_forked()
+    }
+
+    /// Fails in a child that has inherited it.
+    #[inline]
+    pub(crate) fn check_process(&self) -> Result<(), Error> {
+        self.process.check()
+    }
+
+    /// The error for tasks that get no thread, if a seat is free and the last spare thread was refused.
+    pub(crate) fn thread_shortage(&self) -> Option<Error> {
+        (self.threads.are_short() && self.pool.has_free_seat()).then(|| self.threads.shortage())
     }
 
     #[inline]
@@ -248,7 +279,16 @@ impl Scheduler {
     /// Waits for a seat, ahead of any guest.
     fn await_seat(&self, want: Want) -> Seat {
         let parker = Arc::new(Parker::new());
-        let mut seat = self.pool.claim(&parker, Claimant::Task, want);
+        let seat = self.pool.claim(&parker, Claimant::Task, want);
+        self.await_claimed_seat(seat, &parker)
+    }
+
+    /// Waits until a claim is met, unless it has been with `seat`.
+    fn await_claimed_seat(&self, mut seat: Option<Seat>, parker: &Parker<Seat>) -> Seat {
+        if seat.is_none() && self.is_paused() {
+            // A task that waits gives up its seat for a claim during a pause.
+            self.wake_waiters();
+        }
         loop {
             if let Some(seat) = seat {
                 return self.occupy(seat);
@@ -264,12 +304,18 @@ impl Scheduler {
     }
 
     fn pause(&self) {
+        if self.has_forked() {
+            return;
+        }
         let mut pausers = self.pausers.lock();
         pausers.push(thread::current().id());
         self.pool.set_paused(true);
     }
 
     fn resume(&self) {
+        if self.has_forked() {
+            return;
+        }
         let mut pausers = self.pausers.lock();
         if let Some(index) = pausers.iter().position(|&pauser| pauser == thread::current().id()) {
             pausers.swap_remove(index);

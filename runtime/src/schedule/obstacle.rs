@@ -1,10 +1,24 @@
 //! Ready tasks that no worker will come for, and what a waiter can do about them.
 
-use std::{fmt, ptr, sync::Arc, time::Duration};
+use std::{
+    fmt, ptr,
+    sync::{
+        Arc,
+        atomic::{Ordering::SeqCst, fence},
+    },
+    time::Duration,
+};
 
 use tasklane_core::WorkerId;
 
-use super::{Scheduler, context::state::ContextState, group::TaskGroup, hooks::Placement, loan, waiter::Goal};
+use super::{
+    Scheduler,
+    context::state::ContextState,
+    group::{Ready, TaskGroup},
+    hooks::Placement,
+    loan,
+    waiter::Goal,
+};
 use crate::{
     base::TaskCount,
     task::{Retired, Unfinished},
@@ -106,6 +120,26 @@ impl Scheduler {
         contexts.iter().for_each(|context| self.notify_waiters(context));
         retired.flush();
         self.recheck_queues();
+    }
+
+    /// Takes their locks from the queued tasks of a context that no worker will come for, so that they keep no other task
+    /// waiting. It must follow the queueing of a task that holds locks, and the removal of a worker.
+    pub(super) fn revoke_stranded_locks(&self, context: &ContextState) {
+        // The queuer and the remover each write, fence and read, so one of them sees both the task and the removal.
+        fence(SeqCst);
+        let is_absent = |(worker, _)| !context.has_member(worker);
+        let has_stranded = self.settings.devices > 0 && context.stranded().has_tasks();
+        if !(context.has_no_cores() || has_stranded || context.queues().all_tied().any(is_absent)) {
+            return;
+        }
+        let is_stranded =
+            |task: &Ready| task.holds_locks() && self.obstacle_to(context, task.placement(), task.tie()).is_some();
+        let mut tasks = context.user_policy().map_or_else(Vec::new, |policy| policy.extract(is_stranded));
+        tasks.extend(context.queues().backlogs().flat_map(|backlog| backlog.extract(is_stranded)));
+        for task in tasks {
+            task.owner().supervisor().revoke_locks(&task);
+            self.queue_again(task);
+        }
     }
 
     /// What a context has yet to do, and what holds it back.

@@ -34,6 +34,8 @@ impl Scheduler {
         let has_no_runner = (needs_no_member || task.context().is_closed()) && task.context().has_no_cores();
         let task = if has_no_runner && !needs_no_member { task.with_fate(Fate::ContextDeleted) } else { task };
         let context = &*if has_no_runner { self.registry.chore_context(self).clone() } else { task.share_context() };
+        // Once it is queued, the task may end at any time, and its group with it.
+        let (group, holds_locks) = (self.listeners.any().then(|| task.share_owner()), task.holds_locks());
         if let Some(worker) = task.tie().filter(|&worker| self.device_index(worker).is_none()) {
             context.queues().push_tied(worker, task);
             self.recheck_queues_of([context]);
@@ -43,12 +45,18 @@ impl Scheduler {
             }
             self.recheck_queues_of([context]);
         } else {
-            let steals = context.order() == Builtin::WorkStealing && task.priority() == 0 && !task.needs(Needs::PLACER);
+            let steals = context.order() == Builtin::WorkStealing && task.suits_a_deque();
             match local.filter(|local| steals && local.is_in(context)) {
                 Some(local) => local.push(task),
                 None => context.backlog().push(task),
             }
-            self.announce(context);
+            if self.pool.has_free_seat() {
+                self.wake(context, |_| true);
+            }
+        }
+        self.alert_listeners(group.as_deref());
+        if holds_locks {
+            self.revoke_stranded_locks(context);
         }
     }
 
@@ -62,11 +70,22 @@ impl Scheduler {
         self.requeue(None, task);
     }
 
-    /// Wakes a member, if one is needed. It must follow every push of a task that any member may take.
+    /// Wakes a member if one is needed, and the seats that are reserved for the task. It must follow every push onto a deque.
     #[inline]
-    pub(super) fn announce(&self, context: &ContextState) {
+    pub(super) fn announce(&self, context: &ContextState, group: Option<&TaskGroup>) {
         if self.pool.has_free_seat() {
             self.wake(context, |_| true);
+        }
+        self.alert_listeners(group);
+    }
+
+    /// Wakes the idle seats that are reserved for a task of this group, or all if the group isn't known. It must come after the
+    /// pool's fence.
+    #[inline]
+    fn alert_listeners(&self, group: Option<&TaskGroup>) {
+        if self.listeners.any() {
+            self.listeners
+                .alert(|wanted| group.is_none_or(|group| group.ancestor_at(wanted.depth).id() == wanted.group));
         }
     }
 
@@ -102,8 +121,9 @@ impl Scheduler {
     fn wake(&self, context: &ContextState, suitable: impl Fn(tasklane_core::WorkerId) -> bool) {
         if self.pool.needs_waking(context.members(), &suitable).is_some()
             && let Some(seat) = self.pool.wake(context.members(), suitable)
+            && let Err(seat) = self.threads.spawn_spare(self, seat)
         {
-            self.threads.spawn_spare(self, seat);
+            self.pool.release(seat.worker(), seat, None);
         }
     }
 

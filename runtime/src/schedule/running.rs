@@ -3,6 +3,7 @@
 
 use std::{cell::Cell, iter, ptr, sync::Arc};
 
+use rustc_hash::FxHashSet;
 use tasklane_core::WorkerId;
 
 use super::{
@@ -21,6 +22,8 @@ struct Frame {
     span: Cell<u32>,
     /// Whether its group lists it as held back by a pause.
     is_held_back: Cell<bool>,
+    /// Whether its group has been told that it has been without a seat.
+    was_seatless: Cell<bool>,
     outer: *const Frame,
 }
 
@@ -55,7 +58,8 @@ fn with_frames<R>(look: impl for<'a> FnOnce(&mut dyn Iterator<Item = (&'a Frame,
 fn with_innermost<R>(look: impl FnOnce(&Frame, &TaskGroup) -> Option<R>) -> Option<R> {
     // SAFETY: `with_frame` links a frame only while it is alive, and that call is further up this stack.
     let (frame, group) = unsafe { INNERMOST.get().as_ref().map(|frame| (frame, frame.task().owner())) }?;
-    look(frame, group)
+    // A forked child is inside none of its parent's tasks.
+    if group.scheduler().has_forked() { None } else { look(frame, group) }
 }
 
 /// Runs `code` as the task, with this seat. Returns the seat that the task has at the end.
@@ -72,7 +76,8 @@ pub(crate) fn with_frame<R>(task: &Task, seat: Option<Seat>, code: impl FnOnce()
     }
 
     let (seat, outer) = (Cell::new(seat), INNERMOST.get());
-    let frame = Frame { task, seat, span: Cell::new(0), is_held_back: Cell::new(false), outer };
+    let frame =
+        Frame { task, seat, span: Cell::new(0), is_held_back: Cell::new(false), was_seatless: Cell::new(false), outer };
     INNERMOST.set(&frame);
     let unlink = Unlink(outer);
     let outcome = code();
@@ -143,16 +148,57 @@ pub(crate) fn current_frame() -> usize {
     INNERMOST.get().addr()
 }
 
-/// Whether a task of `context` can't finish before the calling task does.
+/// The task in which a group is nested.
+pub(super) struct ParentTask(*const Task);
+
+// SAFETY: it is followed only by `any_enclosing_task`, which gives a shared reference, and a running task's block is atomic or
+// read-only.
+unsafe impl Send for ParentTask {}
+// SAFETY: a shared reference to it allows no more than it does.
+unsafe impl Sync for ParentTask {}
+
+impl ParentTask {
+    pub(super) fn new(task: &Task) -> Self {
+        Self(task)
+    }
+}
+
+/// Whether the calling task passes a test, or one that waits for it: further up this stack, or as the parent of a group.
+pub(super) fn any_enclosing_task(mut test: impl FnMut(&Task) -> bool) -> bool {
+    let mut seen = FxHashSet::default();
+    with_frames(|mut frames| {
+        Iterator::any(&mut frames, |(frame, group)| {
+            let parents = iter::successors(group.parent(), |parent| parent.group().parent());
+            let mut unseen = parents.map(|parent| parent.task().0).take_while(|&task| seen.insert(task));
+            // SAFETY: a group with a parent is a scope's. The parent is inside that scope for as long as the group has a
+            // running task, and this frame's task is running.
+            test(frame.task()) || unseen.any(|task| test(unsafe { &*task }))
+        })
+    })
+}
+
+/// Whether the calling task, or one that waits for it, is of this context.
 pub(crate) fn is_in(context: &ContextState) -> bool {
-    let is_ours =
-        |(frame, group): (&Frame, &TaskGroup)| frame.task().context().id() == context.id() || group.is_under(context);
-    with_frames(|mut frames| Iterator::any(&mut frames, is_ours))
+    any_enclosing_task(|task| task.context().id() == context.id())
 }
 
 /// Whether `group` can't finish before the calling task does.
 pub(crate) fn is_inside(group: &TaskGroup) -> bool {
-    with_frames(|mut frames| Iterator::any(&mut frames, |(_, running)| running.is_within(group)))
+    with_frames(|frames| {
+        // The task that opened the group, and those further up, began before it existed.
+        let mut later =
+            frames.take_while(|(frame, running)| group.opener() != Some((running.id(), frame.task().sequence())));
+        later.any(|(_, running)| running.is_within(group))
+    })
+}
+
+/// Notes that the calling task has no seat. The tasks that wait for it must then give up theirs, since it may need them.
+pub(super) fn note_seatless() {
+    with_frames(|frames| {
+        for (_, group) in frames.take_while(|(frame, _)| !frame.was_seatless.replace(true)) {
+            group.note_seatless_task();
+        }
+    });
 }
 
 /// Takes the calling task's seat, if it is one of this scheduler's. It must be put back before the task goes on.
@@ -166,22 +212,27 @@ pub(crate) fn put_seat(seat: Seat) {
     with_innermost(|frame, _| frame.seat.replace(Some(seat)));
 }
 
-/// Gives the calling task a seat to go on with, after a wait that it began as worker `origin`. It gets `seat` if that
-/// will do, or else any seat of its context. The seat of `origin` will always do, even if that worker has left the
-/// context, since going on claims no new task. A tied task accepts no other.
-pub(crate) fn resume(scheduler: &Scheduler, mut seat: Option<Seat>, origin: WorkerId) {
+/// The seats on which the calling task may go on, after a wait that it began as worker `origin`. That worker's will always do,
+/// even if it has left the context, since going on claims no new task. A tied task accepts no other, and neither does one whose
+/// context has ended, and so has members that were never really its own.
+pub(super) fn acceptable_seats(origin: WorkerId) -> Want {
+    let among = with_current_task(|task| {
+        (task.tie().is_none() && !task.context().has_ended()).then(|| task.share_context() as _)
+    });
+    Want { among: among.flatten(), or: Some(origin) }
+}
+
+/// Gives the calling task a seat to go on with, after a wait that it began as worker `origin`: `seat` if that will do.
+pub(super) fn resume(scheduler: &Scheduler, mut seat: Option<Seat>, origin: WorkerId) {
     while seat.as_ref().is_none_or(|seat| seat.worker() != origin) {
-        // A context that has ended has members that were never really its own.
-        let is_free = |frame: &Frame| frame.task().tie().is_none() && !frame.task().context().has_ended();
-        let has = |frame: &Frame, seat: &Seat| frame.task().context().has_member(seat.worker());
-        if with_innermost(|frame, _| Some(has(frame, seat.as_ref()?) && is_free(frame))) == Some(true) {
-            break;
+        let want = acceptable_seats(origin);
+        match seat {
+            Some(ref held) if want.admits(held.worker()) => break,
+            Some(unsuitable) => scheduler.release(unsuitable),
+            None => {}
         }
-        if let Some(seat) = seat {
-            scheduler.release(seat);
-        }
-        let among = with_innermost(|frame, _| is_free(frame).then(|| frame.task().share_context() as _));
-        seat = Some(scheduler.await_seat(Want { among, or: Some(origin) }));
+        note_seatless();
+        seat = Some(scheduler.await_seat(want));
     }
     if let Some(mut seat) = seat {
         seat.pin_thread(scheduler);
@@ -202,6 +253,7 @@ impl SeatRelease {
             }
             let origin = seat.worker();
             group.scheduler().release(seat);
+            note_seatless();
             Some((group.scheduler().clone(), origin))
         }))
     }

@@ -3,6 +3,7 @@
 use std::{
     fmt,
     marker::PhantomData,
+    mem,
     sync::{Arc, Weak},
 };
 
@@ -11,6 +12,7 @@ use tasklane_core::WorkerId;
 use super::{
     Scheduler,
     hooks::{Placer, Service},
+    threads::ThreadHooks,
 };
 use crate::base::{Error, Recorder, Settings};
 
@@ -37,6 +39,7 @@ pub(crate) struct RuntimeParts {
     pub(crate) placer: Arc<dyn Placer>,
     pub(crate) services: Vec<Arc<dyn Service>>,
     pub(crate) trace: Option<Arc<Recorder>>,
+    pub(crate) hooks: ThreadHooks,
 }
 
 /// The scheduler's way back to its runtime.
@@ -50,7 +53,12 @@ impl WeakRuntime {
 
 impl Drop for RuntimeInner {
     fn drop(&mut self) {
-        self.0.threads.stop(&self.0);
+        if self.0.has_forked() {
+            // Its threads, devices and files are the parent's.
+            mem::forget(self.0.clone());
+        } else {
+            self.0.threads.stop(&self.0);
+        }
     }
 }
 

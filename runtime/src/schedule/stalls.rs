@@ -2,7 +2,8 @@
 //! one.
 //!
 //! A stall is due a report after the watchdog's threshold, and again each time that it has doubled. A waiting submitter
-//! knows most, and reports for its own group through a [`StallWatch`]. The watchdog's thread reports for the others.
+//! knows most, and reports for its own group through a [`StallWatch`]. The watchdog's thread reports for the groups whose
+//! submitters are running tasks, or aren't waiting.
 
 use std::{fmt::Write, sync::Arc, time::Duration};
 
@@ -53,7 +54,7 @@ pub(crate) struct StallRegistration(Arc<TaskGroup>);
 
 impl StallRegistration {
     pub(crate) fn new(group: &Arc<TaskGroup>) -> Option<Self> {
-        let groups = &group.scheduler().stalls()?.groups;
+        let groups = &group.scheduler().stalls().filter(|_| !group.scheduler().has_forked())?.groups;
         groups.lock().insert(group.id(), WatchedGroup { group: group.clone(), watches: 0, stall: None });
         Some(Self(group.clone()))
     }
@@ -91,6 +92,20 @@ impl<'a> StallWatch<'a> {
             report_stall(&self.group.title(), time, &rest());
         }
         after(self.tracker.threshold / 4)
+    }
+
+    /// Lets the watchdog's thread report for the group, for as long as the result lives.
+    pub(crate) fn leave_to_watchdog(&self) -> impl Drop + use<'_, 'a> {
+        struct Absence<'w, 'a>(&'w StallWatch<'a>);
+
+        impl Drop for Absence<'_, '_> {
+            fn drop(&mut self) {
+                self.0.with(|watch| watch.watches += 1);
+            }
+        }
+
+        self.with(|watch| watch.watches -= 1);
+        Absence(self)
     }
 
     /// The wait has got what it wanted.

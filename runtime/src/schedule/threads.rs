@@ -2,7 +2,7 @@
 //! tasks.
 
 use std::{
-    io, mem,
+    fmt, io, mem,
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
@@ -11,7 +11,7 @@ use std::{
 };
 
 use super::{Scheduler, Seat, pool::SeatWithoutThread};
-use crate::base::{Error, ErrorKind, JoinHandle, Mutex, Parker, after, simulation, spawn};
+use crate::base::{Error, ErrorKind, JoinHandle, Mutex, Parker, Settings, after, catch, simulation, spawn, warn};
 
 /// How long a spare thread stays idle before it ends.
 const SPARE_LIFE: Duration = Duration::from_secs(2);
@@ -20,16 +20,64 @@ const SPARE_LIFE: Duration = Duration::from_secs(2);
 /// need a thread for each of its inner nodes.
 const MANY_WAITING: usize = 64;
 
-#[derive(Default)]
+/// A thread takes four of the 65,530 memory mappings that Linux usually allows, and the standard library aborts if it can't have
+/// the last two.
+const MOST_THREADS: usize = 12_000;
+
+/// The user's code for the start and the end of each thread.
+#[derive(Clone, Default)]
+pub(crate) struct ThreadHooks {
+    pub(crate) start: Option<Arc<dyn Fn() + Send + Sync>>,
+    pub(crate) stop: Option<Arc<dyn Fn() + Send + Sync>>,
+}
+
+impl ThreadHooks {
+    fn around(&self, main: impl FnOnce()) {
+        let call = |name: &str, hook: &Option<Arc<dyn Fn() + Send + Sync>>| {
+            if let Some(Err(error)) = hook.as_deref().map(catch) {
+                warn(format_args!("the hook given to {name} {error}; the thread goes on"));
+            }
+        };
+        call("on_thread_start", &self.start);
+        main();
+        call("on_thread_stop", &self.stop);
+    }
+}
+
+impl fmt::Debug for ThreadHooks {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ThreadHooks").field("start", &self.start.is_some()).field("stop", &self.stop.is_some()).finish()
+    }
+}
+
 pub(crate) struct Threads {
+    hooks: ThreadHooks,
     handles: Mutex<Vec<JoinHandle>>,
-    /// How many tasks are asleep in a wait, each on a thread of its own.
+    /// How many tasks have given up their seats and are asleep, each on a thread of its own.
     waiting: AtomicUsize,
-    /// Whether the system refused the last spare, so that waiters can't count on one.
+    /// Whether the last spare was refused, so that waiters can't count on one, and why.
     short: AtomicBool,
+    refusal: Mutex<String>,
 }
 
 impl Threads {
+    pub(super) fn new(hooks: ThreadHooks) -> Self {
+        Self {
+            hooks,
+            handles: Mutex::default(),
+            waiting: AtomicUsize::new(0),
+            short: AtomicBool::new(false),
+            refusal: Mutex::default(),
+        }
+    }
+
+    /// The error for a wait whose tasks need the spare that was last refused.
+    pub(super) fn shortage(&self) -> Error {
+        let fault = format!("a flow's tasks need another thread, which can't be started: {}", self.refusal.lock());
+        let cure = "lower stack_size (TASKLANE_STACK_SIZE), leave helping on, or let fewer tasks wait at once";
+        Error::new(ErrorKind::OutOfResources, format!("{fault}; {cure}"))
+    }
+
     pub(super) fn are_short(&self) -> bool {
         self.short.load(Relaxed)
     }
@@ -55,7 +103,11 @@ impl Threads {
             }
         };
         services.and_then(|()| watcher()).map_err(|error| {
-            let message = format!("can't start a thread: {error}; ask for fewer workers, or for smaller stacks");
+            let Settings { workers, stack_size, .. } = scheduler.settings;
+            let message = format!(
+                "can't start the threads for {workers} workers with stacks of {stack_size} bytes: {error}; \
+                 lower workers (TASKLANE_WORKERS) or stack_size (TASKLANE_STACK_SIZE)"
+            );
             Error::new(ErrorKind::OutOfResources, message)
         })
     }
@@ -80,15 +132,22 @@ impl Threads {
         _ = if waits { self.waiting.fetch_add(1, Relaxed) } else { self.waiting.fetch_sub(1, Relaxed) };
     }
 
-    pub(super) fn spawn_spare(&self, scheduler: &Scheduler, SeatWithoutThread(parker): SeatWithoutThread<Seat>) {
-        let refused = self.spawn_worker(scheduler, parker.clone(), Some(SPARE_LIFE)).is_err();
-        self.short.store(refused, Relaxed);
-        if refused {
-            if let Some(seat) = parker.take_seat() {
-                scheduler.pool.release(seat.worker(), seat, None);
-            }
+    /// Gives the seat back if there is no thread to be had.
+    pub(super) fn spawn_spare(
+        &self,
+        scheduler: &Scheduler,
+        SeatWithoutThread(parker): SeatWithoutThread<Seat>,
+    ) -> Result<(), Seat> {
+        let Err(error) = self.spawn_worker(scheduler, parker.clone(), Some(SPARE_LIFE)) else {
+            self.short.store(false, Relaxed);
+            return Ok(());
+        };
+        *self.refusal.lock() = error.to_string();
+        if !self.short.swap(true, Relaxed) {
+            // From now on they poll.
             scheduler.pool.wake_waiters();
         }
+        Err(parker.take_seat().expect("no thread has started on this parker"))
     }
 
     fn spawn_worker(
@@ -98,8 +157,11 @@ impl Threads {
         idle_life: Option<Duration>,
     ) -> io::Result<()> {
         self.spawn(scheduler, "tasklane", move |scheduler| {
-            while let Some(seat) = scheduler.pool.await_seat(&parker, idle_life.and_then(after)) {
-                seat.work(&scheduler, &parker);
+            while let Some(mut seat) = scheduler.pool.await_seat(&parker, idle_life.and_then(after)) {
+                match seat.take_errand() {
+                    Some((errand, first)) => errand.run(seat, first, &parker),
+                    None => seat.work(&scheduler, &parker),
+                }
             }
         })
     }
@@ -113,9 +175,20 @@ impl Threads {
     ) -> io::Result<()> {
         let shared = scheduler.this.upgrade().expect("the caller has a reference");
         let mut handles = self.handles.lock();
-        handles.retain(|handle| !handle.is_finished());
+        // A thread keeps its stack until its handle is dropped. Among many, looking for those that have ended is done seldom.
+        if handles.len() < MANY_WAITING
+            || handles.len() % MANY_WAITING == 0
+            || handles.len() == MOST_THREADS
+            || self.are_short()
+        {
+            handles.retain(|handle| !handle.is_finished());
+        }
+        if handles.len() == MOST_THREADS {
+            return Err(io::Error::other(format!("a runtime has {MOST_THREADS} threads at most")));
+        }
+        let main = move || shared.threads.hooks.around(|| main(shared.clone()));
         // A spare may be started by a thread of another rank, or of none.
-        handles.push(scheduler.locals.enter(|| spawn(name, scheduler.settings.stack_size, move || main(shared)))?);
+        handles.push(scheduler.locals.enter(|| spawn(name, scheduler.settings.stack_size, main))?);
         Ok(())
     }
 }

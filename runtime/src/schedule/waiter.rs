@@ -1,7 +1,8 @@
 //! A thread that waits for a group, and runs the group's tasks meanwhile.
 //!
 //! It runs only what its wait needs, in the group's own context: anything else could be long, or could itself wait for
-//! this thread. When it meets other work, or has none, it gives its seat to the pool and sleeps.
+//! this thread. A task that waits has a seat, and keeps it by a [`Reservation`]. Any other thread is a guest: it borrows a
+//! seat, and gives that back when it meets other work or has none.
 
 use std::{sync::Arc, time::Duration};
 
@@ -9,18 +10,17 @@ use tasklane_core::WorkerId;
 
 use super::{
     Seat,
-    backlog::Filter,
+    backlog::{Filter, Groups},
     backoff::IdleBackoff,
     group::{Ready, TaskGroup},
-    guest,
-    hooks::PROGRESS_SPIN,
-    loan,
+    guest, loan,
     obstacle::POLL_PERIOD,
     pool::{Claimant, WakeEpoch, Want},
+    reservation::Reservation,
     running::{self, SeatRelease},
     seat::STREAK,
 };
-use crate::base::{Affinity, Instant, after, earliest};
+use crate::base::{Affinity, Error, Instant, after, earliest};
 
 /// What a wait is for.
 pub(crate) trait Goal {
@@ -32,26 +32,90 @@ pub(crate) trait Goal {
     fn needs(&self, task: &Ready) -> bool;
 }
 
+/// The goal of a group's submitter, which alone can look at all the group's unfinished tasks.
+pub(crate) trait SubmitterGoal: Goal {
+    /// Whether any of them waits for nothing but a worker or its locks.
+    fn has_ready_task(&self) -> bool;
+
+    /// Whether any of them is in another context than the group, is tied to another worker than this, or may go to a device.
+    fn has_task_elsewhere(&self, worker: WorkerId) -> bool;
+}
+
 pub(crate) struct Waiter<'a> {
     group: &'a Arc<TaskGroup>,
+    role: Role<'a>,
+    /// It was read before the wait's last step, so that a wake-up of the waiters since then isn't missed.
+    wake_epoch: WakeEpoch,
+}
+
+enum Role<'a> {
+    Task(Reservation<'a>),
+    Guest(GuestWaiter<'a>),
+}
+
+impl<'a> Waiter<'a> {
+    /// It runs tasks on the calling thread only if it `helps`. It `resumes` if more submissions are sure to follow.
+    pub(crate) fn new(group: &'a Arc<TaskGroup>, helps: bool, resumes: bool) -> Self {
+        let helps = helps && !loan::is_held();
+        let role = match running::take_seat(group.scheduler()) {
+            Some(seat) => Role::Task(Reservation::new(group, seat, helps)),
+            None => Role::Guest(GuestWaiter::new(group, helps, resumes)),
+        };
+        Self { group, role, wake_epoch: group.scheduler().wake_epoch() }
+    }
+
+    /// Runs tasks for as long as it can. It comes before each step of the wait. Returns true, keeping its seat, if that
+    /// reached the goal. It fails if the tasks need a thread, and there is none to be had.
+    pub(crate) fn work_toward(&mut self, goal: &impl SubmitterGoal) -> Result<bool, Error> {
+        let scheduler = self.group.scheduler();
+        let earlier_epoch = scheduler.wake_epoch();
+        let is_reached = match &mut self.role {
+            Role::Task(reservation) => reservation.run_tasks(goal)?,
+            Role::Guest(guest) => guest.run_tasks(goal),
+        };
+        if !is_reached && scheduler.threads.are_short() {
+            scheduler.recheck_queues();
+        }
+        // A reservation has decided by now whether to keep its seat, and must not miss a reason to think again.
+        let is_overtaken = matches!(self.role, Role::Task(_)) && scheduler.wake_epoch() != earlier_epoch;
+        if !is_reached && scheduler.is_paused_by_this_thread() {
+            // This makes the tasks that are waiting say whether the pause holds them back.
+            scheduler.wake_waiters();
+        }
+        self.wake_epoch = if is_overtaken { earlier_epoch } else { scheduler.wake_epoch() };
+        Ok(is_reached)
+    }
+
+    /// Sleeps until the group's parker is unparked, the deadline passes, or the waiters have been woken since it last
+    /// worked.
+    pub(crate) fn park(&mut self, deadline: Option<Instant>) {
+        // With no thread to be had for its work, it has to look for itself.
+        let retry = self.group.scheduler().threads.are_short().then(|| after(POLL_PERIOD)).flatten();
+        let deadline = earliest([deadline, retry]);
+        match &mut self.role {
+            Role::Task(reservation) => reservation.park(self.wake_epoch, deadline),
+            Role::Guest(guest) => guest.park(self.wake_epoch, deadline),
+        }
+    }
+}
+
+/// A waiter that isn't one of the runtime's tasks.
+struct GuestWaiter<'a> {
+    group: &'a Arc<TaskGroup>,
     seat: Option<Seat>,
-    /// The worker that it came as, if it came with the seat of a task, and so must leave with one.
-    origin: Option<WorkerId>,
     /// Whether it would take a seat to help.
     eager: bool,
     /// Whether it may run tasks.
     helps: bool,
     /// Whether more submissions are sure to follow.
     resumes: bool,
-    /// It was read before the wait's last step, so that a wake-up of the waiters since then isn't missed.
-    wake_epoch: WakeEpoch,
-    /// The CPU mask to restore, for a guest that has been pinned.
+    /// The CPU mask to restore, if it has been pinned.
     affinity: Option<Affinity>,
     /// If the caller is a task of another runtime, this frees its seat there meanwhile.
     _released: SeatRelease,
 }
 
-/// Why a waiter has stopped running tasks.
+/// Why a guest has stopped running tasks.
 enum Stop {
     Reached,
     Idle,
@@ -59,29 +123,11 @@ enum Stop {
     Contested,
 }
 
-impl<'a> Waiter<'a> {
-    pub(crate) fn new(group: &'a Arc<TaskGroup>, helps: bool, resumes: bool) -> Self {
-        let mut own = running::take_seat(group.scheduler());
-        if let Some(log) = own.as_mut().and_then(|seat| seat.log()) {
-            log.suspend();
-        }
-        let (origin, _released) = (own.as_ref().map(|seat| seat.worker()), SeatRelease::begin());
-        let (seat, helps) = (
-            own.or_else(|| guest::unshelve(group.scheduler())),
-            helps && !group.defers_to_policy() && !loan::is_held(),
-        );
-        let eager = helps && origin.is_none() && !guest::is_borrowing_suspended();
-        Self {
-            group,
-            seat,
-            origin,
-            eager,
-            helps,
-            resumes,
-            wake_epoch: group.scheduler().wake_epoch(),
-            affinity: None,
-            _released,
-        }
+impl<'a> GuestWaiter<'a> {
+    fn new(group: &'a Arc<TaskGroup>, helps: bool, resumes: bool) -> Self {
+        let (_released, helps) = (SeatRelease::begin(), helps && !group.defers_to_policy());
+        let (seat, eager) = (guest::unshelve(group.scheduler()), helps && !guest::is_borrowing_suspended());
+        Self { group, seat, eager, helps, resumes, affinity: None, _released }
     }
 
     fn want(&self) -> Want {
@@ -99,23 +145,24 @@ impl<'a> Waiter<'a> {
         }
         let Some(seat) = self.seat.take() else { return false };
         self.eager = false;
-        let (mut seat, stop) = if self.helps { self.work(seat, goal) } else { (seat, Stop::Idle) };
+        let (mut seat, stop) =
+            if self.helps { seat.with_stack(scheduler, |seat| self.work(seat, goal)) } else { (seat, None) };
         match stop {
-            Stop::Reached => {
+            Some(Stop::Reached) => {
                 seat.flush(scheduler);
                 self.seat = Some(seat);
                 return true;
             }
-            Stop::Contested if self.origin.is_none() => guest::suspend_borrowing(),
-            Stop::Contested | Stop::Idle => {}
+            Some(Stop::Contested) => guest::suspend_borrowing(),
+            Some(Stop::Idle) | None => {}
         }
         scheduler.release(seat);
         false
     }
 
     fn work(&mut self, mut seat: Seat, goal: &impl Goal) -> (Seat, Stop) {
-        let (group, scheduler, is_guest) = (&**self.group, &**self.group.scheduler(), self.origin.is_none());
-        if is_guest && scheduler.settings.pin {
+        let (group, scheduler) = (&**self.group, &**self.group.scheduler());
+        if scheduler.settings.pin {
             self.affinity.get_or_insert_with(Affinity::save);
         }
         seat.pin_thread(scheduler);
@@ -123,20 +170,14 @@ impl<'a> Waiter<'a> {
         let (home, backlog) = (&**group.home(), group.home().backlog());
         let has_others =
             |seat: &Seat| backlog.has_tasks_besides_those_of(group) || home.has_task_tied_to(seat.worker());
-        let mut filter = Filter { group: Some(group), overtakes: !is_guest, wanted: |task: &Ready| goal.needs(task) };
+        let mut filter = Filter { groups: Groups::InTurn(group), wanted: |task: &Ready| goal.needs(task) };
         let (mut backoff, mut next) = (None, None);
         let stop = loop {
             if goal.is_reached(seat.unflushed(group), false) {
                 break Stop::Reached;
-            }
-            // A guest gives way to any other work. A task gives way only to other contexts, as its worker would.
-            if !is_guest && let Some(other) = seat.context_to_yield_to(scheduler) {
-                seat.put_back(scheduler, next.take());
-                seat.switch_context(scheduler, other);
+            } else if seat.is_contested(scheduler) {
                 break Stop::Contested;
-            } else if is_guest && seat.is_contested(scheduler) {
-                break Stop::Contested;
-            } else if is_guest && seat.end_streak() {
+            } else if seat.end_streak() {
                 if has_others(&seat) {
                     break Stop::Contested;
                 }
@@ -175,12 +216,7 @@ impl<'a> Waiter<'a> {
                         break Stop::Contested;
                     }
                     // With tasks queued that it won't run, it stays only for the first short spins.
-                    let spin = scheduler.settings.spin.max(if group.progress().is_some() {
-                        PROGRESS_SPIN
-                    } else {
-                        Duration::ZERO
-                    });
-                    let limit = if had_tasks { Duration::ZERO } else { spin };
+                    let limit = if had_tasks { Duration::ZERO } else { group.spin() };
                     if !backoff.get_or_insert_with(IdleBackoff::default).pause(limit) {
                         break Stop::Idle;
                     }
@@ -190,35 +226,11 @@ impl<'a> Waiter<'a> {
         seat.put_back(scheduler, next);
         (seat, stop)
     }
-}
 
-impl Waiter<'_> {
-    /// Runs tasks for as long as it can. It comes before each step of the wait.
-    /// Returns true, keeping its seat, if that reached the goal.
-    pub(crate) fn work_toward(&mut self, goal: &impl Goal) -> bool {
-        let scheduler = self.group.scheduler();
-        let is_reached = self.run_tasks(goal);
-        if !is_reached && scheduler.is_paused_by_this_thread() {
-            // This makes the tasks that are waiting say whether the pause holds them back.
-            scheduler.wake_waiters();
-        }
-        self.wake_epoch = scheduler.wake_epoch();
-        is_reached
-    }
-
-    /// Sleeps until the group's parker is unparked, the deadline passes, or the waiters have been woken since it last
-    /// worked. If it has yet to help, it asks for a seat meanwhile.
-    pub(crate) fn park(&mut self, deadline: Option<Instant>) {
-        let wake_epoch = self.wake_epoch;
+    /// If it has yet to help, it asks for a seat while it sleeps.
+    fn park(&mut self, wake_epoch: WakeEpoch, deadline: Option<Instant>) {
         let (scheduler, parker) = (&**self.group.scheduler(), self.group.parker());
-        // With no thread to be had for its work, it has to look for itself.
-        let retry = scheduler.threads.are_short().then(|| after(POLL_PERIOD)).flatten();
-        let deadline = earliest([deadline, retry]);
-        if self.origin.is_some() {
-            scheduler.threads.count_waiting(true);
-            scheduler.pool.block(parker, wake_epoch, deadline);
-            return scheduler.threads.count_waiting(false);
-        } else if !self.eager || scheduler.is_paused() {
+        if !self.eager || scheduler.is_paused() {
             return scheduler.pool.block(parker, wake_epoch, deadline);
         }
         let seat = scheduler.pool.claim(parker, Claimant::Guest, self.want()).or_else(|| {
@@ -229,19 +241,14 @@ impl Waiter<'_> {
     }
 }
 
-impl Drop for Waiter<'_> {
+impl Drop for GuestWaiter<'_> {
     fn drop(&mut self) {
-        let scheduler = &**self.group.scheduler();
-        match (self.seat.take(), self.origin) {
-            (seat, Some(origin)) => running::resume(scheduler, seat, origin),
-            // If it goes off to do something else, its next task must not have to wait for the watcher.
-            (Some(seat), None)
-                if self.resumes || scheduler.pool.spare(self.group.home().members()).next().is_some() =>
-            {
-                guest::shelve(scheduler, seat, STREAK);
-            }
-            (Some(seat), None) => scheduler.release(seat),
-            (None, None) => {}
+        let (scheduler, Some(seat)) = (&**self.group.scheduler(), self.seat.take()) else { return };
+        // If it goes off to do something else, its next task must not have to wait for the watcher.
+        if self.resumes || scheduler.pool.spare(self.group.home().members()).next().is_some() {
+            guest::shelve(scheduler, seat, STREAK);
+        } else {
+            scheduler.release(seat);
         }
     }
 }

@@ -6,6 +6,7 @@
 
 mod adoption;
 mod block;
+mod dependants;
 mod job;
 mod links;
 mod ready;
@@ -16,6 +17,7 @@ mod state;
 pub(crate) use self::{
     adoption::Adoption,
     block::{Task, TaskOptions, TaskSpec},
+    dependants::Dependants,
     job::{Job, Owner},
     ready::{Done, Hold, OwnedJob, Ready, Running, SpentJob},
     retired::{Completions, Retired},

@@ -104,10 +104,17 @@ impl<O: Owner> Ready<O> {
     ///
     /// # Safety
     ///
-    /// Until its job is a [`SpentJob`], no other task that locks one of the same resources is granted its locks.
+    /// Until its job is a [`SpentJob`] or its locks are revoked, no other task that locks one of the same resources is granted
+    /// its locks.
     pub(crate) unsafe fn grant_locks(&self) {
         assert!(self.state() == State::Unlocked);
         self.links().restrain(Restraint::None);
+    }
+
+    /// Takes it from `Ready` back to `Unlocked`, after which its locks may go to others.
+    pub(crate) fn revoke_locks(&self) {
+        assert!(self.state() == State::Ready);
+        self.links().restrain(Restraint::Unlocked);
     }
 
     /// Takes it from `Ready` to `Running`, so that the report of a stall can say where it runs.

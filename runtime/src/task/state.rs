@@ -10,7 +10,7 @@
 //! |---|---|---|
 //! | to `Blocked` | the submitter | `Slab::launch` |
 //! | `Blocked` to `Unlocked`, if it has [`Needs::LOCKS`], or else to `Ready` | whoever releases its last edge or hold | `Done::finish`, `Hold::release` |
-//! | `Unlocked` to `Ready` | its holder | `Ready::grant_locks` |
+//! | `Unlocked` to `Ready`, or back | its holder | `Ready::grant_locks`, `Ready::revoke_locks` |
 //! | `Blocked` to `Adopted` | the thread that holds all its unfinished predecessors | `Adoption::adopt` |
 //! | `Adopted` to `Ready` | the same thread | `Done::finish` of the last of them |
 //! | `Ready` to `Running` | a worker that has a seat | `Ready::begin` |
@@ -41,6 +41,11 @@ pub(crate) enum State {
 }
 
 impl State {
+    /// Whether it waits for nothing but a worker or its locks.
+    pub(crate) fn is_ready(self) -> bool {
+        matches!(self, Self::Unlocked | Self::Ready)
+    }
+
     /// Whether it is queued or running.
     pub(crate) fn is_runnable(self) -> bool {
         matches!(self, Self::Unlocked | Self::Ready | Self::Running(_))

@@ -9,7 +9,7 @@ mod managed;
 mod review;
 mod strategy;
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{fmt, mem, sync::Arc, time::Duration};
 
 use tasklane_core::WorkerId;
 
@@ -119,8 +119,12 @@ impl Builder {
         });
         let controller = Controller::new(contexts.collect::<Result<_, _>>()?, self.strategy, self.period);
         let (observations, shared) = (controller.observe()?, controller.clone());
-        let thread = spawn("tasklane-hyper", runtime.scheduler().settings().stack_size, move || shared.run())
-            .map_err(|error| Error::new(ErrorKind::OutOfResources, format!("can't start a thread: {error}")))?;
+        let thread = spawn("tasklane-hyper", runtime.scheduler().settings().stack_size, move || shared.run()).map_err(
+            |error| {
+                let cure = "lower workers (TASKLANE_WORKERS) or stack_size (TASKLANE_STACK_SIZE)";
+                Error::new(ErrorKind::OutOfResources, format!("can't start the hypervisor's thread: {error}; {cure}"))
+            },
+        )?;
         Ok(Hypervisor { controller, thread: Some(thread), observations })
     }
 }
@@ -189,6 +193,11 @@ impl Hypervisor {
     }
 
     fn halt(&mut self) -> Result<(), Error> {
+        if let Some(Err(forked)) = self.controller.contexts().next().map(|context| context.scheduler().check_process())
+        {
+            mem::forget((mem::take(&mut self.observations), self.thread.take(), self.controller.clone()));
+            return Err(forked);
+        }
         self.observations.clear();
         let thread = self.thread.take();
         let Some(outcome) = self.controller.stop() else { return Ok(()) };

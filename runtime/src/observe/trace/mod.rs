@@ -70,6 +70,7 @@ impl Runtime {
     /// Ends the [trace](crate::Builder::trace), if there is one, and writes it now. The runtime's end does so too,
     /// but can only warn of a failure.
     pub fn end_trace(&self) -> Result<(), Error> {
+        self.scheduler().check_process()?;
         self.scheduler().service::<TraceWriter>().map_or(Ok(()), TraceWriter::write)
     }
 }

@@ -55,7 +55,7 @@ impl Context {
     /// ```
     pub fn enter<R>(&self, code: impl FnOnce() -> R) -> Result<R, Error> {
         // A task that is being drained may still open flows.
-        if !running::is_in(&self.state) {
+        if self.state.is_closed() && !running::is_in(&self.state) {
             self.state.check_open()?;
         }
         let leave =

@@ -4,12 +4,13 @@
 //! and may attach an [`observer`].
 //!
 //! The scheduler's side of a context is its [`state`], which includes the [`counts`] of its tasks. The [`registry`]
-//! lists the contexts and moves workers between them. [`wait`] waits for all of a context's tasks, and [`deletion`]
-//! ends it.
+//! lists the contexts and moves workers between them. [`wait`] waits for all of a context's tasks, [`cycles`]
+//! finds the waits that can't end, and [`deletion`] ends it.
 
 pub(super) mod builder;
 pub(super) mod counts;
 pub(super) mod current;
+pub(super) mod cycles;
 mod deletion;
 pub(super) mod observer;
 pub(super) mod registry;
@@ -171,7 +172,7 @@ impl Context {
 
     /// Waits until it has no unfinished task, of any flow. Their failures are for their flows to report.
     ///
-    /// From one of its own tasks, this is a [`Deadlock`](ErrorKind::Deadlock) error.
+    /// From one of its own tasks, or from one that any of those depends on, this is a [`Deadlock`](ErrorKind::Deadlock) error.
     pub fn wait(&self) -> Result<(), Error> {
         self.state.check_open().and_then(|()| self.state.wait(self.scheduler(), None))
     }
@@ -185,7 +186,7 @@ impl Context {
     /// default context if that has been deleted meanwhile.
     ///
     /// An error changes nothing. The default context can't be deleted. Draining is a [`Deadlock`](ErrorKind::Deadlock)
-    /// error from one of the context's own tasks, or if it has tasks but no workers.
+    /// error from a task that the context's tasks depend on or include, or if it has tasks but no workers.
     pub fn delete(&self, tasks: Deletion, inheritor: &Self) -> Result<(), Error> {
         self.state.delete(self.scheduler(), tasks, &inheritor.state)
     }

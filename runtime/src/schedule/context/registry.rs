@@ -91,6 +91,7 @@ impl Registry {
         policy: PolicyChoice,
         workers: &[WorkerId],
     ) -> Result<Arc<ContextState>, Error> {
+        scheduler.check_process()?;
         workers.iter().try_for_each(|&worker| scheduler.check_worker(worker))?;
         let (order, user_policy) = match policy {
             PolicyChoice::Builtin(order) => (order, None),
@@ -147,6 +148,7 @@ impl Registry {
         contexts: &[&ContextState],
         look: impl FnOnce() -> R,
     ) -> Result<R, Error> {
+        scheduler.check_process()?;
         let _listed = self.lock();
         contexts.iter().try_for_each(|context| scheduler.check_own(context).and_then(|()| context.check_open()))?;
         Ok(look())
@@ -159,7 +161,7 @@ pub(crate) struct HomeGuard(Arc<Scheduler>, Arc<ContextState>);
 impl HomeGuard {
     pub(crate) fn new(scheduler: &Arc<Scheduler>, context: &Arc<ContextState>) -> Option<Self> {
         // The default context is always listed, so its groups needn't share a count.
-        if Arc::ptr_eq(context, &scheduler.default) {
+        if Arc::ptr_eq(context, &scheduler.default) || scheduler.has_forked() {
             return None;
         }
         context.add_home_group();
@@ -216,7 +218,7 @@ impl Scheduler {
         to: Option<&ContextState>,
         ties: Ties,
     ) -> Result<bool, Error> {
-        self.check_worker(worker)?;
+        self.check_process().and_then(|()| self.check_worker(worker))?;
         let listed = self.registry.lock();
         for context in from.into_iter().chain(to) {
             self.check_own(context).and_then(|()| context.check_open())?;
@@ -237,8 +239,9 @@ impl Scheduler {
         drop(listed);
 
         self.registry.follow_resize(self, from.into_iter().chain(to));
-        // A submitter whose window is full may now be waiting for tasks that can't run.
-        if from.is_some_and(|from| from.has_no_cores() || from.has_ties(worker)) {
+        // A waiter may now be waiting for tasks that can't run, or that its reserved seat can't.
+        if let Some(from) = from {
+            self.revoke_stranded_locks(from);
             self.pool.wake_waiters();
         }
         Ok(true)

@@ -365,7 +365,10 @@ impl ContextState {
     /// Takes a group's queued tasks, wherever they are.
     pub(in crate::schedule) fn extract(&self, group: &TaskGroup) -> Vec<Ready> {
         self.queues.sweep();
-        let mut tasks = self.user_policy.as_ref().map_or_else(Vec::new, |policy| policy.extract(group));
+        let mut tasks = self
+            .user_policy
+            .as_ref()
+            .map_or_else(Vec::new, |policy| policy.extract(|task| task.owner().id() == group.id()));
         for backlog in self.queues.backlogs() {
             let batches = std::iter::repeat_with(|| backlog.take(&mut Filter::all_of(Some(group)), i32::MIN));
             tasks.extend(batches.take_while(|batch| !batch.is_empty()).flatten());

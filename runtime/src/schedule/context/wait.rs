@@ -60,6 +60,7 @@ impl ContextWaiters {
 impl ContextState {
     /// Waits until it has no unfinished task.
     pub(super) fn wait(&self, scheduler: &Scheduler, limit: Option<Duration>) -> Result<(), Error> {
+        scheduler.check_process()?;
         self.check_outside()?;
         scheduler.return_borrowed_seat();
         if self.unfinished() == 0 {
@@ -69,7 +70,9 @@ impl ContextState {
         self.waiters().add(&parker);
 
         let deadline = Deadline::after(limit);
-        let outcome = block_on(&mut ContextWait { scheduler, context: self, deadline }, &*parker, deadline);
+        let mut wait = ContextWait { scheduler, context: self, deadline, parker: &parker, period: POLL_PERIOD };
+        let outcome = block_on(&mut wait, &*parker, deadline);
+        scheduler.task_waits.leave();
         self.waiters().remove(&parker);
         outcome
     }
@@ -113,6 +116,9 @@ struct ContextWait<'a> {
     scheduler: &'a Scheduler,
     context: &'a ContextState,
     deadline: Deadline,
+    parker: &'a Parker<()>,
+    /// How long a task sleeps before it looks for a deadlock again. It doubles up to a second.
+    period: Duration,
 }
 
 impl Wait for ContextWait<'_> {
@@ -121,13 +127,21 @@ impl Wait for ContextWait<'_> {
     fn poll(&mut self) -> Result<WaitStep<()>, Error> {
         if self.context.unfinished() == 0 {
             return Ok(WaitStep::Done(()));
-        } else if self.deadline.is_set() {
+        } else if self.deadline.can_expire() {
             return Ok(WaitStep::Pending(None));
         } else if let Some(deadlock) = self.context.self_deadlock(self.scheduler) {
             return Err(deadlock);
         }
-        // Nothing tells a thread that has lent workers when a task comes to need them.
-        Ok(WaitStep::Pending(self.scheduler.is_lent_by_this_thread().then(|| after(POLL_PERIOD)).flatten()))
+        self.scheduler.task_waits.enter(self.context)?;
+        // Nothing tells a thread that has lent workers when a task comes to need them, nor a task when another comes to follow it.
+        Ok(WaitStep::Pending(if self.scheduler.is_lent_by_this_thread() {
+            after(POLL_PERIOD)
+        } else if running::current_frame() != 0 {
+            self.period = Duration::from_secs(1).min(2 * self.period);
+            self.parker.soft_deadline(after(self.period))
+        } else {
+            None
+        }))
     }
 
     fn timed_out(&mut self, limit: Duration) -> String {

@@ -145,6 +145,20 @@ impl PolicyAdapter {
         None
     }
 
+    /// A task for a seat that is reserved for a group. The policy can't be asked for that group's tasks alone, so it chooses
+    /// only if it has no others. If it gives none, the oldest is taken from it, since its other workers may be blocked.
+    pub(in crate::schedule) fn pop_within(
+        &self,
+        group: &TaskGroup,
+        worker: WorkerId,
+        members: &WorkerSet,
+        wanted: impl FnMut(&Ready) -> bool,
+    ) -> Option<Ready> {
+        let oldest = self.table.oldest_within(group, wanted)?;
+        let chosen = (self.table.has_only(group) && self.may_have_task_for(worker)).then(|| self.pop(worker, members));
+        chosen.flatten().or_else(|| self.table.remove(oldest))
+    }
+
     /// Runs the policy's code. After a panic its state can't be trusted to give back what it holds.
     fn call<R>(&self, method: impl FnOnce() -> R) -> Option<R> {
         let outer = INSIDE.replace(true);
@@ -177,8 +191,8 @@ impl PolicyAdapter {
         self.table.any(test)
     }
 
-    pub(in crate::schedule) fn extract(&self, group: &TaskGroup) -> Vec<Ready> {
-        self.table.extract(|task| task.owner().id() == group.id())
+    pub(in crate::schedule) fn extract(&self, test: impl FnMut(&Ready) -> bool) -> Vec<Ready> {
+        self.table.extract(test)
     }
 
     /// Drops the policy, and returns the tasks that it had.

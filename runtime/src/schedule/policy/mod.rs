@@ -22,6 +22,9 @@ pub use crate::base::Builtin;
 /// to devices are chosen by [earliest finish](Builtin::EarliestFinish). Once a worker has been given none, that worker
 /// asks again only after a push, a change of members, or a pop that gave a task.
 ///
+/// A task that waits for a nested flow keeps its worker, which runs only that flow's tasks. It takes them past the policy,
+/// unless the policy has no others and gives it one.
+///
 /// A mistake here can't break memory safety. A token that is dropped fails its task, and a panic fails all the tasks
 /// that the policy holds. One that is never given back leaves its task waiting until the flow is cancelled. The methods
 /// should be quick, and must not wait for tasks. A policy that holds a [`Context`](crate::Context) keeps the runtime

@@ -2,7 +2,8 @@
 //! nothing that is done with one can run a task twice, lose its memory or take it to another context.
 
 use std::{
-    fmt, mem,
+    collections::BTreeSet,
+    fmt, iter,
     sync::{
         Arc, Weak,
         atomic::{AtomicUsize, Ordering::Relaxed},
@@ -13,7 +14,10 @@ use rustc_hash::FxHashMap;
 
 use crate::{
     base::Mutex,
-    schedule::{context::observer::TaskInfo, group::Ready},
+    schedule::{
+        context::observer::TaskInfo,
+        group::{Ready, TaskGroup},
+    },
     task::Fate,
 };
 
@@ -62,10 +66,24 @@ pub(crate) struct TokenTable {
 #[derive(Default)]
 struct Tokens {
     tasks: FxHashMap<u64, Ready>,
+    /// The id of each task's group, with its number.
+    by_group: BTreeSet<(u64, u64)>,
     /// The last number given to a task, and the last for which a token was issued.
     entered: u64,
     issued: u64,
     closed: bool,
+}
+
+impl Tokens {
+    fn remove(&mut self, number: u64) -> Option<Ready> {
+        self.tasks.remove(&number).inspect(|task| _ = self.by_group.remove(&(task.owner().id(), number)))
+    }
+
+    fn extract(&mut self, mut test: impl FnMut(u64, &Ready) -> bool) -> Vec<Ready> {
+        let numbers =
+            Vec::from_iter(self.tasks.iter().filter(|&(&number, task)| test(number, task)).map(|(&number, _)| number));
+        numbers.into_iter().filter_map(|number| self.remove(number)).collect()
+    }
 }
 
 impl TokenTable {
@@ -83,8 +101,12 @@ impl TokenTable {
     /// Gives the task back if the table is closed.
     pub(super) fn enter(&self, task: Ready) -> Option<Ready> {
         self.change(|entries| {
+            if entries.closed {
+                return Some(task);
+            }
             entries.entered += 1;
-            if entries.closed { Some(task) } else { entries.tasks.insert(entries.entered, task) }
+            entries.by_group.insert((task.owner().id(), entries.entered));
+            entries.tasks.insert(entries.entered, task)
         })
     }
 
@@ -112,19 +134,38 @@ impl TokenTable {
         self.remove(token.number)
     }
 
-    fn remove(&self, number: u64) -> Option<Ready> {
-        self.change(|entries| entries.tasks.remove(&number))
+    /// Takes a task away, after which its token means nothing.
+    pub(super) fn remove(&self, number: u64) -> Option<Ready> {
+        self.change(|entries| entries.remove(number))
+    }
+
+    /// Whether all its tasks are of this group.
+    pub(super) fn has_only(&self, group: &TaskGroup) -> bool {
+        let by_group = &self.entries.lock().by_group;
+        [by_group.first(), by_group.last()].into_iter().flatten().all(|&(id, _)| id == group.id())
+    }
+
+    /// The number of the oldest task of this group, or else of one that is nested in it, if that task is `wanted`.
+    pub(super) fn oldest_within(&self, group: &TaskGroup, mut wanted: impl FnMut(&Ready) -> bool) -> Option<u64> {
+        let Tokens { tasks, by_group, .. } = &*self.entries.lock();
+        // A nested group is younger, and so has a higher id.
+        let oldest_from = |id: u64| by_group.range((id, 0)..).next();
+        let oldest = iter::successors(oldest_from(group.id()), |&&(id, _)| oldest_from(id + 1));
+        oldest
+            .map(|&(_, number)| number)
+            .find(|number| tasks[number].owner().is_within(group) && wanted(&tasks[number]))
     }
 
     /// Takes tasks away, after which their tokens mean nothing.
     pub(super) fn extract(&self, mut test: impl FnMut(&Ready) -> bool) -> Vec<Ready> {
-        self.change(|entries| entries.tasks.extract_if(|_, task| test(task)).map(|(_, task)| task).collect())
+        self.change(|entries| entries.extract(|_, task| test(task)))
     }
 
     /// Takes away the tasks for which tokens are out.
     pub(super) fn recall(&self) -> Vec<Ready> {
-        self.change(|Tokens { tasks, issued, .. }| {
-            tasks.extract_if(|number, _| number <= issued).map(|(_, task)| task).collect()
+        self.change(|entries| {
+            let issued = entries.issued;
+            entries.extract(|number, _| number <= issued)
         })
     }
 
@@ -135,7 +176,7 @@ impl TokenTable {
     pub(super) fn close(&self) -> Vec<Ready> {
         self.change(|entries| {
             entries.closed = true;
-            mem::take(&mut entries.tasks).into_values().collect()
+            entries.extract(|_, _| true)
         })
     }
 }

@@ -95,7 +95,7 @@ pub(crate) struct Want {
 }
 
 impl Want {
-    fn admits(&self, worker: WorkerId) -> bool {
+    pub(super) fn admits(&self, worker: WorkerId) -> bool {
         self.or == Some(worker) || self.among.as_deref().is_some_and(|members| members.as_ref().contains(worker))
     }
 }
@@ -202,6 +202,20 @@ impl<S> Pool<S> {
         let worker = self.needs_waking(members, suitable).filter(|_| !state.paused)?;
         self.start_searching(worker);
         let seat = self.remove_free(&mut state, worker);
+        self.hand_to_idle_thread(state, worker, seat)
+    }
+
+    /// Gives a seat that the caller holds to a pool thread, which doesn't count as searching.
+    pub(super) fn delegate(&self, worker: WorkerId, seat: S) -> Option<SeatWithoutThread<S>> {
+        self.hand_to_idle_thread(self.state.lock(), worker, seat)
+    }
+
+    fn hand_to_idle_thread(
+        &self,
+        mut state: MutexGuard<'_, PoolState<S>>,
+        worker: WorkerId,
+        seat: S,
+    ) -> Option<SeatWithoutThread<S>> {
         // A thread that has been this worker before is on the right core, if it is pinned.
         let index = state.idle.iter().rposition(|&(_, last)| last == worker).or(state.idle.len().checked_sub(1));
         let parker = index.map_or_else(|| Arc::new(Parker::new()), |index| state.idle.remove(index).0);
@@ -254,6 +268,16 @@ impl<S> Pool<S> {
         }
     }
 
+    /// Hands a seat to this claimant, ahead of any other. Gives it back if the claim has been met, or doesn't want it.
+    pub(super) fn meet_claim(&self, parker: &Arc<Parker<S>>, worker: WorkerId, seat: S) -> Option<S> {
+        let mut state = self.state.lock();
+        let is_it = |claim: &SeatClaim<S>| Arc::ptr_eq(&claim.parker, parker) && claim.want.admits(worker);
+        let Some(index) = state.claims.iter().position(is_it) else { return Some(seat) };
+        state.claims.remove(index);
+        self.hand_over(state, seat, parker);
+        None
+    }
+
     /// Hands free seats to the claims that now want them. It must follow every change of members.
     pub(super) fn review_claims(&self) {
         loop {
@@ -273,8 +297,12 @@ impl<S> Pool<S> {
     /// Lists a thread that is yet to start as idle.
     pub(super) fn add_idle_thread(&self, worker: WorkerId) -> Arc<Parker<S>> {
         let thread = Arc::new(Parker::new());
-        self.state.lock().idle.push((thread.clone(), worker));
+        self.list_as_idle(&thread, worker);
         thread
+    }
+
+    pub(super) fn list_as_idle(&self, thread: &Arc<Parker<S>>, last: WorkerId) {
+        self.state.lock().idle.push((thread.clone(), last));
     }
 
     /// Sleeps as an idle thread until it is given a seat. Returns none if the pool has closed or the deadline has
@@ -330,7 +358,11 @@ impl<S> Pool<S> {
             state.blocked.push(parker.clone());
             drop(state);
             parker.park(deadline);
-            self.state.lock().blocked.retain(|other| !Arc::ptr_eq(other, parker));
+            // In a recursion, the last to sleep is the first to wake.
+            let blocked = &mut self.state.lock().blocked;
+            if let Some(index) = blocked.iter().rposition(|other| Arc::ptr_eq(other, parker)) {
+                blocked.swap_remove(index);
+            }
         }
     }
 

@@ -75,7 +75,7 @@ impl WorkerState {
     }
 
     /// Starts to serve the context at this index of `others`.
-    pub(in crate::schedule) fn switch_context(&mut self, scheduler: &Scheduler, index: usize) {
+    pub(super) fn switch_context(&mut self, scheduler: &Scheduler, index: usize) {
         self.leave_context(scheduler);
         mem::swap(&mut self.local, &mut self.others[index]);
         self.floor = self.floor.max(self.local.used);
@@ -131,14 +131,6 @@ impl WorkerState {
         self.refresh(scheduler);
         scheduler.pool.is_claimed_by_task(self.worker)
             || self.has_other_contexts() && self.is_needed_elsewhere(scheduler)
-    }
-
-    /// The context that is due this seat, while a task is using it to help a nested group. Serving that context takes
-    /// another thread, so there is none while threads are short.
-    #[inline]
-    pub(in crate::schedule) fn context_to_yield_to(&mut self, scheduler: &Scheduler) -> Option<usize> {
-        self.refresh(scheduler);
-        self.has_other_contexts().then(|| self.due())?.filter(|_| !scheduler.threads.is_short_of_spares())
     }
 
     /// Whether another of its contexts has work that no spare worker can be counted on to take.

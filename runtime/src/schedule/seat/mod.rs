@@ -15,10 +15,15 @@ use super::{
     context::state::ContextState,
     group::{Ready, TaskGroup},
     queues::Deque,
+    running,
     shelf::ShelfKey,
+    stand_in::Errand,
 };
 use crate::{
-    base::{Affinity, Instant, Parker, WorkerLog},
+    base::{
+        Affinity, Instant, Parker, WorkerLog,
+        stack::{self, Stack},
+    },
     task::Retired,
 };
 
@@ -43,6 +48,10 @@ pub(crate) struct WorkerState {
     lent: bool,
     /// The key to its shelf. It is none only while the seat lies there.
     shelf_key: Option<ShelfKey>,
+    /// A stack for a holder who has too little. It is made when the first one needs it.
+    spare_stack: Option<Stack>,
+    /// What the pool thread that is handed this seat must do, if it is to stand in for a waiting task.
+    errand: Option<(Arc<Errand>, Ready)>,
     /// The workers to steal from, nearest first.
     victims: Box<[WorkerId]>,
     /// The other listed contexts, as of the registry's `epoch`. The worker was then a member of the first `memberships`
@@ -105,6 +114,8 @@ impl WorkerState {
             favours_ties: true,
             lent: false,
             shelf_key: Some(shelf_key),
+            spare_stack: None,
+            errand: None,
             victims,
             others: Vec::new(),
             memberships: 0,
@@ -149,6 +160,35 @@ impl WorkerState {
     #[inline]
     pub(super) fn return_shelf_key(&mut self, key: ShelfKey) {
         self.shelf_key = Some(key);
+    }
+
+    pub(super) fn set_errand(&mut self, errand: Arc<Errand>, first: Ready) {
+        self.errand = Some((errand, first));
+    }
+
+    pub(super) fn take_errand(&mut self) -> Option<(Arc<Errand>, Ready)> {
+        self.errand.take()
+    }
+
+    /// Calls `work`, which runs tasks, with as much stack as their bodies are promised: all of the runtime's stack size, or
+    /// half of it inside another task. Returns none for an outcome if there is no memory for that.
+    #[inline]
+    pub(super) fn with_stack<R>(
+        mut self: Box<Self>,
+        scheduler: &Scheduler,
+        work: impl FnOnce(Seat) -> (Seat, R),
+    ) -> (Seat, Option<R>) {
+        let size = scheduler.settings.stack_size;
+        let outcome;
+        if stack::has_room(if running::current_frame() == 0 { size } else { size / 2 }) {
+            (self, outcome) = work(self);
+        } else if let Some(mut stack) = self.spare_stack.take().or_else(|| Stack::new(size).ok()) {
+            (self, outcome) = stack.run(|| work(self));
+            self.spare_stack = Some(stack);
+        } else {
+            return (self, None);
+        }
+        (self, Some(outcome))
     }
 
     /// Counts a guest's submissions as if they were tasks that it had run.

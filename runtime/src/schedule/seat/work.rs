@@ -7,7 +7,7 @@ use crate::{
     base::{Builtin, Parker},
     schedule::{
         Scheduler, Seat,
-        backlog::Filter,
+        backlog::{Filter, Groups},
         backoff::{self, BusyPeriod, IdleBackoff},
         group::{Ready, TaskGroup},
     },
@@ -165,10 +165,15 @@ impl WorkerState {
             let task = task.or_else(|| queues.take_from_backlog(deque, filter, i32::MIN));
             let task =
                 task.or_else(|| Some(context.orphans()?.take(filter, i32::MIN).pop()?.with_fate(Fate::ContextDeleted)));
-            let user_policy = context
-                .user_policy()
-                .filter(|policy| task.is_none() && filter.group.is_none() && policy.may_have_task_for(*worker));
-            let task = task.or_else(|| user_policy?.pop(*worker, context.members()));
+            let user_policy = context.user_policy().filter(|policy| match filter.groups {
+                Groups::All => task.is_none() && policy.may_have_task_for(*worker),
+                Groups::Within(_) => task.is_none() && policy.len() > 0,
+                Groups::Only(_) | Groups::InTurn(_) => false,
+            });
+            let task = task.or_else(|| match filter.groups {
+                Groups::Within(group) => user_policy?.pop_within(group, *worker, context.members(), &mut filter.wanted),
+                _ => user_policy?.pop(*worker, context.members()),
+            });
             let task = task.or_else(|| queues.tied_to(*worker)?.take(filter, i32::MIN).pop());
             if user_policy.is_some_and(|policy| policy.is_stuck()) {
                 scheduler.pool.wake_waiters();
@@ -179,6 +184,28 @@ impl WorkerState {
             }
             task
         })
+    }
+
+    /// [`find`](Self::find) for a seat that is reserved for a group. A deque has to be emptied to see what is in it, so the
+    /// other tasks that it meets there go to the backlog.
+    #[inline(always)]
+    pub(in crate::schedule) fn find_within(
+        &mut self,
+        scheduler: &Scheduler,
+        group: &TaskGroup,
+        mut next: Option<Ready>,
+        wanted: impl Fn(&Ready) -> bool,
+    ) -> Option<Ready> {
+        let (mut filter, mut left) = (Filter { groups: Groups::Within(group), wanted: &wanted }, None);
+        loop {
+            let task = self.find(scheduler, next.take(), &mut filter)?;
+            if task.owner().is_within(group) && wanted(&task) {
+                return Some(task);
+            }
+            scheduler.queue_again(task);
+            // Other workers may fill their deques as fast as it empties them.
+            left = Some(left.unwrap_or_else(|| self.local.context.queues().len()).checked_sub(1)?);
+        }
     }
 
     /// Switches to another of its contexts that has work, and claims a task there.
@@ -216,7 +243,7 @@ impl WorkerState {
             }
         });
         if queued {
-            scheduler.announce(&local.context);
+            scheduler.announce(&local.context, retired.owner());
         }
         if let Some(group) = retired.owner()
             && let Some(progress) = group.progress()
@@ -248,7 +275,7 @@ impl WorkerState {
             }
         }
         if queued {
-            scheduler.announce(group.home());
+            scheduler.announce(group.home(), Some(group));
         }
     }
 }
