@@ -20,7 +20,7 @@ use super::{
 /// Any error that a task's body can return. `?` converts to it.
 pub type BoxError = Box<dyn StdError + Send + Sync>;
 
-/// An error that comes out of nested flows keeps this many of the innermost tasks, and the outermost. A chain of them all
+/// An error that comes out of nested flows names this many tasks: the outermost, and the innermost ones. A chain of them all
 /// could overflow the stack of whoever prints or drops it.
 const NAMED_LEVELS: usize = 32;
 

@@ -105,6 +105,11 @@ impl Goal for FlowGoal<'_> {
             Awaited::Joins(_) => self.leads_to_joins(task),
         }
     }
+
+    #[inline(always)]
+    fn before_task(&self) {
+        self.submitter.graph.lend();
+    }
 }
 
 impl SubmitterGoal for FlowGoal<'_> {

@@ -11,6 +11,7 @@ mod extras;
 mod failure;
 mod familiar;
 mod goal;
+mod graph_cell;
 mod guard;
 mod monitor;
 mod parts;

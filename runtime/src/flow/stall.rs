@@ -1,10 +1,9 @@
-//! Saying what a flow's unfinished tasks are doing. Only its submitter can, since it alone may walk the graph.
+//! Saying what a flow's unfinished tasks are doing. That takes its graph, which one thread has at a time.
 
 use std::fmt::Write;
 
 use rustc_hash::FxHashMap;
 
-use super::submitter::Submitter;
 use crate::{
     base::TaskCount,
     graph::{Graph, UnfinishedTask},
@@ -15,37 +14,34 @@ use crate::{
 /// How many tasks of each sort are listed.
 const LISTED: usize = 8;
 
-impl Submitter {
-    /// The end of a sentence with the count of the tasks that the search's goals need, or of all, and then lines for the first few.
-    pub(super) fn describe_stall(&self, search: Option<Search>) -> String {
-        let (group, graph) = (&*self.group, &*self.graph.borrow());
-        let Outstanding { senders, summary } =
-            group.progress().map(|progress| progress.outstanding(group)).unwrap_or_default();
-        let mut tasks = Vec::from_iter(graph.tasks().needed(search));
-        tasks.sort_by_key(Unfinished::sequence);
-        let report = StallReport { group, graph, senders, blockers: graph.tasks().blockers() };
+/// The end of a sentence with the count of the tasks that the search's goals need, or of all, and then lines for the first few.
+pub(super) fn describe_stall(group: &TaskGroup, graph: &Graph, search: Option<Search>) -> String {
+    let Outstanding { senders, summary } =
+        group.progress().map(|progress| progress.outstanding(group)).unwrap_or_default();
+    let mut tasks = Vec::from_iter(graph.tasks().needed(search));
+    tasks.sort_by_key(Unfinished::sequence);
+    let report = StallReport { group, graph, senders, blockers: graph.tasks().blockers() };
 
-        let mut text = format!("with {} unfinished", TaskCount(tasks.len() as u64));
-        if let Some(first) = tasks.first() {
-            _ = write!(text, "; the earliest, {}, {}", first.label(), report.activity(first));
-        }
-        if let Some(summary) = summary {
-            _ = write!(text, "; {summary}");
-        }
-        if group.scheduler().is_paused() {
-            text += "; the runtime is paused";
-        }
-        for sort in ["running", "ready", "blocked"] {
-            let mut some = tasks.iter().skip(1).filter(|task| sort_of(task) == sort);
-            for task in some.by_ref().take(LISTED) {
-                _ = write!(text, "\n  {} {}", task.label(), report.activity(task));
-            }
-            if let more @ 1.. = some.count() {
-                _ = write!(text, "\n  and {more} more that are {sort}");
-            }
-        }
-        text
+    let mut text = format!("with {} unfinished", TaskCount(tasks.len() as u64));
+    if let Some(first) = tasks.first() {
+        _ = write!(text, "; the earliest, {}, {}", first.label(), report.activity(first));
     }
+    if let Some(summary) = summary {
+        _ = write!(text, "; {summary}");
+    }
+    if group.scheduler().is_paused() {
+        text += "; the runtime is paused";
+    }
+    for sort in ["running", "ready", "blocked"] {
+        let mut some = tasks.iter().skip(1).filter(|task| sort_of(task) == sort);
+        for task in some.by_ref().take(LISTED) {
+            _ = write!(text, "\n  {} {}", task.label(), report.activity(task));
+        }
+        if let more @ 1.. = some.count() {
+            _ = write!(text, "\n  and {more} more that are {sort}");
+        }
+    }
+    text
 }
 
 fn sort_of(task: &UnfinishedTask<'_>) -> &'static str {

@@ -10,7 +10,9 @@ use tasklane_comm::Rank;
 
 use super::{
     extras::Extras,
+    graph_cell::{GraphCell, LentGraph},
     router::Router,
+    stall::describe_stall,
     supervisor::{FlowSupervisor, close_access_group},
     throttle::Throttle,
 };
@@ -20,9 +22,7 @@ use crate::{
 };
 
 pub(crate) struct Submitter {
-    /// It is never borrowed while a body, an initialiser or a destructor runs, since that could reach an owned flow through
-    /// a thread-local. Observers are told of ready tasks while it is borrowed, and so must not submit.
-    pub(super) graph: RefCell<Graph>,
+    pub(super) graph: GraphCell,
     pub(super) group: Arc<TaskGroup>,
     router: Option<Box<dyn Router>>,
     pace: RefCell<SubmissionPace>,
@@ -53,8 +53,9 @@ impl Submitter {
         let group = TaskGroup::new(scheduler, parent, Box::<FlowSupervisor>::default(), progress);
         let journal =
             scheduler.trace().filter(|_| !scheduler.has_forked()).map(|trace| Journal::new(trace, group.id(), tag));
+        let lent = scheduler.stalls().map(|_| LentGraph::default());
         Self {
-            graph: RefCell::new(Graph::new(&group, close_access_group, journal)),
+            graph: GraphCell::new(Graph::new(&group, close_access_group, journal), lent.clone()),
             router,
             pace: RefCell::default(),
             shard: Shard::of_this_thread(),
@@ -64,14 +65,16 @@ impl Submitter {
             has_ended: Cell::new(false),
             opened_in_panic: thread::panicking(),
             _home: HomeGuard::new(scheduler, group.home()),
-            _watched: StallRegistration::new(&group),
+            _watched: lent.and_then(|lent| {
+                StallRegistration::new(&group, move |group| Some(describe_stall(group, lent.lock().as_ref()?, None)))
+            }),
             group,
             runtime: runtime.clone(),
         }
     }
 
     #[inline]
-    pub(crate) fn graph(&self) -> &RefCell<Graph> {
+    pub(crate) fn graph(&self) -> &GraphCell {
         &self.graph
     }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::{
     goal::{Awaited, FlowGoal},
     router::{SleepAdvice, SleepingWait},
+    stall::describe_stall,
     submitter::Submitter,
     throttle::Outlook,
 };
@@ -217,7 +218,8 @@ impl FlowWait<'_> {
 
     #[cold]
     fn describe(&self) -> String {
-        self.submitter.describe_stall(self.goal.search()) + &self.submitter.group.scheduler().running_tasks()
+        let (group, search) = (&self.submitter.group, self.goal.search());
+        describe_stall(group, &self.submitter.graph.borrow(), search) + &group.scheduler().running_tasks()
     }
 }
 

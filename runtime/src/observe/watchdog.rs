@@ -1,4 +1,5 @@
-//! The watchdog's thread. It reports the stalled flows whose submitters aren't in a wait, and so can't do that themselves.
+//! The watchdog's thread. It reports the stalled flows whose submitters are running a task or aren't in a wait, and so can't do
+//! that themselves.
 
 use std::{
     fmt::Write,
@@ -12,7 +13,7 @@ use std::{
 
 use crate::{
     base::{Parker, TaskCount, after},
-    schedule::{Scheduler, Service, StallTracker, report_stall},
+    schedule::{DueStall, Scheduler, Service, StallTracker, report_stall},
 };
 
 pub(crate) struct Watchdog {
@@ -28,7 +29,12 @@ impl Watchdog {
 
     fn run(&self, scheduler: &Scheduler) {
         while !self.is_stopped.load(Relaxed) {
-            if let Some((time, title, unfinished)) = scheduler.stalls().and_then(StallTracker::longest_unreported) {
+            let mut stalls = scheduler.stalls().map(StallTracker::unreported).unwrap_or_default();
+            for DueStall { time, title, details, .. } in stalls.extract_if(.., |stall| stall.details.is_some()) {
+                report_stall(&title, time, &(details.unwrap_or_default() + &scheduler.running_tasks()));
+            }
+            // The reports for the others would all say much the same.
+            if let Some(DueStall { time, title, unfinished, .. }) = stalls.into_iter().max_by_key(|stall| stall.time) {
                 let mut rest = format!("with {} unfinished and its submitter elsewhere", TaskCount(unfinished));
                 for context in scheduler.listed_contexts().iter().filter(|context| context.unfinished() > 0) {
                     _ = write!(rest, "\n  {}", scheduler.describe_unfinished(context));

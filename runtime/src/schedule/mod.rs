@@ -78,7 +78,7 @@ pub(crate) use self::{
     obstacle::{Obstacle, POLL_PERIOD},
     running::SeatRelease,
     runtime::RuntimeParts,
-    stalls::{StallRegistration, StallTracker, StallWatch, report_stall},
+    stalls::{DueStall, StallRegistration, StallTracker, StallWatch, report_stall},
     threads::ThreadHooks,
     waiter::{Goal, SubmitterGoal, Waiter},
 };
@@ -201,9 +201,9 @@ impl Scheduler {
         self.process.check()
     }
 
-    /// The error for tasks that get no thread, if a seat is free and the last spare thread was refused.
+    /// The error for tasks that get no thread, if a spare has just been refused.
     pub(crate) fn thread_shortage(&self) -> Option<Error> {
-        (self.threads.are_short() && self.pool.has_free_seat()).then(|| self.threads.shortage())
+        self.threads.shortage()
     }
 
     #[inline]

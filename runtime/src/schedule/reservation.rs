@@ -30,6 +30,10 @@ use super::{
 };
 use crate::base::{Error, Instant, after, earliest};
 
+/// A task that goes on submitting may be polling for something that another context must do. Once it has kept a worker from
+/// such a context for this long, it is taken to need that context.
+const LONGEST_MONOPOLY: Duration = Duration::from_secs(5);
+
 pub(super) struct Reservation<'a> {
     group: &'a Arc<TaskGroup>,
     /// The worker that the task began the wait as.
@@ -39,16 +43,26 @@ pub(super) struct Reservation<'a> {
     errand: Option<Arc<Errand>>,
     /// Whether the task's own thread may run tasks.
     helps: bool,
+    /// Whether the wait is for room in the window, so that the task is still submitting.
+    is_for_room: bool,
     /// Whether a task was ready that it couldn't find, so that it must look again soon.
     has_missed_task: bool,
 }
 
 impl<'a> Reservation<'a> {
-    pub(super) fn new(group: &'a Arc<TaskGroup>, mut seat: Seat, helps: bool) -> Self {
+    pub(super) fn new(group: &'a Arc<TaskGroup>, mut seat: Seat, helps: bool, is_for_room: bool) -> Self {
         if let Some(log) = seat.log() {
             log.suspend();
         }
-        Self { group, origin: seat.worker(), seat: Some(seat), errand: None, helps, has_missed_task: false }
+        Self {
+            group,
+            origin: seat.worker(),
+            seat: Some(seat),
+            errand: None,
+            helps,
+            is_for_room,
+            has_missed_task: false,
+        }
     }
 
     /// Runs tasks for as long as it can, or has them run. Returns whether that reached the goal.
@@ -56,6 +70,10 @@ impl<'a> Reservation<'a> {
         let (group, scheduler) = (&**self.group, &**self.group.scheduler());
         let Some(mut seat) = self.take_seat() else { return Ok(false) };
         seat.serve(scheduler, group.home());
+        if self.is_for_room && seat.time_kept_from_others(scheduler, group) >= LONGEST_MONOPOLY {
+            self.give_up(seat);
+            return Ok(false);
+        }
         let (mut first, mut runs_any) = (None, false);
         self.has_missed_task = false;
         loop {
@@ -85,7 +103,7 @@ impl<'a> Reservation<'a> {
                 let is_own = first.as_ref().is_some_and(|task| ptr::eq(task.owner(), group));
                 seat.put_back(scheduler, first);
                 self.seat = Some(seat);
-                return if is_own { Err(scheduler.threads.shortage()) } else { Ok(false) };
+                return scheduler.threads.shortage().filter(|_| is_own).map_or(Ok(false), Err);
             }
         }
 
@@ -95,14 +113,19 @@ impl<'a> Reservation<'a> {
             seat.put_back(scheduler, first);
         }
         if self.needs_more_than(&seat, goal) {
-            scheduler.listeners.stop(seat.worker());
-            scheduler.release(seat);
-            running::note_seatless();
+            self.give_up(seat);
         } else {
             self.has_missed_task = !scheduler.is_paused() && goal.has_ready_task();
             self.seat = Some(seat);
         }
         Ok(false)
+    }
+
+    fn give_up(&self, seat: Seat) {
+        let scheduler = self.group.scheduler();
+        scheduler.listeners.stop(seat.worker());
+        scheduler.release(seat);
+        running::note_seatless();
     }
 
     /// Its seat, if that is here or has come back. If it has given its own up, it takes another only while threads are short.
@@ -200,6 +223,11 @@ impl<G: Goal> Goal for Widened<'_, G> {
     fn needs(&self, task: &Ready) -> bool {
         self.is_wide || self.goal.needs(task)
     }
+
+    #[inline(always)]
+    fn before_task(&self) {
+        self.goal.before_task();
+    }
 }
 
 fn listen(seat: &Seat, group: &TaskGroup) {
@@ -228,6 +256,7 @@ pub(super) fn run_within(
             break false;
         } else if let Some(task) = next {
             listeners.stop(seat.worker());
+            goal.before_task();
             (seat, next) = seat.run(scheduler, task);
             backoff = IdleBackoff::default();
             continue;

@@ -28,6 +28,19 @@ struct WatchedGroup {
     /// How many waits of its submitter are under way.
     watches: usize,
     stall: Option<Stall>,
+    describe: Arc<Describe>,
+}
+
+/// Says what a group's tasks are doing, as the end of a sentence, if its submitter is running one of them.
+type Describe = dyn Fn(&TaskGroup) -> Option<String> + Send + Sync;
+
+/// A stall that is due a report, and whose submitter can't make it.
+pub(crate) struct DueStall {
+    pub(crate) time: Duration,
+    pub(crate) title: String,
+    pub(crate) unfinished: u64,
+    /// What its tasks are doing. That isn't known unless the submitter is running one of them.
+    pub(crate) details: Option<String>,
 }
 
 /// Since when a group has had this many finished tasks, and how long that may go on without a report.
@@ -53,9 +66,15 @@ impl WatchedGroup {
 pub(crate) struct StallRegistration(Arc<TaskGroup>);
 
 impl StallRegistration {
-    pub(crate) fn new(group: &Arc<TaskGroup>) -> Option<Self> {
+    pub(crate) fn new(
+        group: &Arc<TaskGroup>,
+        describe: impl Fn(&TaskGroup) -> Option<String> + Send + Sync + 'static,
+    ) -> Option<Self> {
         let groups = &group.scheduler().stalls().filter(|_| !group.scheduler().has_forked())?.groups;
-        groups.lock().insert(group.id(), WatchedGroup { group: group.clone(), watches: 0, stall: None });
+        groups.lock().insert(
+            group.id(),
+            WatchedGroup { group: group.clone(), watches: 0, stall: None, describe: Arc::new(describe) },
+        );
         Some(Self(group.clone()))
     }
 }
@@ -136,16 +155,23 @@ impl StallTracker {
         (run(), running.lock().remove(&key)).0
     }
 
-    /// Of the groups that are due a report and whose submitters are elsewhere, the one that has been stalled longest:
-    /// that time, its title and how many tasks it has left.
-    pub(crate) fn longest_unreported(&self) -> Option<(Duration, String, u64)> {
+    /// The stalls that are due a report, of the groups whose submitters aren't watching.
+    pub(crate) fn unreported(&self) -> Vec<DueStall> {
         let mut groups = self.groups.lock();
-        let stalls = groups.values_mut().filter(|watch| watch.watches == 0).filter_map(|watch| {
+        let due = Vec::from_iter(groups.values_mut().filter(|watch| watch.watches == 0).filter_map(|watch| {
             let unfinished = watch.group.completions().unfinished();
             watch.stall.take_if(|_| unfinished == 0);
-            (unfinished > 0).then(|| Some((watch.look(self.threshold)?, watch.group.title(), unfinished)))?
+            (unfinished > 0)
+                .then(|| Some((watch.look(self.threshold)?, unfinished, watch.group.clone(), watch.describe.clone())))?
+        }));
+        drop(groups);
+        let stalls = due.into_iter().map(|(time, unfinished, group, describe)| DueStall {
+            time,
+            title: group.title(),
+            unfinished,
+            details: describe(&group),
         });
-        stalls.max()
+        stalls.collect()
     }
 
     /// A line for each task that is running on one of these workers, which are the first ones in order.

@@ -11,10 +11,15 @@ use std::{
 };
 
 use super::{Scheduler, Seat, pool::SeatWithoutThread};
-use crate::base::{Error, ErrorKind, JoinHandle, Mutex, Parker, Settings, after, catch, simulation, spawn, warn};
+use crate::base::{
+    Error, ErrorKind, Instant, JoinHandle, Mutex, Parker, Settings, after, catch, now, simulation, spawn, warn,
+};
 
 /// How long a spare thread stays idle before it ends.
 const SPARE_LIFE: Duration = Duration::from_secs(2);
+
+/// A refusal that is older than this was of a thread that is no longer needed.
+const RECENT: Duration = Duration::from_millis(200);
 
 /// With this many tasks waiting, a new nested group runs depth first. Going breadth first, a recursion would otherwise
 /// need a thread for each of its inner nodes.
@@ -55,9 +60,9 @@ pub(crate) struct Threads {
     handles: Mutex<Vec<JoinHandle>>,
     /// How many tasks have given up their seats and are asleep, each on a thread of its own.
     waiting: AtomicUsize,
-    /// Whether the last spare was refused, so that waiters can't count on one, and why.
+    /// Whether the last spare was refused, so that waiters can't count on one. Then why, and when.
     short: AtomicBool,
-    refusal: Mutex<String>,
+    refusal: Mutex<Option<(io::Error, Instant)>>,
 }
 
 impl Threads {
@@ -71,11 +76,13 @@ impl Threads {
         }
     }
 
-    /// The error for a wait whose tasks need the spare that was last refused.
-    pub(super) fn shortage(&self) -> Error {
-        let fault = format!("a flow's tasks need another thread, which can't be started: {}", self.refusal.lock());
+    /// The error for tasks that get no thread, if a spare has just been refused. Waiters keep asking while one is needed.
+    pub(super) fn shortage(&self) -> Option<Error> {
+        let refusal = self.are_short().then(|| self.refusal.lock())?;
+        let (cause, _) = refusal.as_ref().filter(|(_, time)| now() - *time < RECENT)?;
+        let fault = format!("a flow's tasks need another thread, which can't be started: {cause}");
         let cure = "lower stack_size (TASKLANE_STACK_SIZE), leave helping on, or let fewer tasks wait at once";
-        Error::new(ErrorKind::OutOfResources, format!("{fault}; {cure}"))
+        Some(Error::new(ErrorKind::OutOfResources, format!("{fault}; {cure}")))
     }
 
     pub(super) fn are_short(&self) -> bool {
@@ -142,7 +149,7 @@ impl Threads {
             self.short.store(false, Relaxed);
             return Ok(());
         };
-        *self.refusal.lock() = error.to_string();
+        *self.refusal.lock() = Some((error, now()));
         if !self.short.swap(true, Relaxed) {
             // From now on they poll.
             scheduler.pool.wake_waiters();

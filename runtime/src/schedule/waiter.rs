@@ -30,6 +30,9 @@ pub(crate) trait Goal {
 
     /// Whether this task, of the group or of one nested in it, brings the goal nearer.
     fn needs(&self, task: &Ready) -> bool;
+
+    /// Called before the waiter runs a task, which may keep it for any time.
+    fn before_task(&self) {}
 }
 
 /// The goal of a group's submitter, which alone can look at all the group's unfinished tasks.
@@ -58,7 +61,7 @@ impl<'a> Waiter<'a> {
     pub(crate) fn new(group: &'a Arc<TaskGroup>, helps: bool, resumes: bool) -> Self {
         let helps = helps && !loan::is_held();
         let role = match running::take_seat(group.scheduler()) {
-            Some(seat) => Role::Task(Reservation::new(group, seat, helps)),
+            Some(seat) => Role::Task(Reservation::new(group, seat, helps, resumes)),
             None => Role::Guest(GuestWaiter::new(group, helps, resumes)),
         };
         Self { group, role, wake_epoch: group.scheduler().wake_epoch() }
@@ -194,6 +197,7 @@ impl<'a> GuestWaiter<'a> {
             }
             match task {
                 Some(task) if task.owner().is_within(group) && goal.needs(&task) => {
+                    goal.before_task();
                     (seat, next) = seat.run(scheduler, task);
                     backoff = None;
                 }

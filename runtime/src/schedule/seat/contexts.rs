@@ -5,7 +5,7 @@ use std::{mem, sync::Arc, time::Duration};
 use super::{LocalQueue, WorkerState};
 use crate::{
     base::now,
-    schedule::{Scheduler, context::state::ContextState},
+    schedule::{Scheduler, context::state::ContextState, group::TaskGroup},
 };
 
 /// How much more of a worker's time one context gets than another before the worker switches. It keeps tiny tasks in
@@ -131,6 +131,18 @@ impl WorkerState {
         self.refresh(scheduler);
         scheduler.pool.is_claimed_by_task(self.worker)
             || self.has_other_contexts() && self.is_needed_elsewhere(scheduler)
+    }
+
+    /// For how long this group has reserved the seat, each time that it asked, while another context needed it.
+    pub(in crate::schedule) fn time_kept_from_others(&mut self, scheduler: &Scheduler, group: &TaskGroup) -> Duration {
+        self.refresh(scheduler);
+        let is_needed = (0..self.memberships).step_by(PROBES).any(|_| self.is_needed_elsewhere(scheduler));
+        self.monopoly.take_if(|&mut (holder, _)| !is_needed || holder != group.id());
+        if is_needed {
+            now().saturating_duration_since(self.monopoly.get_or_insert_with(|| (group.id(), now())).1)
+        } else {
+            Duration::ZERO
+        }
     }
 
     /// Whether another of its contexts has work that no spare worker can be counted on to take.

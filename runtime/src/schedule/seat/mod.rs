@@ -65,6 +65,8 @@ pub(crate) struct WorkerState {
     timed_since: Option<Instant>,
     /// The least time that a context counts as having used, so that one which has had no work can't save up.
     floor: Duration,
+    /// The id of a group that has been keeping it from another context, and since when.
+    monopoly: Option<(u64, Instant)>,
 }
 
 /// A worker's deque in one context, and that context's share of its time.
@@ -123,6 +125,7 @@ impl WorkerState {
             cursor: 0,
             timed_since: None,
             floor: Duration::ZERO,
+            monopoly: None,
         }
     }
 

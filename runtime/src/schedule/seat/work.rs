@@ -1,6 +1,6 @@
 //! The loop of a pool thread, and the steps that it shares with a waiter.
 
-use std::sync::Arc;
+use std::{ptr, sync::Arc};
 
 use super::{LocalQueue, WorkerState};
 use crate::{
@@ -202,9 +202,16 @@ impl WorkerState {
             if task.owner().is_within(group) && wanted(&task) {
                 return Some(task);
             }
-            scheduler.queue_again(task);
+            let context = &self.local.context;
+            if context.has_own_policy() && ptr::eq(task.owner(), group) {
+                // The policy would only choose it again.
+                context.backlog().push(task);
+                scheduler.recheck_queues_of([&**context]);
+            } else {
+                scheduler.queue_again(task);
+            }
             // Other workers may fill their deques as fast as it empties them.
-            left = Some(left.unwrap_or_else(|| self.local.context.queues().len()).checked_sub(1)?);
+            left = Some(left.unwrap_or_else(|| context.queues().len()).checked_sub(1)?);
         }
     }
 
