@@ -1,6 +1,7 @@
 //! The promises of contexts, policies and the hypervisor, one test each.
 #![cfg(not(loom))]
 
+mod cycles;
 mod deletion;
 #[path = "../harness/mod.rs"]
 mod harness;

@@ -85,3 +85,23 @@ fn a_kept_matrix_outlives_the_flows_that_change_it() {
     }
     assert_eq!(kept.read().unwrap()[(1, 2)], 221);
 }
+
+#[test]
+fn a_cancelled_flow_whose_tasks_have_not_started_needs_no_worker_to_end() {
+    let (runtime, [begun, freed]) = (crate::runtime(1), [(); 2].map(|()| crate::Tally::default()));
+    let outcome = runtime.scope(|busy| {
+        busy.task(()).run(|()| (begun.add(), freed.reach(1)).1);
+        begun.reach(1);
+        let flow = runtime.flow();
+        let x = flow.own(0);
+        (0..3).for_each(|_| _ = flow.task(x.update()).run(|_| unreachable!()));
+        flow.release(x).unwrap();
+        flow.cancel();
+        assert_eq!(flow.wait().unwrap_err().skipped(), 3);
+        flow.task(()).run(|()| unreachable!());
+        flow.cancel();
+        drop(flow);
+        freed.add();
+    });
+    outcome.unwrap();
+}

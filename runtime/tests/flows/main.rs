@@ -8,9 +8,11 @@ mod failure;
 #[path = "../harness/mod.rs"]
 mod harness;
 mod initialisers;
+mod locks;
 mod nesting;
 mod polling;
 mod scheduling;
+mod stacks;
 mod stalls;
 mod waiting;
 

@@ -1,0 +1,157 @@
+//! Forks, refused threads and the hooks of threads. The first two act on the whole process, so each test runs in one of its own.
+#![cfg(all(target_os = "linux", not(loom)))]
+
+#[allow(dead_code)]
+mod harness;
+
+use std::{cell::Cell, env, fs, panic, process::Command, sync::Arc, thread};
+
+use harness::*;
+use tasklane::{
+    ErrorKind, Event, Runtime, WorkerId,
+    hypervisor::{Hypervisor, Idle, Limits},
+};
+
+/// Runs the calling test again in a process of its own. Returns true there.
+fn is_alone() -> bool {
+    if env::var_os("ALONE").is_some() {
+        return true;
+    }
+    let mut command = Command::new(env::current_exe().unwrap());
+    let output =
+        command.args(["--exact", thread::current().name().unwrap(), "--nocapture"]).env("ALONE", "1").output().unwrap();
+    assert!(output.status.success() && String::from_utf8_lossy(&output.stdout).contains("1 passed"), "{output:?}");
+    false
+}
+
+fn in_forked_child(child: impl FnOnce()) {
+    let mut status = 0;
+    // SAFETY: the child runs only `child`, and then leaves without returning.
+    unsafe {
+        let pid = libc::fork();
+        if pid == 0 {
+            libc::alarm(FOR_EVER.as_secs() as u32);
+            libc::_exit(panic::catch_unwind(panic::AssertUnwindSafe(child)).is_err().into());
+        }
+        assert_eq!(libc::waitpid(pid, &mut status, 0), pid);
+    }
+    assert_eq!(status, 0);
+}
+
+fn count_to_100(runtime: &Runtime) {
+    let flow = runtime.flow();
+    let count = flow.own(0);
+    (0..100).for_each(|_| _ = flow.task(count.update()).run(|count| *count += 1));
+    assert_eq!(*flow.read(count).unwrap(), 100);
+}
+
+/// Leaves the process room for anything but another stack of 512 MiB.
+fn refuse_large_stacks() {
+    let pages: u64 = fs::read_to_string("/proc/self/statm").unwrap().split(' ').next().unwrap().parse().unwrap();
+    let bytes = pages * 4096 + (400 << 20);
+    // SAFETY: the pointer is to a temporary.
+    assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_AS, &libc::rlimit { rlim_cur: bytes, rlim_max: bytes }) }, 0);
+}
+
+#[test]
+fn a_forked_child_gets_errors_from_what_it_inherits_and_can_drop_it_and_start_anew() {
+    if !is_alone() {
+        return;
+    }
+    let file = env::temp_dir().join(format!("tasklane-fork-{}.json", std::process::id()));
+    let old = Runtime::builder().workers(2).trace(&file).watchdog(FOR_EVER).build().unwrap();
+    let (context, (event, trigger)) = (old.context("other").all_workers().build().unwrap(), Event::new());
+    let hypervisor = Hypervisor::builder(Idle::default()).manage(&context, Limits::default()).start().unwrap();
+    let flow = old.flow();
+    let x = flow.own(1);
+    flow.task(x.update()).after_event(&event).run(|x| *x += 1);
+
+    let header = fs::read(&file).unwrap();
+    let mut inherited = Some((old, context, hypervisor, flow, trigger));
+    in_forked_child(|| {
+        let (old, context, hypervisor, flow, trigger) = inherited.take().unwrap();
+        (0..5000).for_each(|_| _ = flow.task(()).run(|()| std::process::abort()));
+        trigger.complete();
+        old.pause().resume();
+        for outcome in [
+            old.scope(|_| ()),
+            old.flow().wait(),
+            old.context("new").build().map(drop),
+            old.end_trace(),
+            flow.read(x).map(drop),
+            flow.wait(),
+            context.wait(),
+            context.remove(WorkerId::new(0)).map(drop),
+            context.lend(|_| ()),
+            hypervisor.stop(),
+        ] {
+            expect(outcome, ErrorKind::StaleHandle, &["fork"]);
+        }
+        drop((flow, context, old));
+        count_to_100(&Runtime::builder().workers(2).helping(false).build().unwrap());
+    });
+    assert_eq!(fs::read(&file).unwrap(), header);
+
+    let (old, context, hypervisor, flow, trigger) = inherited.unwrap();
+    trigger.complete();
+    assert_eq!(*flow.read(x).unwrap(), 2);
+    drop((hypervisor, flow, context, old));
+    fs::remove_file(file).unwrap();
+}
+
+#[test]
+fn a_child_that_a_task_has_forked_can_start_a_runtime() {
+    if is_alone() {
+        let outer = runtime(2);
+        outer.scope(|flow| _ = flow.task(()).run(|()| in_forked_child(|| count_to_100(&runtime(1))))).unwrap();
+    }
+}
+
+#[test]
+fn a_nested_flow_that_gets_no_thread_ends_or_says_so() {
+    if !is_alone() {
+        return;
+    }
+    let builder = || Runtime::builder().workers(1).stack_size(512 << 20).devices("none");
+    let [helping, aloof] =
+        [builder().watchdog(FOR_EVER), builder().helping(false)].map(|builder| builder.build().unwrap());
+    refuse_large_stacks();
+    let nest = |runtime: &Runtime, event: Option<&Event>| {
+        let mut inner = Ok(());
+        let outer = runtime.scope(|flow| {
+            flow.task(()).run(|()| {
+                inner = runtime.scope(|flow| {
+                    _ = event.into_iter().fold(flow.task(()), |task, event| task.after_event(event)).run(|()| ());
+                });
+            });
+        });
+        outer.and(inner)
+    };
+    nest(&helping, None).unwrap();
+    expect(nest(&aloof, None), ErrorKind::OutOfResources, &["thread", "TASKLANE_STACK_SIZE"]);
+
+    // By the time of the event, the waiting task has probably given up its seat. The error is the same either way.
+    let (event, trigger) = Event::new();
+    thread::spawn(|| (thread::sleep(10 * BRIEFLY), trigger.complete()));
+    expect(nest(&aloof, Some(&event)), ErrorKind::OutOfResources, &["thread"]);
+    count_to_100(&aloof);
+    expect(builder().build(), ErrorKind::OutOfResources, &["TASKLANE_WORKERS", "TASKLANE_STACK_SIZE"]);
+}
+
+#[test]
+fn every_thread_of_the_runtime_calls_both_hooks_even_if_they_panic() {
+    thread_local!(static IS_SET_UP: Cell<bool> = const { Cell::new(false) });
+    let [starts, stops] = [(); 2].map(|()| Arc::new(Tally::default()));
+    let (started, stopped) = (starts.clone(), stops.clone());
+    let builder = Runtime::builder().workers(1).helping(false).on_thread_start(move || {
+        IS_SET_UP.set(true);
+        started.add();
+        panic!("on purpose");
+    });
+    let runtime = builder.on_thread_stop(move || IS_SET_UP.take().then(|| stopped.add()).unwrap()).build().unwrap();
+    // The nested flow takes a spare thread.
+    let nested = |()| runtime.scope(|flow| _ = flow.task(()).run(|()| assert!(IS_SET_UP.get()))).unwrap();
+    runtime.scope(|flow| _ = flow.task(()).run(nested)).unwrap();
+    drop(runtime);
+    assert!(starts.get() >= 2 && stops.get() == starts.get() && !IS_SET_UP.get());
+}
