@@ -58,7 +58,8 @@ impl Local {
     /// Calls `main` on every rank, and returns the results in the order of the ranks.
     ///
     /// The first error or panic fails every wait of the other ranks, and is returned. A rank that hasn't returned two
-    /// seconds after that is left behind, which is why `main` can't borrow.
+    /// seconds after that is left behind, which is why `main` can't borrow. If the system refuses a thread for
+    /// any rank, `main` is called on none.
     pub fn run<T: Send + 'static>(
         &self,
         main: impl Fn(&Comm) -> Result<T, BoxError> + Send + Sync + 'static,
@@ -71,10 +72,16 @@ impl Local {
             ));
         }
         let ((job, comms), main, (sender, results)) = (self.connect(), Arc::new(main), mpsc::channel());
+        // No rank begins until all have their threads, so that a job which can't start leaves nothing running.
+        let (have_all_started, mut threads) = (Arc::new(OnceLock::<bool>::new()), Vec::new());
         for comm in &comms {
+            let may_begin = have_all_started.clone();
             let (its_job, comm, main, sender, rank) =
                 (job.clone(), comm.clone(), main.clone(), sender.clone(), comm.rank());
             let spawned = thread::Builder::new().name(format!("{rank}")).stack_size(STACK).spawn(move || {
+                if !may_begin.wait() {
+                    return;
+                }
                 let locals = Locals::of_new_rank(None);
                 let result = locals.enter(|| launch::enter(&comm, &*main, ""));
                 let result = result.map_err(|error| drop(its_job.failure.set(error)));
@@ -83,11 +90,20 @@ impl Local {
                 its_job.returned[rank.0].store(true, Release);
                 _ = sender.send((rank, result.ok()));
             });
-            if let Err(error) = spawned {
-                _ = job.failure.set(error!(System, "can't start a thread for {rank}: {error}"));
-                break;
+            match spawned {
+                Ok(thread) => threads.push(thread),
+                Err(error) => {
+                    _ = have_all_started.set(false);
+                    threads.into_iter().for_each(|thread| _ = thread.join());
+                    return Err(error!(
+                        System,
+                        "can't start a thread for {rank} of {ranks}: {error}; ask for fewer ranks, with TASKLANE_RANKS \
+                         or `Local::new`"
+                    ));
+                }
             }
         }
+        _ = have_all_started.set(true);
         drop(sender);
 
         let (mut values, mut deadline) = (Vec::new(), None);

@@ -149,7 +149,8 @@ impl Simulation {
             if let Err(error) =
                 Actor::start(&kernel, (id, Role::Main), builder, move || _ = sender.send((id, life.lead(&process))))
             {
-                kernel.lock().fail(error!(System, "can't start a thread for each of {count} ranks: {error}"));
+                let cure = "ask for fewer ranks (TASKLANE_RANKS), or for smaller stacks";
+                kernel.lock().fail(error!(System, "can't start a thread for each of {count} ranks: {error}; {cure}"));
                 break;
             }
             started += 1;
