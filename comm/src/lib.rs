@@ -33,6 +33,7 @@ extern crate alloc;
 #[cfg(feature = "std")]
 extern crate std;
 
+mod allocation;
 pub mod backend;
 mod collective;
 mod comm;

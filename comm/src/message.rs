@@ -7,9 +7,10 @@ use bytemuck::Pod;
 
 use crate::{
     Buffer, BufferMut, Comm, Envelope, Error, MAX_TAG, Rank, Receive, Request,
+    allocation::{copy_of, zeroes},
     backend::{Channel, Pattern},
     error::error,
-    request::{Awaited, Flight, bytes_of, bytes_of_mut, whole, zeroes},
+    request::{Awaited, Flight, bytes_of, bytes_of_mut, whole},
 };
 
 /// A send from borrowed data, or from a copy of them (rule 3).
@@ -177,7 +178,8 @@ impl Comm {
         // SAFETY: the bytes are those of `data`, and rule 2.
         unsafe {
             if self.time_limit().is_some() {
-                return self.send_owned(channel, to, tag, (*bytes).to_vec()).map(Outgoing::Copied);
+                let copy = copy_of(&*bytes, format_args!("a copy of a message to {to}, which a time limit needs"))?;
+                return self.send_owned(channel, to, tag, copy).map(Outgoing::Copied);
             }
             Ok(Outgoing::Borrowed(Flight::new(self.host(), transport, transport.send(channel, to, tag, bytes)?)))
         }
@@ -197,7 +199,7 @@ impl Comm {
     ) -> Result<(Vec<T>, Envelope), Error> {
         let (transport, mut items) = (&**self.transport(), Vec::new());
         let mut room = |bytes: usize| {
-            items = zeroes::<T>(bytes.div_ceil(size_of::<T>().max(1)))?;
+            items = zeroes::<T>(bytes.div_ceil(size_of::<T>().max(1)), awaited)?;
             Ok(bytes_of_mut(&mut items))
         };
         // SAFETY: rule 2: `items` is next touched after the flight.

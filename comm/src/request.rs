@@ -5,7 +5,7 @@
 //! 2. A transfer on borrowed memory is a [`Flight`], which never leaves this crate's stack frames, and whose drop waits.
 //! 3. A send can't be withdrawn from MPI. So a call with a time limit never sends from borrowed memory: it copies.
 
-use alloc::{boxed::Box, sync::Arc, vec::Vec};
+use alloc::{sync::Arc, vec::Vec};
 use core::{fmt, marker::PhantomData, mem::ManuallyDrop, ptr, time::Duration};
 
 use bytemuck::Pod;
@@ -67,11 +67,6 @@ pub(crate) fn bytes_of<T: Pod>(items: &[T]) -> *const [u8] {
 #[inline]
 pub(crate) fn bytes_of_mut<T: Pod>(items: &mut [T]) -> *mut [u8] {
     ptr::slice_from_raw_parts_mut(items.as_mut_ptr().cast(), size_of_val(items))
-}
-
-/// `len` zeroes, or an error in place of an abort.
-pub(crate) fn zeroes<T: Pod>(len: usize) -> Result<Vec<T>, Error> {
-    bytemuck::try_zeroed_slice_box(len).map(Box::into).map_err(|()| error!(Exhausted, "no memory for {len} elements"))
 }
 
 /// What a transfer is waiting for, for an error to say.

@@ -15,6 +15,7 @@ use bytemuck::Pod;
 
 use crate::{
     Buffer, BufferMut, Comm, Error, ErrorKind, Number, Op, Rank, Request,
+    allocation::copy_of,
     backend::{Memory, NumberType, Started, Update},
     collective::Call,
     error::error,
@@ -107,7 +108,8 @@ impl<T: Pod + Send + Sync> Window<T> {
     #[track_caller]
     pub fn put(&self, to: Rank, at: usize, data: &[T]) -> Result<(), Error> {
         if self.comm.time_limit().is_some() {
-            self.start_put(to, at, data.to_vec())?.wait()?;
+            let copy = copy_of(data, format_args!("a copy of a put to {to}, which a time limit needs"))?;
+            self.start_put(to, at, copy)?.wait()?;
         } else {
             // SAFETY: the place is checked, and rule 2.
             unsafe { self.finish(to, self.memory.put(to, self.place(to, at, data.len())?, bytes_of(data))) }?;
@@ -119,7 +121,8 @@ impl<T: Pod + Send + Sync> Window<T> {
     #[track_caller]
     pub fn get(&self, from: Rank, at: usize, buffer: &mut [T]) -> Result<(), Error> {
         if self.comm.time_limit().is_some() {
-            return self.start_get(from, at, buffer.to_vec())?.wait().map(|copy| buffer.copy_from_slice(&copy));
+            let copy = copy_of(buffer, format_args!("a copy of a get from {from}, which a time limit needs"))?;
+            return self.start_get(from, at, copy)?.wait().map(|copy| buffer.copy_from_slice(&copy));
         }
         // SAFETY: the place is checked, and rule 2.
         unsafe { self.finish(from, self.memory.get(from, self.place(from, at, buffer.len())?, bytes_of_mut(buffer))) }
@@ -262,7 +265,8 @@ impl<T: Number> Window<T> {
     /// Combines `operands` into the elements at `to`, and returns when that is done.
     #[track_caller]
     pub fn accumulate(&self, to: Rank, at: usize, op: Op, operands: &[T]) -> Result<(), Error> {
-        self.start_accumulate(to, at, op, operands.to_vec())?.wait()?;
+        let copy = copy_of(operands, format_args!("a copy of the operands to accumulate at {to}"))?;
+        self.start_accumulate(to, at, op, copy)?.wait()?;
         self.flush(to)
     }
 

@@ -1,4 +1,6 @@
 //! Who sends what to whom in each collective call.
+//!
+//! On a rank that is [short](super::shortage) of memory, each algorithm takes the same steps, with empty buffers.
 
 use alloc::vec::Vec;
 use core::iter::successors;
@@ -6,7 +8,7 @@ use core::iter::successors;
 use bytemuck::Pod;
 
 use super::Round;
-use crate::{Error, Rank, request::zeroes};
+use crate::{Error, Rank};
 
 /// 1, 2, 4, … below `end`.
 fn powers_below(end: usize) -> impl Iterator<Item = usize> {
@@ -55,10 +57,12 @@ impl Round<'_> {
         mut op: impl FnMut(T, T) -> T,
     ) -> Result<Option<Vec<T>>, Error> {
         let (me, reach) = (self.me, self.reach(self.me));
-        let (mut total, mut theirs) = (data.to_vec(), zeroes(data.len())?);
+        let (mut total, mut theirs) = (self.copy(data)?, self.buffer(data.len())?);
         for child in powers_below(reach.min(self.size - me)).map(|step| me + step) {
             self.receive(child, &mut theirs)?;
-            total.iter_mut().zip(&theirs).for_each(|(total, &theirs)| *total = op(*total, theirs));
+            if !self.is_short() {
+                total.iter_mut().zip(&theirs).for_each(|(total, &theirs)| *total = op(*total, theirs));
+            }
         }
         match (me, root) {
             (0, 0) => {}
@@ -79,8 +83,11 @@ impl Round<'_> {
             self.send(me + 1, data)?;
             return self.receive(me + 1, data);
         }
-        let mut theirs = zeroes(data.len())?;
+        let mut theirs = self.buffer(data.len())?;
         let mut combine = |data: &mut [T], theirs: &[T], peer: usize| {
+            if self.is_short() {
+                return;
+            }
             let pairs = data.iter_mut().zip(theirs);
             pairs.for_each(|(ours, &theirs)| *ours = if peer < me { op(theirs, *ours) } else { op(*ours, theirs) });
         };
@@ -102,14 +109,14 @@ impl Round<'_> {
         if self.me != root {
             return self.send(root, data).map(|()| None);
         }
-        let mut all = zeroes(data.len().saturating_mul(self.size))?;
+        let mut all = self.buffer(data.len().saturating_mul(self.size))?;
         let (mut rest, mut flights) = (&mut all[..], Vec::new());
         for peer in 0..self.size {
             let part = rest.split_off_mut(..data.len()).unwrap_or_default();
-            if peer == root {
-                part.copy_from_slice(data);
-            } else {
+            if peer != root {
                 flights.push((peer, self.start_receive(peer, part)?));
+            } else if !self.is_short() {
+                part.copy_from_slice(data);
             }
         }
         flights.into_iter().try_for_each(|(peer, flight)| self.finish_receive(peer, flight, size_of_val(data)))?;
@@ -120,7 +127,7 @@ impl Round<'_> {
         if self.me != root {
             return self.send(root, data).map(|()| None);
         }
-        let part = |peer| if peer == root { Ok(data.to_vec()) } else { self.receive_vec(peer) };
+        let part = |peer| if peer == root { self.copy(data) } else { self.receive_vec(peer) };
         (0..self.size).map(part).collect::<Result<_, _>>().map(Some)
     }
 
@@ -135,14 +142,14 @@ impl Round<'_> {
             .collect::<Result<Vec<_>, Error>>()?
             .into_iter()
             .try_for_each(|(peer, send)| self.finish_send(peer, send))?;
-        Ok(parts[root].as_ref().to_vec())
+        self.copy(parts[root].as_ref())
     }
 
     /// Bruck's: each step doubles the run of ranks, from this one on, whose parts are here.
     pub(crate) fn all_gather<T: Pod>(&self, data: &[T]) -> Result<Vec<T>, Error> {
-        let (me, size, len) = (self.me, self.size, data.len());
-        let mut all = zeroes(len.saturating_mul(size))?;
-        all[..len].copy_from_slice(data);
+        let mut all = self.buffer(data.len().saturating_mul(self.size))?;
+        let (me, size, len) = (self.me, self.size, all.len() / self.size);
+        all[..len].copy_from_slice(&data[..len]);
         for have in powers_below(size) {
             let ((known, rest), more) = (all.split_at_mut(have * len), have.min(size - have) * len);
             self.exchange((me + size - have) % size, &known[..more], (me + have) % size, &mut rest[..more])?;
@@ -161,16 +168,16 @@ impl Round<'_> {
     }
 
     pub(super) fn all_to_all<T: Pod>(&self, parts: &[&[T]]) -> Result<Vec<T>, Error> {
-        let len = parts[self.me].len();
-        let mut all = zeroes(len * self.size)?;
-        all[self.me * len..][..len].copy_from_slice(parts[self.me]);
+        let mut all = self.buffer(parts[self.me].len() * self.size)?;
+        let len = all.len() / self.size;
+        all[self.me * len..][..len].copy_from_slice(&parts[self.me][..len]);
         self.partners().try_for_each(|(to, from)| self.exchange(to, parts[to], from, &mut all[from * len..][..len]))?;
         Ok(all)
     }
 
     pub(super) fn all_to_all_uneven<T: Pod>(&self, parts: &[impl AsRef<[T]>]) -> Result<Vec<Vec<T>>, Error> {
         let mut all = alloc::vec![Vec::new(); self.size];
-        all[self.me] = parts[self.me].as_ref().to_vec();
+        all[self.me] = self.copy(parts[self.me].as_ref())?;
         for (to, from) in self.partners() {
             let outgoing = self.start_copy(to, parts[to].as_ref())?;
             all[from] = self.receive_vec(from)?;

@@ -2,10 +2,11 @@
 //!
 //! Each is a [`Round`] of messages on a channel of their own. A message's tag says which call it belongs to, and is
 //! checked rather than matched, so ranks that disagree get an error. A round that fails leaves the ranks out of step, and
-//! so ends the communicator's collective calls.
+//! so ends the communicator's collective calls. A [`shortage`] of memory is the exception.
 
 mod algorithms;
 mod round;
+mod shortage;
 
 use alloc::{
     string::{String, ToString},
@@ -18,6 +19,9 @@ pub(crate) use self::round::{Call, Round, Turns};
 use crate::{Comm, Error, Rank, error::error};
 
 /// These are all collective. Every rank gives the same `root`, and the same length unless the call is *uneven*.
+///
+/// If a rank has no memory for a call's data, the call fails as [`Exhausted`](crate::ErrorKind::Exhausted) there and on
+/// the ranks whose results depend on that one. What it was to overwrite is then unspecified. Later calls work.
 impl Comm {
     /// Returns once every rank has called it.
     #[track_caller]
@@ -28,7 +32,7 @@ impl Comm {
     /// Copies the root's `data` to every rank.
     #[track_caller]
     pub fn broadcast<T: Pod>(&self, root: Rank, data: &mut [T]) -> Result<(), Error> {
-        self.collective(Call::Broadcast, root, |round| round.broadcast(root, data))
+        self.collective_on_data(Call::Broadcast, root, |round| round.broadcast(root, data))
     }
 
     /// Combines the ranks' `data`, element by element, and returns the result to the root.
@@ -36,31 +40,31 @@ impl Comm {
     /// `op` must be associative, and need not commute: lower ranks are on its left.
     #[track_caller]
     pub fn reduce<T: Pod>(&self, root: Rank, data: &[T], op: impl FnMut(T, T) -> T) -> Result<Option<Vec<T>>, Error> {
-        self.collective(Call::Reduce, root, |round| round.reduce(root, data, op))
+        self.collective_on_data(Call::Reduce, root, |round| round.reduce(root, data, op))
     }
 
     /// As [`reduce`](Self::reduce), in place on every rank. All get the same bits, in every run of that many ranks.
     #[track_caller]
     pub fn all_reduce<T: Pod>(&self, data: &mut [T], op: impl FnMut(T, T) -> T) -> Result<(), Error> {
-        self.collective(Call::AllReduce, Rank(0), |round| round.all_reduce(data, op))
+        self.collective_on_data(Call::AllReduce, Rank(0), |round| round.all_reduce(data, op))
     }
 
     /// Returns the ranks' `data` to the root, end to end.
     #[track_caller]
     pub fn gather<T: Pod>(&self, root: Rank, data: &[T]) -> Result<Option<Vec<T>>, Error> {
-        self.collective(Call::Gather, root, |round| round.gather(root, data))
+        self.collective_on_data(Call::Gather, root, |round| round.gather(root, data))
     }
 
     /// Returns each rank's `data` to the root.
     #[track_caller]
     pub fn gather_uneven<T: Pod>(&self, root: Rank, data: &[T]) -> Result<Option<Vec<Vec<T>>>, Error> {
-        self.collective(Call::GatherUneven, root, |round| round.gather_uneven(root, data))
+        self.collective_on_data(Call::GatherUneven, root, |round| round.gather_uneven(root, data))
     }
 
     /// Divides the root's `data` into equal parts, and returns this rank's. Other ranks' `data` is ignored.
     #[track_caller]
     pub fn scatter<T: Pod>(&self, root: Rank, data: &[T]) -> Result<Vec<T>, Error> {
-        self.collective(Call::Scatter, root, |round| {
+        self.collective_on_data(Call::Scatter, root, |round| {
             round.scatter(root, &if self.rank() == root { self.equal_parts(data)? } else { Vec::new() })
         })
     }
@@ -68,7 +72,7 @@ impl Comm {
     /// Returns this rank's one of the root's `parts`. Other ranks' `parts` are ignored.
     #[track_caller]
     pub fn scatter_uneven<T: Pod>(&self, root: Rank, parts: &[impl AsRef<[T]>]) -> Result<Vec<T>, Error> {
-        self.collective(Call::Scatter, root, |round| {
+        self.collective_on_data(Call::Scatter, root, |round| {
             if self.rank() == root {
                 self.check_one_each(parts.len())?;
             }
@@ -79,7 +83,7 @@ impl Comm {
     /// Returns the ranks' `data` to every rank, end to end.
     #[track_caller]
     pub fn all_gather<T: Pod>(&self, data: &[T]) -> Result<Vec<T>, Error> {
-        self.collective(Call::AllGather, Rank(0), |round| round.all_gather(data))
+        self.collective_on_data(Call::AllGather, Rank(0), |round| round.all_gather(data))
     }
 
     /// Returns each rank's `data` to every rank.
@@ -91,13 +95,13 @@ impl Comm {
     /// Divides `data` into equal parts, sends one to each rank, and returns those for this rank, end to end.
     #[track_caller]
     pub fn all_to_all<T: Pod>(&self, data: &[T]) -> Result<Vec<T>, Error> {
-        self.collective(Call::AllToAll, Rank(0), |round| round.all_to_all(&self.equal_parts(data)?))
+        self.collective_on_data(Call::AllToAll, Rank(0), |round| round.all_to_all(&self.equal_parts(data)?))
     }
 
     /// Sends one of `parts` to each rank, and returns each rank's part for this one.
     #[track_caller]
     pub fn all_to_all_uneven<T: Pod>(&self, parts: &[impl AsRef<[T]>]) -> Result<Vec<Vec<T>>, Error> {
-        self.collective(Call::AllToAllUneven, Rank(0), |round| {
+        self.collective_on_data(Call::AllToAllUneven, Rank(0), |round| {
             self.check_one_each(parts.len()).and_then(|()| round.all_to_all_uneven(parts))
         })
     }

@@ -2,6 +2,7 @@
 
 use alloc::vec::Vec;
 use core::{
+    cell::OnceCell,
     fmt,
     sync::atomic::{
         AtomicBool, AtomicU32,
@@ -49,6 +50,7 @@ calls! {
     Counters "the sharing of a lock's counters",
     Announce "a long exchange",
     Agree "the end of a constructor",
+    Notice "a call that has run out of memory",
 }
 
 /// A tag has five bits each of the call, of the count of calls and of the root.
@@ -104,21 +106,23 @@ impl Comm {
         let count = turns.count.load(Relaxed);
         turns.count.store(count.wrapping_add(1), Relaxed);
         let tag = call as u32 + FIELD * (count % FIELD + FIELD * (root.0 as u32 % FIELD));
-        let value = algorithm(&Round { comm: self, tag, me: self.rank().0, size: self.size() })?;
+        let value = algorithm(&Round { comm: self, tag, me: self.rank().0, size: self.size(), shortage: None })?;
         turns.taken.store(false, Release);
         Ok(value)
     }
 }
 
 pub(crate) struct Round<'a> {
-    comm: &'a Comm,
-    tag: u32,
+    pub(super) comm: &'a Comm,
+    pub(super) tag: u32,
     pub(super) me: usize,
     pub(super) size: usize,
+    /// Why this rank is [short](super::shortage), once it is. Without this place, a lack of memory fails the round.
+    pub(super) shortage: Option<&'a OnceCell<Error>>,
 }
 
 /// What a round waits for.
-struct Peer(usize, u32);
+pub(super) struct Peer(pub(super) usize, pub(super) u32);
 
 impl fmt::Display for Peer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -126,17 +130,18 @@ impl fmt::Display for Peer {
     }
 }
 
-fn name(tag: u32) -> &'static str {
+pub(super) fn name(tag: u32) -> &'static str {
     NAMES.get((tag % FIELD) as usize).unwrap_or(&"an unknown call")
 }
 
-fn from(peer: usize) -> Pattern {
+pub(super) fn from(peer: usize) -> Pattern {
     Pattern { channel: Channel::Collectives, from: Some(Rank(peer)), tag: None }
 }
 
 impl Round<'_> {
     pub(super) fn start_send<'a, T: Pod>(&'a self, to: usize, data: &'a [T]) -> Result<Outgoing<'a>, Error> {
-        self.comm.post_send(Channel::Collectives, Rank(to), self.tag, data)
+        let started = self.unless_short(|| self.comm.post_send(Channel::Collectives, Rank(to), self.tag, data))?;
+        started.map_or_else(|| self.start_notice(to), Ok)
     }
 
     pub(super) fn finish_send(&self, to: usize, outgoing: Outgoing<'_>) -> Result<(), Error> {
@@ -153,17 +158,18 @@ impl Round<'_> {
 
     pub(super) fn finish_receive(&self, peer: usize, flight: Flight<'_>, expected: usize) -> Result<(), Error> {
         let (sender, call) = (Rank(peer), name(self.tag));
-        let envelope =
-            flight.finish(self.comm.time_limit(), &Peer(peer, self.tag)).map_err(|error| match error.kind() {
-                ErrorKind::Truncated => {
-                    error!(
-                        Mismatch,
-                        "{sender} is in another call than {call}, or gives more than this rank's {expected} bytes"
-                    )
-                }
-                _ => error,
-            })?;
-        self.check_sized(envelope, expected)
+        match flight.finish(self.comm.time_limit(), &Peer(peer, self.tag)) {
+            Ok(envelope) => {
+                self.heed_notice(envelope)?;
+                if self.is_short() { Ok(()) } else { self.check_sized(envelope, expected) }
+            }
+            Err(error) if error.kind() != ErrorKind::Truncated => Err(error),
+            Err(_) if self.is_short() => Ok(()),
+            Err(_) => Err(error!(
+                Mismatch,
+                "{sender} is in another call than {call}, or gives more than this rank's {expected} bytes"
+            )),
+        }
     }
 
     fn check_sized(&self, envelope: Envelope, expected: usize) -> Result<(), Error> {
@@ -182,16 +188,30 @@ impl Round<'_> {
     }
 
     pub(super) fn receive_vec<T: Pod>(&self, peer: usize) -> Result<Vec<T>, Error> {
-        let (items, envelope) = self.comm.receive_any_length(from(peer), &Peer(peer, self.tag))?;
-        self.check(envelope).map(|_| items)
+        let received = self.unless_short(|| self.comm.receive_any_length(from(peer), &Peer(peer, self.tag)))?;
+        let Some((items, envelope)) = received else { return self.discard(peer).map(|()| Vec::new()) };
+        self.heed_notice(envelope)?;
+        if !self.is_short() {
+            self.check(envelope)?;
+        }
+        Ok(items)
     }
 
     pub(super) fn exchange<T: Pod>(&self, to: usize, data: &[T], peer: usize, into: &mut [T]) -> Result<(), Error> {
+        if self.is_short() {
+            let notice = self.start_notice(to)?;
+            self.discard(peer)?;
+            return self.finish_send(to, notice);
+        }
         let outgoing = if size_of_val(data) < ANNOUNCED {
             self.start_copy(to, data)?
         } else {
             let (heralds, mut theirs) = (Round { tag: Call::Announce as u32, ..*self }, [0; 2]);
             heralds.exchange(to, &[self.tag.into(), size_of_val(data) as u64], peer, &mut theirs)?;
+            if self.is_short() {
+                // The peer has sent only a notice. But this rank has announced a message, so it still owes one.
+                return self.finish_send(to, self.start_notice(to)?);
+            }
             self.check_sized(Envelope::new(Rank(peer), theirs[0] as u32, theirs[1] as usize), size_of_val(into))?;
             self.start_send(to, data)?
         };
@@ -204,9 +224,9 @@ impl Round<'_> {
         if size_of_val(data) <= UNBLOCKING {
             return self.start_send(to, data);
         }
-        self.comm
-            .send_owned(Channel::Collectives, Rank(to), self.tag, bytemuck::cast_slice(data).to_vec())
-            .map(Outgoing::Copied)
+        let copy = self.copy::<u8>(bytemuck::cast_slice(data))?;
+        let started = self.unless_short(|| self.comm.send_owned(Channel::Collectives, Rank(to), self.tag, copy))?;
+        started.map_or_else(|| self.start_notice(to), |request| Ok(Outgoing::Copied(request)))
     }
 
     /// Makes a collective call of the back end, which blocks.

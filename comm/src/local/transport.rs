@@ -19,6 +19,7 @@ use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use super::{Job, window::Parts};
 use crate::{
     Envelope, Error, Rank,
+    allocation::copy_of,
     backend::{Channel, Memory, Operation, Operations, Pattern, Started, Transport},
     error::error,
 };
@@ -218,7 +219,8 @@ unsafe impl Transport for End {
         }
         if data.len() < EAGER {
             // SAFETY: by the contract.
-            mailbox.unmatched.push_back((envelope, Payload::Copied(unsafe { &*data }.into())));
+            let copy = copy_of(unsafe { &*data }, format_args!("a message that {to} has yet to receive"))?;
+            mailbox.unmatched.push_back((envelope, Payload::Copied(copy.into())));
             return Ok(None);
         }
         let transfer = Transfer::new((to, channel), Some(to));

@@ -40,6 +40,14 @@ impl Read for Bounded {
     }
 }
 
+/// The error for a file that couldn't be read, after `read` bytes of it had been.
+pub(super) fn unreadable(file: impl Display, read: usize, error: io::Error) -> Error {
+    match error.kind() {
+        io::ErrorKind::OutOfMemory => error!(Exhausted, "found no memory for more than {read} bytes of {file}"),
+        _ => fault(file, None, error),
+    }
+}
+
 pub(super) fn too_long(most_bytes: u64) -> String {
     format!("it is over the limit of {} MiB", most_bytes >> 20)
 }

@@ -22,6 +22,7 @@ use super::{
 };
 use crate::{
     Envelope, Error, ErrorKind, Rank,
+    allocation::copy_of,
     backend::{Channel, Memory, Operation, Operations, Pattern, Started, Transport},
     error::error,
     local::window::Parts,
@@ -284,9 +285,11 @@ unsafe impl Transport for End {
         let path = state.path(sender, address.1)?;
         let is_detached = weight < self.process.kernel.simulation.network.detach_below;
         let request = (!is_detached).then(|| state.post.request(sender, Stage::Posted(address), Some(Err(to))));
-        // SAFETY: by the contract.
-        let payload =
-            request.map_or_else(|| Payload::Copied(unsafe { &*data }.into()), |request| Payload::Lent(data, request));
+        let payload = match request {
+            Some(request) => Payload::Lent(data, request),
+            // SAFETY: by the contract.
+            None => Payload::Copied(copy_of(unsafe { &*data }, format_args!("a simulated message to {to}"))?.into()),
+        };
         let offer = Offer { payload, weight, path, sender, place: actor::place() };
         state.ranks[sender].polling_since = None;
         if !actor::is_quiet() {

@@ -11,6 +11,7 @@ use super::{
 };
 use crate::{
     Envelope, Error, Op, Rank,
+    allocation::copy_of,
     backend::{Idle, Memory, NumberType, Operation, Operations, Process, Started, Update},
     sim::engine::Path,
 };
@@ -48,9 +49,12 @@ impl Queue {
     /// # Safety
     /// So many bytes from that place are within the part.
     unsafe fn holds(&self, target: Rank, at: usize, bytes: &[u8]) -> bool {
-        let mut there = bytes.to_vec();
-        // SAFETY: by the contract, and the parts finish each call at once.
-        unsafe { self.parts.get(target, at, &mut *there) }.is_ok() && there == bytes
+        const PIECE: usize = 256;
+        bytes.chunks(PIECE).enumerate().all(|(index, piece)| {
+            let there = &mut [0; PIECE][..piece.len()];
+            // SAFETY: by the contract, and the parts finish each call at once.
+            unsafe { self.parts.get(target, at + index * PIECE, &mut *there) }.is_ok() && there == piece
+        })
     }
 
     pub(super) fn withdraw(&mut self, request: usize) {
@@ -154,7 +158,8 @@ unsafe impl Operations for End {
 unsafe impl Memory for End {
     unsafe fn put(&self, to: Rank, at: usize, data: *const [u8]) -> Started {
         // SAFETY: by the contract.
-        self.start(to, at, Some((unsafe { &*data }.into(), None)), None)
+        let copy = copy_of(unsafe { &*data }, format_args!("a simulated put to {to}"))?;
+        self.start(to, at, Some((copy.into(), None)), None)
     }
 
     unsafe fn get(&self, from: Rank, at: usize, into: *mut [u8]) -> Started {
@@ -164,7 +169,8 @@ unsafe impl Memory for End {
     unsafe fn update(&self, to: Rank, at: usize, Update { number, op, operands, before }: Update) -> Started {
         let into = before.map(|before| ptr::slice_from_raw_parts_mut(before, operands.len()));
         // SAFETY: by the contract.
-        self.start(to, at, Some((unsafe { &*operands }.into(), Some((number, op)))), into)
+        let copy = copy_of(unsafe { &*operands }, format_args!("a simulated update at {to}"))?;
+        self.start(to, at, Some((copy.into(), Some((number, op)))), into)
     }
 
     fn flush(&self, to: Option<Rank>) -> Result<(), Error> {

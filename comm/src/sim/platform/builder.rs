@@ -4,11 +4,13 @@ use core::ops::RangeInclusive;
 use std::{collections::HashMap, fmt, format, string::String, sync::Arc, vec, vec::Vec};
 
 use super::{Host, HostId, Layout, Link, Platform, Port, Wire, WireId};
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, allocation::check_available};
 
 const MOST_HOSTS: usize = 1 << 20;
 const MOST_CORES: usize = 1 << 20;
 const LONGEST_NAME: usize = 255;
+/// About how many bytes a host of a cluster takes besides its name, while the tables grow.
+const HOST_BYTES: usize = 384;
 /// Wider than any machine, and narrow enough that the model's arithmetic neither overflows nor divides by zero.
 const RATES: RangeInclusive<f64> = 1e-6..=1e30;
 const LATENCIES: RangeInclusive<f64> = 0.0..=1e9;
@@ -60,6 +62,8 @@ pub struct PlatformBuilder {
     links: HashMap<String, [WireId; 2]>,
     clusters: u32,
     mistake: Option<String>,
+    /// The error, if the mistake is only that there was no memory.
+    pub(super) shortage: Option<Error>,
 }
 
 impl Default for PlatformBuilder {
@@ -67,7 +71,7 @@ impl Default for PlatformBuilder {
         let wires = vec![Wire { bandwidth: 10e9, latency: 0.0, is_fatpipe: true }];
         let layout =
             Layout { name: "the platform".into(), hosts: vec![], sorted: vec![], wires, routes: Default::default() };
-        Self { layout, hosts: HashMap::new(), links: HashMap::new(), clusters: 0, mistake: None }
+        Self { layout, hosts: HashMap::new(), links: HashMap::new(), clusters: 0, mistake: None, shortage: None }
     }
 }
 
@@ -97,6 +101,9 @@ impl PlatformBuilder {
 
     /// The platform.
     pub fn build(self) -> Result<Platform, Error> {
+        if let Some(error) = self.shortage {
+            return Err(error);
+        }
         self.finish(None).map_err(|mistake| Error::new(ErrorKind::InvalidArgument, mistake))
     }
 
@@ -176,7 +183,11 @@ impl PlatformBuilder {
 
     pub(super) fn add_cluster(&mut self, cluster: &Cluster) -> Result<(), String> {
         let Cluster { prefix, suffix, numbers, speed, cores, link, backbone, loopback } = cluster;
-        self.check_room(numbers.iter().map(|&(_, count)| u128::from(count)).sum())?;
+        let hosts = numbers.iter().map(|&(_, count)| u128::from(count)).sum();
+        self.check_room(hosts)?;
+        let bytes = hosts as usize * (HOST_BYTES + LONGEST_NAME.min(prefix.len() + suffix.len()));
+        check_available(bytes, format_args!("a cluster of {hosts} hosts"))
+            .map_err(|error| format!("{}", self.shortage.insert(error)))?;
         if backbone.is_some_and(|link| link.is_duplex) {
             return Err("a backbone has no directions, so it can't be duplex".into());
         }

@@ -8,10 +8,13 @@ use roxmltree::{Document, Node, ParsingOptions};
 use super::{Cluster, Link, Platform, PlatformBuilder, Wire, units};
 use crate::{
     Error,
+    allocation::check_available,
     sim::text::{self, excerpt},
 };
 
 const MOST_BYTES: u64 = 64 << 20;
+/// About how many bytes the parsed document and its platform take for each byte of text.
+const MEMORY_PER_BYTE: usize = 12;
 /// The parser recurses, and no platform that can be read is a quarter as deep.
 const DEEPEST: usize = 32;
 
@@ -24,7 +27,9 @@ impl Platform {
     pub fn read(path: impl AsRef<Path>) -> Result<Self, Error> {
         let (path, mut text) = (path.as_ref(), String::new());
         let name = format!("{}", path.display());
-        text::open(path, MOST_BYTES)?.read_to_string(&mut text).map_err(|error| text::fault(&name, None, error))?;
+        text::open(path, MOST_BYTES)?
+            .read_to_string(&mut text)
+            .map_err(|error| text::unreadable(&name, text.len(), error))?;
         Self::from_xml(&name, &text)
     }
 
@@ -37,6 +42,7 @@ impl Platform {
         if text.len() as u64 > MOST_BYTES {
             return Err(text::fault(name, None, text::too_long(MOST_BYTES)));
         }
+        check_available(MEMORY_PER_BYTE * text.len(), format_args!("parsing {name}"))?;
         // The parser is stricter than SimGrid about blanks before and within the declaration, which says nothing of use.
         let body = text.trim_start_matches(|letter: char| letter.is_whitespace() || letter == '\u{feff}');
         let body = body.strip_prefix("<?xml").and_then(|rest| rest.split_once("?>")).map_or(body, |(_, rest)| rest);
@@ -54,7 +60,8 @@ impl Platform {
             text::fault(name, Some(line as u64), format!("this isn't well-formed XML: {}", excerpt(&cause)))
         })?;
         let (root, mut builder) = (document.root_element(), PlatformBuilder::default());
-        platform(&mut builder, Element(root)).map_err(locate)?;
+        platform(&mut builder, Element(root))
+            .map_err(|fault| builder.shortage.take().unwrap_or_else(|| locate(fault)))?;
         builder.finish(Some(name.into())).map_err(|cause| locate((root.range().start, cause)))
     }
 }

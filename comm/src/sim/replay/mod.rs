@@ -23,6 +23,7 @@ use super::{
 };
 use crate::{
     Envelope, Error, Rank,
+    allocation::check_available,
     backend::{Channel, Pattern},
     error::error,
 };
@@ -30,11 +31,16 @@ use crate::{
 /// So many actions go by between reports of progress.
 const STRIDE: u64 = 4096;
 
+/// About how many bytes a rank takes in a replay, with a request and an event of its own.
+const RANK_BYTES: usize = size_of::<Player<'_>>() + 256;
+
 impl Simulation {
     /// Replays a trace, with rank `r` on host `r` modulo their number. `progress` is told from time to time how many of its
     /// [actions](Trace::actions) have begun.
     pub fn replay(&self, trace: &Trace, mut progress: impl FnMut(u64)) -> Result<Report<()>, Error> {
         self.network.check()?;
+        let ranks = trace.ranks();
+        check_available(ranks * RANK_BYTES, format_args!("replaying {ranks} ranks"))?;
         let hosts = self.platform.0.sorted.iter().cycle();
         let mut replay = Replay {
             simulation: self,

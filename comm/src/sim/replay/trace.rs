@@ -12,6 +12,7 @@ use std::{
 use super::action::{self, Action, MOST_RANKS};
 use crate::{
     Error,
+    allocation::no_memory,
     error::error,
     sim::text::{self, excerpt},
 };
@@ -161,6 +162,8 @@ impl Reader {
         let rank = action::rank(word).map_err(|cause| fault(cause + "; a line is `RANK ACTION ARGUMENTS`"))? as usize;
         count.iter().try_for_each(|&count| check_rank(rank, count)).map_err(fault)?;
         if rank >= ranks.len() {
+            reserve(ranks, rank + 1 - ranks.len(), &files[file])?;
+            reserve(widths, rank + 1 - widths.len(), &files[file])?;
             ranks.resize_with(rank + 1, Vec::new);
             widths.resize(rank + 1, 1);
         }
@@ -169,6 +172,7 @@ impl Reader {
             if *actions > MOST_ACTIONS {
                 return Err(fault(format!("the trace is over the limit of {MOST_ACTIONS} actions")));
             }
+            reserve(&mut ranks[rank], 1, &files[file])?;
             ranks[rank].push(Line { action, file: file as u32, number: number as u32 });
         }
         Ok(())
@@ -181,6 +185,8 @@ impl Reader {
             return Err(text::fault(&trace.files[0], None, "the trace is empty; each line is `RANK ACTION ARGUMENTS`"));
         }
         let count = ranks.unwrap_or(trace.ranks.len());
+        let silent = count.saturating_sub(trace.ranks.len());
+        reserve(&mut trace.ranks, silent, &trace.files[0])?;
         trace.ranks.resize_with(count, Vec::new);
         let complete = |line: &mut Line| -> Result<(), String> {
             if let Action::Deferred(text, width) = &mut line.action {
@@ -196,6 +202,12 @@ impl Reader {
             None => Ok(trace),
         }
     }
+}
+
+/// Makes room for `more` items in one of the trace's tables.
+fn reserve<T>(table: &mut Vec<T>, more: usize, file: &str) -> Result<(), Error> {
+    let len = (table.len() + more).max(2 * table.capacity());
+    table.try_reserve(more).map_err(|_| no_memory(len * size_of::<T>(), format_args!("the actions of {file}")))
 }
 
 fn check_rank(rank: usize, count: usize) -> Result<(), String> {
