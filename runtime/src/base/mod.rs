@@ -1,6 +1,7 @@
 //! What every layer uses: errors, settings, the clock, threads, stacks, blocking, and the recorder of traces.
 
 mod affinity;
+pub(crate) mod allocation;
 mod cpu;
 mod error;
 mod label;
