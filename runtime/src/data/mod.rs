@@ -33,7 +33,7 @@ pub(crate) use self::{
     making_deadlock::{DeadlockWatch, NeededTasks},
     record::{NewDatum, Permit, Record, RecordBox, RecordRef},
     rectangle::Rectangle,
-    split::check_count,
+    split::{Cuts, check_count, no_memory_for_parts},
     tree::{AnySpares, DataTree, NodeId, Remains},
 };
 pub use self::{

@@ -10,13 +10,18 @@ use std::{
 use super::{
     handle::{Handle, Writable},
     matrix::Matrix,
+    rectangle::Rectangle,
 };
-use crate::base::{Error, ErrorKind};
+use crate::base::{
+    Error, ErrorKind,
+    allocation::{self, NoMemory},
+};
 
 /// The most parts that one split may make. Each costs a few hundred bytes.
 pub(crate) const MAX_PARTS: usize = 1 << 24;
 
-/// Where to cut a slice, or the rows or the columns of a matrix. One split makes at most 2<sup>24</sup> parts.
+/// Where to cut a slice, or the rows or the columns of a matrix. One split makes at most 2<sup>24</sup> parts. Each
+/// takes a few hundred bytes, and a split for which there is no memory is an error that leaves the datum as it was.
 ///
 /// ```
 /// use tasklane::Split;
@@ -40,7 +45,9 @@ pub enum Split<'a> {
 impl Split<'_> {
     /// The parts that this makes of `len` elements.
     pub fn ranges(self, len: usize) -> Result<Vec<Range<usize>>, Error> {
-        Ok(self.bounds(0..len)?.windows(2).map(|pair| pair[0]..pair[1]).collect())
+        let bounds = self.bounds(0..len)?;
+        allocation::collect(bounds.windows(2).map(|pair| pair[0]..pair[1]))
+            .map_err(no_memory_for_parts(bounds.len() - 1))
     }
 
     /// Where each part of `whole` starts, and then where the last one ends.
@@ -68,8 +75,45 @@ impl Split<'_> {
             Self::Every(size) => part * size,
             Self::At(offsets) => part.checked_sub(1).map_or(0, |cut| offsets[cut]),
         };
-        Ok((0..count).map(|part| whole.start + start(part)).chain([whole.end]).collect())
+        let bound = |part| if part < count { whole.start + start(part) } else { whole.end };
+        allocation::collect((0..count + 1).map(bound)).map_err(no_memory_for_parts(count))
     }
+}
+
+/// Where a split cuts a node: where each row and each column of parts starts, and then where the last one ends. These
+/// are in the root's coordinates.
+#[derive(PartialEq)]
+pub(crate) struct Cuts {
+    pub(super) rows: Vec<usize>,
+    pub(super) columns: Vec<usize>,
+}
+
+impl Cuts {
+    pub(crate) fn new(whole: &Rectangle, rows: Split<'_>, columns: Split<'_>) -> Result<Self, Error> {
+        let cuts = Self { rows: rows.bounds(whole.rows.clone())?, columns: columns.bounds(whole.columns.clone())? };
+        let (height, width) = cuts.shape();
+        check_count(height as u128 * width as u128).map(|()| cuts)
+    }
+
+    /// How many rows and columns of parts there are.
+    pub(crate) fn shape(&self) -> (usize, usize) {
+        (self.rows.len() - 1, self.columns.len() - 1)
+    }
+
+    /// Each part's row and column, column after column.
+    pub(super) fn places(&self) -> impl Iterator<Item = (usize, usize)> {
+        let (height, width) = self.shape();
+        (0..width).flat_map(move |column| (0..height).map(move |row| (row, column)))
+    }
+
+    pub(super) fn rectangle(&self, (row, column): (usize, usize)) -> Rectangle {
+        Rectangle { rows: self.rows[row]..self.rows[row + 1], columns: self.columns[column]..self.columns[column + 1] }
+    }
+}
+
+/// Returns the function that explains why a split into this many parts has failed.
+pub(crate) fn no_memory_for_parts(parts: usize) -> impl Fn(NoMemory) -> Error + Copy {
+    move |refusal| refusal.needed_to(format_args!("split a datum into {parts} parts; make the parts larger"))
 }
 
 pub(crate) fn check_count(parts: u128) -> Result<(), Error> {

@@ -53,6 +53,11 @@ pub(crate) enum Route {
 }
 
 pub(crate) enum DataStep<'a> {
+    /// The datum is about to be split into this many new parts. The router may refuse that for lack of memory.
+    BeforeSplit {
+        whole: NodeId,
+        parts: usize,
+    },
     Split {
         whole: NodeId,
         parts: &'a [NodeId],

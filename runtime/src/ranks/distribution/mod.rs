@@ -25,8 +25,8 @@ use super::{
     report::{PeerSummary, Report},
 };
 use crate::{
-    base::SourceLine,
-    data::{Datum, Handle, Key, NodeId},
+    base::{Error, SourceLine, allocation},
+    data::{Datum, Handle, Key, NodeId, no_memory_for_parts},
     graph::{FlowData, Graph},
     task::Ticket,
 };
@@ -283,6 +283,15 @@ impl Distribution {
             copies: SmallVec::new(),
             root_info: Some(Box::new(root_info)),
         });
+    }
+
+    /// Makes room for the parts that a datum is about to get, so that [`split`](Self::split) can't fail.
+    pub(super) fn reserve_parts(&mut self, tree: &FlowData, whole: NodeId, parts: usize) -> Result<(), Error> {
+        if self.get(whole).is_none() {
+            return Ok(());
+        }
+        let more = tree.len_with(parts).saturating_sub(self.places.len());
+        allocation::reserve(&mut self.places, more).map_err(no_memory_for_parts(parts))
     }
 
     /// Gives the parts of a distributed datum its owner.

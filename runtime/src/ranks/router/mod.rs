@@ -69,6 +69,9 @@ impl Router for RankRouter {
         location: &'static Location<'static>,
     ) -> Result<(), Error> {
         match step {
+            DataStep::BeforeSplit { whole, parts } => {
+                self.distribution.borrow_mut().reserve_parts(flow.graph().borrow().data(), whole, parts)?;
+            }
             DataStep::Split { whole, parts } => {
                 self.distribution.borrow_mut().split(flow.graph().borrow().data(), whole, parts);
             }
