@@ -9,6 +9,7 @@
 //!    parts ask the root's directory before the host touches them. Earlier tasks are ordered before any copy that concerns them.
 
 use std::{
+    alloc,
     cell::UnsafeCell,
     marker::PhantomData,
     mem,
@@ -33,7 +34,7 @@ use super::{
     source::{Initialiser, Memory, Ownership, Source},
     tree::DataTree,
 };
-use crate::base::{Deadline, Error, SourceLine};
+use crate::base::{Deadline, Error, SourceLine, allocation::NoMemory};
 
 #[repr(C, align(64))]
 #[expect(missing_debug_implementations, reason = "users never see one")]
@@ -52,6 +53,12 @@ pub struct Record {
 unsafe impl Sync for Record {}
 
 impl Record {
+    fn new(root: Option<RecordRef>, source: Option<Box<Source>>, rectangle: Rectangle, split: u32) -> Self {
+        let region = UnsafeCell::new(Region::column(NonNull::<u8>::dangling(), 0));
+        let may_be_on_device = AtomicBool::new(root.as_ref().is_some_and(|root| root.may_be_on_device()));
+        Self { placed: Once::new(), may_be_on_device, region, root, source, rectangle, split }
+    }
+
     pub(crate) fn root(&self) -> &Self {
         self.root.as_deref().unwrap_or(self)
     }
@@ -323,7 +330,8 @@ pub struct RecordBox(RecordRef);
 impl RecordBox {
     fn root((rows, columns): (usize, usize), source: Source) -> Self {
         let may_be_on_device = source.starts_on_devices();
-        let record = Self::new(None, Some(Box::new(source)), Rectangle::whole(rows, columns), u32::MAX);
+        let record = Record::new(None, Some(Box::new(source)), Rectangle::whole(rows, columns), u32::MAX);
+        let record = Self(RecordRef(Box::leak(Box::new(record)).into()));
         if may_be_on_device {
             record.allow_on_devices();
         }
@@ -331,17 +339,17 @@ impl RecordBox {
     }
 
     /// The caller keeps the part with its root, and drops them together (rule 1).
-    pub(super) fn part(&self, rectangle: Rectangle, split: u32) -> Self {
+    pub(super) fn part(&self, rectangle: Rectangle, split: u32) -> Result<Self, NoMemory> {
         let Rectangle { rows, columns } = &self.rectangle;
         assert!(rectangle.rows.end <= rows.end && rectangle.columns.end <= columns.end);
-        Self::new(Some(RecordRef(Record::root(self).into())), None, rectangle, split)
-    }
-
-    fn new(root: Option<RecordRef>, source: Option<Box<Source>>, rectangle: Rectangle, split: u32) -> Self {
-        let region = UnsafeCell::new(Region::column(NonNull::<u8>::dangling(), 0));
-        let may_be_on_device = AtomicBool::new(root.as_ref().is_some_and(|root| root.may_be_on_device()));
-        let record = Record { placed: Once::new(), may_be_on_device, region, root, source, rectangle, split };
-        Self(RecordRef(Box::leak(Box::new(record)).into()))
+        let record = Record::new(Some(RecordRef(Record::root(self).into())), None, rectangle, split);
+        // A split can make millions of these, and `Box::new` would abort if one were refused.
+        // SAFETY: a record's size isn't zero.
+        let place = unsafe { alloc::alloc(alloc::Layout::new::<Record>()) };
+        let place = NonNull::new(place.cast::<Record>()).ok_or(NoMemory::of::<Record>(1))?;
+        // SAFETY: the block is new, and has a record's layout. So it is just what a box of a record would have.
+        unsafe { place.write(record) };
+        Ok(Self(RecordRef(place)))
     }
 }
 
@@ -356,7 +364,7 @@ impl Deref for RecordBox {
 
 impl Drop for RecordBox {
     fn drop(&mut self) {
-        // SAFETY: it came from a box, and its users are over (rule 1).
+        // SAFETY: it was allocated as a box is, and its users are over (rule 1).
         drop(unsafe { Box::from_raw(self.0.0.as_ptr()) });
     }
 }

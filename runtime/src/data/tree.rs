@@ -14,10 +14,13 @@ use std::{
 use super::{
     handle::{Handle, Key},
     record::{Record, RecordBox},
-    rectangle::Rectangle,
-    split::{Split, check_count},
+    split::Cuts,
 };
-use crate::base::{Error, ErrorKind, SourceLine, catch};
+use crate::base::{
+    Error, ErrorKind, SourceLine,
+    allocation::{self, NoMemory},
+    catch,
+};
 
 /// A datum or a part, by its place in the tree.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -73,11 +76,17 @@ enum Origin {
     Part { parent: NodeId, row: u32, column: Option<u32> },
 }
 
-/// One split of a node. Bounds are in the root's coordinates, and parts go column after column.
+/// One split of a node. Its parts go column after column.
 struct Grid {
-    rows: Vec<usize>,
-    columns: Vec<usize>,
+    cuts: Cuts,
     parts: Vec<NodeId>,
+}
+
+/// Names one of a node's splits.
+#[derive(Clone, Copy)]
+pub(crate) struct SplitId {
+    parent: NodeId,
+    index: usize,
 }
 
 /// What is left of a datum that was taken out of the tree, with its root first. Dropping it runs the user's destructors.
@@ -232,33 +241,55 @@ impl<H: Default + for<'a> From<&'a Record>> DataTree<H> {
         id
     }
 
-    /// The parts of a node, and how many rows and columns they form. The same cuts give the same parts again.
-    pub(crate) fn split(
-        &mut self,
-        parent: NodeId,
-        rows: Split<'_>,
-        columns: Option<Split<'_>>,
-    ) -> Result<(Vec<NodeId>, usize, usize), Error> {
-        let (whole, is_matrix) = (self.record(parent).rectangle().clone(), columns.is_some());
-        let (rows, columns) = (rows.bounds(whole.rows)?, columns.unwrap_or(Split::Parts(1)).bounds(whole.columns)?);
-        let (height, width) = (rows.len() - 1, columns.len() - 1);
-        check_count(height as u128 * width as u128)?;
-        if let Some(grid) = self.details(parent).splits.iter().find(|grid| grid.rows == rows && grid.columns == columns)
-        {
-            return Ok((grid.parts.clone(), height, width));
-        }
+    /// The split that a node already has with these cuts, if there is one.
+    pub(crate) fn find_split(&self, parent: NodeId, cuts: &Cuts) -> Option<SplitId> {
+        let index = self.details[parent.0 as usize].splits.iter().position(|grid| grid.cuts == *cuts)?;
+        Some(SplitId { parent, index })
+    }
+
+    /// A split's parts, column after column.
+    pub(crate) fn parts(&self, SplitId { parent, index }: SplitId) -> &[NodeId] {
+        &self.details[parent.0 as usize].splits[index].parts
+    }
+
+    /// A bound on the nodes' numbers, once `more` nodes have been added.
+    pub(crate) fn len_with(&self, more: usize) -> usize {
+        self.nodes.len() + more.saturating_sub(self.vacant.len())
+    }
+
+    /// Gives a node a new split. It takes all its memory before it changes anything.
+    pub(crate) fn add_split(&mut self, parent: NodeId, cuts: Cuts, is_matrix: bool) -> Result<SplitId, NoMemory> {
+        let (height, width) = cuts.shape();
+        let count = height * width;
+        let new_nodes = self.len_with(count) - self.nodes.len();
+        // Refusing at once is better than using up the memory first, which other threads may need meanwhile.
+        let node_bytes = size_of::<Node<H>>() + size_of::<Details>();
+        allocation::check_available(count * size_of::<Record>() + new_nodes * node_bytes)?;
 
         // The first part's number, which no other split of this root has.
         let split = self.vacant.last().map_or(self.nodes.len() as u32, |id| id.0);
-        let places = (0..width).flat_map(|column| (0..height).map(move |row| (row, column)));
-        let parts = places.map(|(row, column)| {
-            let rectangle = Rectangle { rows: rows[row]..rows[row + 1], columns: columns[column]..columns[column + 1] };
+        let (mut parts, mut records) = (allocation::with_capacity(count)?, allocation::with_capacity(count)?);
+        for place in cuts.places() {
+            let record = self.record_box(parent).part(cuts.rectangle(place), split);
+            records.push(record.map_err(|_| NoMemory::of::<Record>(count))?);
+        }
+        allocation::reserve(&mut self.details(parent).splits, 1)?;
+        self.reserve(new_nodes)?;
+
+        for (record, (row, column)) in records.into_iter().zip(cuts.places()) {
             let origin = Origin::Part { parent, row: row as u32, column: is_matrix.then_some(column as u32) };
-            self.insert(self.record_box(parent).part(rectangle, split), origin)
-        });
-        let parts: Vec<_> = parts.collect();
-        self.details(parent).splits.push(Grid { rows, columns, parts: parts.clone() });
-        Ok((parts, height, width))
+            parts.push(self.insert(record, origin));
+        }
+        let splits = &mut self.details(parent).splits;
+        splits.push(Grid { cuts, parts });
+        Ok(SplitId { parent, index: splits.len() - 1 })
+    }
+
+    /// Makes room for `more` nodes in both tables, or in neither.
+    fn reserve(&mut self, more: usize) -> Result<(), NoMemory> {
+        let capacity = self.details.capacity();
+        allocation::reserve(&mut self.details, more)?;
+        allocation::reserve(&mut self.nodes, more).inspect_err(|_| self.details.shrink_to(capacity))
     }
 
     /// The handle of a part, which has the type of the whole.
@@ -288,9 +319,9 @@ impl<H: Default + for<'a> From<&'a Record>> DataTree<H> {
                     let first = bounds.partition_point(|&bound| bound <= start).saturating_sub(1);
                     first..bounds.partition_point(|&bound| bound < end).min(bounds.len() - 1)
                 };
-                for column in touched(&grid.columns, rectangle.columns.start, rectangle.columns.end) {
-                    let rows = touched(&grid.rows, rectangle.rows.start, rectangle.rows.end);
-                    found.extend(rows.map(|row| grid.parts[row + column * (grid.rows.len() - 1)]));
+                for column in touched(&grid.cuts.columns, rectangle.columns.start, rectangle.columns.end) {
+                    let rows = touched(&grid.cuts.rows, rectangle.rows.start, rectangle.rows.end);
+                    found.extend(rows.map(|row| grid.parts[row + column * grid.cuts.shape().0]));
                 }
             }
             visited += 1;
@@ -308,6 +339,20 @@ impl<H: Default + for<'a> From<&'a Record>> DataTree<H> {
             visited += 1;
         }
         family
+    }
+
+    /// How many parts a root has, with the parts of those.
+    pub(crate) fn part_count(&self, root: NodeId) -> usize {
+        let splits = |node: NodeId| &self.details[node.0 as usize].splits;
+        let (mut count, mut next, mut unvisited) = (0, Some(root), Vec::new());
+        while let Some(node) = next {
+            for grid in splits(node) {
+                count += grid.parts.len();
+                unvisited.extend(grid.parts.iter().filter(|&&part| !splits(part).is_empty()));
+            }
+            next = unvisited.pop();
+        }
+        count
     }
 
     /// Takes out a [`family`](Self::family), whose groups are closed. Its handles are stale from now on.

@@ -4,8 +4,8 @@ use std::ops::{Bound, RangeBounds};
 
 use super::{Flow, router::DataStep};
 use crate::{
-    base::Error,
-    data::{Handle, Key, Matrix, NodeId, Split, Tiles},
+    base::{Error, allocation},
+    data::{Cuts, Handle, Key, Matrix, NodeId, Split, Tiles, no_memory_for_parts},
 };
 
 impl<'s> Flow<'s, '_> {
@@ -77,11 +77,27 @@ impl<'s> Flow<'s, '_> {
         rows: Split<'_>,
         columns: Option<Split<'_>>,
     ) -> Result<(Vec<Handle<'s, D, P>>, usize, usize), Error> {
-        let whole = self.submitter.graph.borrow().find(datum.key())?;
-        let (parts, rows, columns) = self.submitter.graph.borrow_mut().data_mut().split(whole, rows, columns)?;
-        self.submitter.tell_router(DataStep::Split { whole, parts: &parts })?;
         let graph = self.submitter.graph.borrow();
-        Ok((parts.into_iter().map(|part| graph.data().part_handle(datum, part)).collect(), rows, columns))
+        let whole = graph.find(datum.key())?;
+        let cuts = Cuts::new(graph.data().record(whole).rectangle(), rows, columns.unwrap_or(Split::Parts(1)))?;
+        let ((height, width), earlier) = (cuts.shape(), graph.data().find_split(whole, &cuts));
+        drop(graph);
+
+        let explain = no_memory_for_parts(height * width);
+        let mut handles = allocation::with_capacity(height * width).map_err(explain)?;
+        let split = match earlier {
+            Some(split) => split,
+            None => {
+                self.submitter.tell_router(DataStep::BeforeSplit { whole, parts: height * width })?;
+                let mut graph = self.submitter.graph.borrow_mut();
+                graph.data_mut().add_split(whole, cuts, columns.is_some()).map_err(explain)?
+            }
+        };
+        let graph = self.submitter.graph.borrow();
+        let parts = graph.data().parts(split);
+        self.submitter.tell_router(DataStep::Split { whole, parts })?;
+        handles.extend(parts.iter().map(|&part| graph.data().part_handle(datum, part)));
+        Ok((handles, height, width))
     }
 
     fn name_by_ranges(&self, part: Key) {

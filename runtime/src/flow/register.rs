@@ -4,11 +4,14 @@ use std::{borrow::Cow, panic::Location};
 
 use super::{Flow, router::DataStep};
 use crate::{
-    base::{Error, ErrorKind, Label},
+    base::{Error, ErrorKind, Label, allocation},
     data::{Datum, Handle, Kept, Matrix, MatrixBuf, NewDatum, NodeId, ReadOnly},
     graph::Graph,
     task::Ticket,
 };
+
+/// About how many bytes a release takes for each part, in the lists of what it drops.
+const RELEASE_BYTES_PER_PART: usize = 64;
 
 impl<'s> Flow<'s, '_> {
     /// Borrows a value, a slice (`&mut vec[..]`) or a matrix (`&mut *matrix`) until the scope ends.
@@ -116,6 +119,10 @@ impl<'s> Flow<'s, '_> {
         } else if graph.is_claimed(id) {
             return Err(graph.refuse_to_release_held(id));
         }
+        let parts = graph.data().part_count(id);
+        allocation::check_available(parts * RELEASE_BYTES_PER_PART).map_err(|refusal| {
+            refusal.needed_to(format_args!("release the {parts} parts of {}", graph.data().describe(id)))
+        })?;
 
         drop(graph);
         self.submitter.tell_router(DataStep::Release(datum.key()))?;

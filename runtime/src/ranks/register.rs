@@ -8,10 +8,13 @@ use tasklane_core::AccessMode;
 
 use super::{codec::Codec, pack::Pack, router::RankSubmitter};
 use crate::{
-    base::{Deadline, Error, ErrorKind},
-    data::{Datum, Handle, Held, Key, Matrix, MatrixBuf, NewDatum, Split, Tiles, check_count},
+    base::{Deadline, Error, ErrorKind, allocation},
+    data::{Datum, Handle, Held, Key, Matrix, MatrixBuf, NewDatum, Split, Tiles, check_count, no_memory_for_parts},
     flow::Flow,
 };
+
+/// About how many bytes a flow takes to know of a declared tile, while its tables grow.
+const TILE_BYTES: usize = 1024;
 
 /// Data that have an owner. Every rank makes these calls, in the same order, and only the owner allocates. In a flow
 /// that isn't distributed, the one rank is rank 0.
@@ -70,7 +73,9 @@ impl<'s> Flow<'s, '_> {
     ) -> Result<Tiles<'s, T>, Error> {
         let (rows, columns, element) = (cuts.0.ranges(rows)?, cuts.1.ranges(columns)?, Arc::new(element));
         check_count(rows.len() as u128 * columns.len() as u128)?;
-        let mut handles = Vec::new();
+        let count = rows.len() * columns.len();
+        allocation::check_available(count.saturating_mul(TILE_BYTES)).map_err(no_memory_for_parts(count))?;
+        let mut handles = allocation::with_capacity(count).map_err(no_memory_for_parts(count))?;
         for (j, columns) in columns.iter().enumerate() {
             for (i, rows) in rows.iter().enumerate() {
                 let (top, left, element) = (rows.start, columns.start, element.clone());
