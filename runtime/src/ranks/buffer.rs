@@ -16,7 +16,7 @@ use super::{
     link::release_hold,
 };
 use crate::{
-    base::{Error, Mutex},
+    base::{Error, Mutex, allocation},
     data::Record,
     graph::{Chore, Graph, NodeUse},
     schedule::{Hold, TaskGroup},
@@ -110,11 +110,17 @@ impl<'a> TransferDatum<'a> {
             (OpenElements::Plain(bytes), Some(mut buffer)) => {
                 if let Some(in_place) = bytes.contiguous() {
                     (buffer.bytes, buffer.is_writable) = (in_place, bytes.is_writable());
-                } else if bytes.is_writable() {
-                    buffer.stage(vec![0; bytes.len()]);
                 } else {
-                    let mut staged = Vec::with_capacity(bytes.len());
-                    bytes.gather(&mut staged);
+                    let mut staged = allocation::with_capacity(bytes.len()).map_err(|refusal| {
+                        refusal.needed_to(
+                            "stage a datum with gaps between its columns; use smaller tiles, or whole columns",
+                        )
+                    })?;
+                    if bytes.is_writable() {
+                        staged.resize(bytes.len(), 0);
+                    } else {
+                        bytes.gather(&mut staged);
+                    }
                     buffer.stage(staged);
                 }
                 OpenDatum::Large(buffer)
@@ -148,11 +154,9 @@ impl TransferBuffer {
         Self { bytes: ptr::from_mut::<[u8]>(&mut []), is_writable: true, dry_len: 0, transfer }
     }
 
-    /// A buffer to receive `len` bytes that nobody wants.
-    pub(super) fn for_discarding(len: usize) -> Self {
-        let mut buffer = Self::new(Arc::default());
-        buffer.stage(vec![0; len]);
-        buffer
+    /// A buffer with no room, for a message that nobody wants. The receive ends as truncated, but consumes it.
+    pub(super) fn for_discarding() -> Self {
+        Self::new(Arc::default())
     }
 
     pub(super) fn len(&self) -> u64 {

@@ -13,9 +13,12 @@ use std::{marker::PhantomData, panic::Location, ptr, sync::Arc};
 use bytemuck::Pod;
 use tasklane_core::AccessMode;
 
-use super::pack::Pack;
+use super::{link::entry::ENTRY_BYTES, pack::Pack};
 use crate::{
-    base::Error,
+    base::{
+        Error,
+        allocation::{self, NoMemory},
+    },
     data::{Datum, Handle, Key, Matrix, MatrixBuf, NewDatum, NodeId, Permit, Record, RecordBox, Shape},
     graph::{Chore, Graph, NodeUse, Reducer},
     schedule::{Hold, TaskGroup},
@@ -40,7 +43,7 @@ struct ErasedCodec {
 /// Both functions need the only permit in use for an open datum, which is one value of the type. `unpack` writes it.
 #[derive(Clone, Copy)]
 struct Packing {
-    pack: unsafe fn(Permit<'_>, &mut Vec<u8>),
+    pack: unsafe fn(Permit<'_>) -> Result<Vec<u8>, Error>,
     unpack: unsafe fn(Permit<'_>, &[u8]) -> Result<(), Error>,
 }
 
@@ -64,10 +67,20 @@ impl<T: Pack> Codec<T> {
         let declare = |shape, location| unsafe {
             NewDatum::<Matrix<T>>::declared(shape, location, move || Self::default_value(shape)).into_record()
         };
-        // SAFETY: it is called only as `Packing::pack`, on an open `T` that nothing is changing.
-        let pack = |datum: Permit<'_>, bytes: &mut Vec<u8>| unsafe { &*datum.view::<T>() }.pack(bytes);
+        let pack = |datum: Permit<'_>| {
+            // SAFETY: it is called only as `Packing::pack`, on an open `T` that nothing is changing.
+            let value = unsafe { &*datum.view::<T>() };
+            // A long value becomes a batch as it lies, so it needs room for its entry too.
+            let mut bytes = allocation::with_capacity(value.__packed_len().saturating_add(ENTRY_BYTES))
+                .map_err(|refusal| refusal.needed_to("pack a value for another rank"))?;
+            value.pack(&mut bytes);
+            Ok(bytes)
+        };
         let unpack = |datum: Permit<'_>, bytes: &[u8]| {
-            let value = T::unpack(bytes).map_err(Error::returned)?;
+            let value = T::unpack(bytes).map_err(|error| match error.downcast::<NoMemory>() {
+                Ok(refusal) => refusal.needed_to("unpack a value from another rank"),
+                Err(error) => Error::returned(error),
+            })?;
             // SAFETY: it is called only as `Packing::unpack`, on an open `T` that nothing else is using.
             unsafe { *datum.view::<T>() = value };
             Ok(())
@@ -290,11 +303,9 @@ pub(crate) struct PackedValue<'a> {
 }
 
 impl PackedValue<'_> {
-    pub(super) fn pack(self) -> Vec<u8> {
-        let mut bytes = Vec::new();
+    pub(super) fn pack(self) -> Result<Vec<u8>, Error> {
         // SAFETY: `Elements::open` has opened it and checked its shape, and the codec is its own (rules 1 and 4).
-        unsafe { (self.packing.pack)(self.permit, &mut bytes) };
-        bytes
+        unsafe { (self.packing.pack)(self.permit) }
     }
 
     pub(super) fn unpack(self, bytes: &[u8]) -> Result<(), Error> {

@@ -2,7 +2,7 @@
 
 use bytemuck::Pod;
 
-use crate::base::BoxError;
+use crate::base::{BoxError, allocation};
 
 /// A value that can go to another rank although it isn't plain data. Its default stands in until it arrives.
 ///
@@ -26,6 +26,12 @@ pub trait Pack: Default + Send + Sync {
 
     /// The value that `pack` wrote.
     fn unpack(bytes: &[u8]) -> Result<Self, BoxError>;
+
+    /// How many bytes `pack` is known to write. The runtime reserves them first, since `pack` can't report a refusal.
+    #[doc(hidden)]
+    fn __packed_len(&self) -> usize {
+        0
+    }
 }
 
 impl Pack for String {
@@ -34,7 +40,13 @@ impl Pack for String {
     }
 
     fn unpack(bytes: &[u8]) -> Result<Self, BoxError> {
-        Ok(str::from_utf8(bytes)?.into())
+        let mut copy = allocation::with_capacity(bytes.len())?;
+        copy.extend_from_slice(bytes);
+        Ok(Self::from_utf8(copy).map_err(|error| error.utf8_error())?)
+    }
+
+    fn __packed_len(&self) -> usize {
+        self.len()
     }
 }
 
@@ -46,8 +58,12 @@ impl<T: Pod + Send + Sync> Pack for Vec<T> {
     fn unpack(bytes: &[u8]) -> Result<Self, BoxError> {
         const { assert!(size_of::<T>() > 0, "elements need a size") };
         match bytes.len() % size_of::<T>() {
-            0 => Ok(bytes.chunks_exact(size_of::<T>()).map(bytemuck::pod_read_unaligned).collect()),
+            0 => Ok(allocation::collect(bytes.chunks_exact(size_of::<T>()).map(bytemuck::pod_read_unaligned))?),
             _ => Err(format!("{} bytes aren't a whole number of elements", bytes.len()).into()),
         }
+    }
+
+    fn __packed_len(&self) -> usize {
+        size_of_val(&self[..])
     }
 }

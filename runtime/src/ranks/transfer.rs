@@ -85,10 +85,7 @@ impl Sending {
             return Ok(());
         }
         match datum.open()? {
-            OpenDatum::Packed(value) => {
-                let packed = value.pack();
-                link.send(group, to, id, kind::INLINE, packed.len(), |stream| stream.extend(packed));
-            }
+            OpenDatum::Packed(value) => link.send_packed(group, to, id, value.pack()?)?,
             OpenDatum::Small(bytes) => {
                 link.send(group, to, id, kind::INLINE, bytes.len(), |stream| bytes.gather(stream));
             }

@@ -7,7 +7,7 @@
 //! 3. The earliest unfinished transfer has always been granted, so rule 2 can't deadlock.
 //! 4. Fewer transfers are granted and incomplete than there are tags, so an offer always finds a free one.
 
-use std::panic::Location;
+use std::{borrow::Cow, panic::Location};
 
 use rustc_hash::FxHashMap;
 use tasklane_comm::{MAX_TAG, Rank};
@@ -82,12 +82,12 @@ impl Link {
 
 impl LinkGuard<'_> {
     /// Acts on an entry that has just arrived.
-    pub(super) fn handle(&mut self, from: Rank, entry: Entry, contents: &[u8]) {
+    pub(super) fn handle(&mut self, from: Rank, entry: Entry, contents: Cow<'_, [u8]>) {
         let state = &mut *self.state;
         state.counts[1] += 1;
         let peer = &mut state.peers[from.0];
         match entry.kind {
-            kind::CONTROL => self.receive_control(from, contents),
+            kind::CONTROL => self.receive_control(from, &contents),
             kind::GRANT => {
                 peer.allowed = entry.id.number;
                 while let Some((_, hold)) = peer.ungranted.pop_front_if(|(number, _)| *number < peer.allowed + CREDIT) {
@@ -101,7 +101,7 @@ impl LinkGuard<'_> {
             kind::OFFER if state.abort.is_some() => self.discard(from, entry),
             _ if state.abort.is_some() => {}
             _ => {
-                peer.arrived.insert(entry.id.number, (entry, contents.to_vec()));
+                peer.arrived.insert(entry.id.number, (entry, contents.into_owned()));
                 if let Some(expected) = peer.expected.remove(&entry.id.number) {
                     self.match_receive(from, entry.id, expected);
                 }

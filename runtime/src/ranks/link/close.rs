@@ -7,9 +7,8 @@
 use std::{mem, sync::atomic::Ordering::Relaxed, time::Duration};
 
 use tasklane_comm as comm;
-use tasklane_comm::Receive;
 
-use super::{Link, LinkGuard, control::ControlMessage, entry::kind, release_hold};
+use super::{Link, LinkGuard, control::ControlMessage, entry::kind, release_hold, unless_discarded};
 use crate::{
     base::Error,
     ranks::{remote_error::RemoteError, report::COORDINATOR},
@@ -50,12 +49,15 @@ impl Link {
         drop(state);
         let drain = || -> Result<(), comm::Error> {
             let sent = comm.all_to_all(&Vec::from_iter(peers.iter().map(|peer| peer.batches_sent)))?;
-            let mut late = Vec::from_iter(batch.map(Receive::wait).transpose()?);
-            late.iter().for_each(|(_, envelope)| received[envelope.from.0] += 1);
-            large_receives.into_iter().try_for_each(|(_, _, receive)| receive.wait().map(drop))?;
+            if let Some((from, receive)) = batch {
+                unless_discarded(receive.wait())?;
+                received[from.0] += 1;
+            }
+            large_receives.into_iter().try_for_each(|(_, _, receive)| unless_discarded(receive.wait()).map(drop))?;
             for from in comm.ranks() {
-                (received[from.0]..sent[from.0])
-                    .try_for_each(|_| comm.receive_vec(from, 0).map(|batch| late.push(batch)))?;
+                for _ in received[from.0]..sent[from.0] {
+                    unless_discarded(comm.receive::<u8>(from, 0, &mut []))?;
+                }
             }
             comm.clone().close()
         };

@@ -2,6 +2,20 @@
 //!
 //! Everything for one rank goes into one stream of entries, which is sent in batches under tag 0. Only the bytes of a
 //! large datum are sent separately, under a tag that an entry announces.
+//!
+//! A batch has at most [`LONGEST_SHARED_BATCH`] bytes, unless it is one long entry alone. So a rank that has no memory
+//! for a long batch can discard it without missing any other entry.
+
+/// The size of an entry, without the bytes that follow it.
+pub(crate) const ENTRY_BYTES: usize = size_of::<[u64; 5]>();
+
+/// The most bytes in a batch of several entries. A batch is usually sent long before it has so many.
+pub(super) const LONGEST_SHARED_BATCH: usize = 256 << 10;
+
+/// Whether an entry that this many bytes follow needs a batch of its own.
+pub(super) fn is_long(contents_len: usize) -> bool {
+    ENTRY_BYTES + contents_len > LONGEST_SHARED_BATCH
+}
 
 /// The kinds of entry. The first four are transfers.
 pub(crate) mod kind {
@@ -45,21 +59,26 @@ pub(crate) struct Entry {
 }
 
 impl Entry {
-    /// Appends the entry to a batch, as five words in this machine's byte order.
-    pub(super) fn write(self, batch: &mut Vec<u8>) {
+    /// How many bytes follow it in its batch.
+    pub(super) fn contents_len(self) -> usize {
+        if self.kind == kind::OFFER { 0 } else { self.len as usize }
+    }
+
+    /// The entry as five words in this machine's byte order.
+    pub(super) fn to_bytes(self) -> [u8; ENTRY_BYTES] {
         let Self { kind, tag, len, id } = self;
         let words: [u64; 5] =
             [bytemuck::cast([kind, tag]), len, id.number, id.digest, bytemuck::cast([id.datum, id.line])];
-        batch.extend_from_slice(bytemuck::bytes_of(&words));
+        bytemuck::cast(words)
     }
 
     /// Takes the first entry off a batch, with the bytes that follow it.
     pub(super) fn read<'a>(batch: &mut &'a [u8]) -> Option<(Self, &'a [u8])> {
-        let words: [u64; 5] = bytemuck::pod_read_unaligned(batch.split_off(..size_of::<[u64; 5]>())?);
+        let words: [u64; 5] = bytemuck::pod_read_unaligned(batch.split_off(..ENTRY_BYTES)?);
         let [kind_and_tag, len, number, digest, datum_and_line] = words;
         let [kind, tag]: [u32; 2] = bytemuck::cast(kind_and_tag);
         let [datum, line]: [u32; 2] = bytemuck::cast(datum_and_line);
-        let contents = batch.split_off(..if kind == kind::OFFER { 0 } else { len as usize })?;
-        Some((Self { kind, tag, len, id: TransferId { number, digest, datum, line } }, contents))
+        let entry = Self { kind, tag, len, id: TransferId { number, digest, datum, line } };
+        Some((entry, batch.split_off(..entry.contents_len())?))
     }
 }

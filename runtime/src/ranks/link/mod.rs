@@ -1,7 +1,8 @@
 //! The messages between the ranks of one flow.
 //!
-//! A [`Link`] is a flow's source of progress. The tasks of [`transfers`] leave an [`entry`] in it for each datum, and
-//! whichever thread has time then calls the communicator, in [`pump`]. A [`channel`] holds a task back until its peer
+//! A [`Link`] is a flow's source of progress. The tasks of [`transfers`] leave an [`entry`] in an [`outbox`] for each
+//! datum, and whichever thread has time then calls the communicator, in [`pump`].
+//! A [`channel`] holds a task back until its peer
 //! is ready for it. By [`control`] messages the ranks agree on the [`verdict`] of a wait, and find a [`deadlock`]. An
 //! abort and the flow's end are in [`close`].
 
@@ -10,6 +11,7 @@ mod close;
 mod control;
 mod deadlock;
 pub(super) mod entry;
+mod outbox;
 mod pump;
 mod transfers;
 mod verdict;
@@ -23,12 +25,14 @@ use std::{
 };
 
 use rustc_hash::FxHashMap;
+use tasklane_comm as comm;
 use tasklane_comm::{Comm, Rank, Receive, Request};
 
 use self::{
     channel::ExpectedReceive,
     deadlock::DeadlockSearch,
     entry::{Entry, TransferId},
+    outbox::Outbox,
     verdict::VerdictState,
 };
 use super::buffer::TransferBuffer;
@@ -78,8 +82,8 @@ pub(crate) struct LinkState {
     /// The peers whose outboxes aren't empty.
     dirty: Vec<Rank>,
     starts: Vec<PendingStart>,
-    /// The batch that is being received.
-    batch: Option<Receive<Vec<u8>>>,
+    /// The batch that is being received, with its sender.
+    batch: Option<(Rank, Receive<Vec<u8>>)>,
     /// Memory to receive the next batch into.
     spare: Vec<u8>,
     /// The large receives that are under way, with their senders and tags.
@@ -101,7 +105,7 @@ pub(crate) struct LinkState {
 #[derive(Default)]
 struct Channel {
     /// The entries that have yet to be sent.
-    outbox: Vec<u8>,
+    outbox: Outbox,
     batches_sent: u64,
     batches_received: u64,
     /// This rank's sends have been granted below this number plus [`CREDIT`].
@@ -224,6 +228,14 @@ impl TaskGroup {
 
     pub(super) fn rank(&self) -> Rank {
         self.try_link().map_or(Rank(0), Link::rank)
+    }
+}
+
+/// Returns `None` for a message that was too long for its buffer. That is how one is discarded without any memory.
+fn unless_discarded<T>(received: Result<T, comm::Error>) -> Result<Option<T>, comm::Error> {
+    match received {
+        Err(error) if error.kind() == comm::ErrorKind::Truncated => Ok(None),
+        received => received.map(Some),
     }
 }
 

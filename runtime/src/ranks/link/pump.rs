@@ -5,14 +5,15 @@
 use std::{mem, sync::atomic::Ordering::Relaxed, thread};
 
 use tasklane_comm as comm;
-use tasklane_comm::{ANY_RANK, Rank, Receive};
+use tasklane_comm::{ANY_RANK, Envelope, Rank};
 
 use super::{
     BATCH_BYTES, Link, LinkGuard, LinkState, PendingStart,
-    entry::{Entry, kind},
+    entry::{Entry, LONGEST_SHARED_BATCH, is_long, kind},
+    unless_discarded,
 };
 use crate::{
-    base::{now, simulation},
+    base::{allocation::NoMemory, now, simulation},
     schedule::TaskGroup,
 };
 
@@ -81,9 +82,11 @@ impl LinkGuard<'_> {
         let state = &mut *self.state;
         for to in state.dirty.drain(..) {
             let peer = &mut state.peers[to.0];
-            peer.batches_sent += 1;
-            state.traffic.messages += 1;
-            state.comm.send_detached(to, 0, mem::take(&mut peer.outbox))?;
+            for batch in peer.outbox.take() {
+                peer.batches_sent += 1;
+                state.traffic.messages += 1;
+                state.comm.send_detached(to, 0, batch)?;
+            }
         }
         Ok(())
     }
@@ -91,20 +94,13 @@ impl LinkGuard<'_> {
     fn pump(&mut self) -> Result<(), comm::Error> {
         self.flush()?;
         for _ in 0..BATCHES_AT_ONCE {
-            let Some((mut bytes, from)) = self.next_batch()? else { break };
-            let mut rest = &bytes[..];
-            while let Some((entry, contents)) = Entry::read(&mut rest) {
-                self.handle(from, entry, contents);
-            }
-            if bytes.capacity() <= 2 * BATCH_BYTES {
-                bytes.clear();
-                self.state.spare = bytes;
-            }
+            let Some((bytes, from)) = self.next_batch()? else { break };
+            self.handle_batch(from, bytes);
         }
 
         let mut index = 0;
         while let Some((_, _, receive)) = self.state.large_receives.get_mut(index) {
-            if !receive.poll()? {
+            if unless_discarded(receive.poll())? == Some(false) {
                 index += 1;
                 continue;
             }
@@ -120,20 +116,51 @@ impl LinkGuard<'_> {
         outcome.and_then(|()| self.flush())
     }
 
-    /// Returns a batch that has arrived in full, with its sender.
+    /// Returns a batch that has arrived in full, with its sender. One that was discarded is empty.
     fn next_batch(&mut self) -> Result<Option<(Vec<u8>, Rank)>, comm::Error> {
-        let state = &mut *self.state;
-        if state.batch.is_none() {
-            let Some(envelope) = state.comm.try_probe(ANY_RANK, 0)? else { return Ok(None) };
-            state.spare.resize(envelope.bytes, 0);
-            state.batch = Some(state.comm.start_receive(envelope.from, 0, mem::take(&mut state.spare))?);
+        if self.state.batch.is_none() {
+            let Some(envelope) = self.state.comm.try_probe(ANY_RANK, 0)? else { return Ok(None) };
+            let buffer = self.buffer_for(envelope);
+            self.state.batch = Some((envelope.from, self.state.comm.start_receive(envelope.from, 0, buffer)?));
         }
-        let is_here = state.batch.as_mut().map_or(Ok(false), Receive::poll)?;
-        let Some((bytes, envelope)) = state.batch.take_if(|_| is_here).map(Receive::wait).transpose()? else {
-            return Ok(None);
-        };
-        state.peers[envelope.from.0].batches_received += 1;
-        Ok(Some((bytes, envelope.from)))
+        let state = &mut *self.state;
+        let Some((_, receive)) = &mut state.batch else { return Ok(None) };
+        let is_over = unless_discarded(receive.poll())? != Some(false);
+        let Some((from, receive)) = state.batch.take_if(|_| is_over) else { return Ok(None) };
+        let received = unless_discarded(receive.wait())?;
+        state.peers[from.0].batches_received += 1;
+        // A batch that was discarded had one entry, which its sender has counted.
+        state.counts[1] += u64::from(received.is_none());
+        Ok(Some((received.map(|(bytes, _)| bytes).unwrap_or_default(), from)))
+    }
+
+    /// Returns the memory to receive a batch into. If there is none for a long entry, it aborts the flow and returns an
+    /// empty buffer, which discards the batch.
+    fn buffer_for(&mut self, Envelope { from, bytes, .. }: Envelope) -> Vec<u8> {
+        let mut buffer = mem::take(&mut self.state.spare);
+        if bytes > LONGEST_SHARED_BATCH && buffer.try_reserve_exact(bytes).is_err() {
+            self.abort(NoMemory::of::<u8>(bytes).needed_to(format_args!("receive a packed value from {from}")));
+        } else {
+            buffer.resize(bytes, 0);
+        }
+        buffer
+    }
+
+    /// Acts on each entry of a batch.
+    fn handle_batch(&mut self, from: Rank, mut batch: Vec<u8>) {
+        let mut rest = &batch[..];
+        while let Some((entry, contents)) = Entry::read(&mut rest) {
+            if is_long(contents.len()) && rest.is_empty() {
+                // The contents keep the batch's memory, so that they needn't be copied.
+                batch.drain(..batch.len() - entry.contents_len());
+                return self.handle(from, entry, batch.into());
+            }
+            self.handle(from, entry, contents.into());
+        }
+        if batch.capacity() <= 2 * BATCH_BYTES {
+            batch.clear();
+            self.state.spare = batch;
+        }
     }
 
     /// Whether nothing here will change unless a message comes.

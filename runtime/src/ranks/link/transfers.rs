@@ -6,9 +6,14 @@ use tasklane_comm::Rank;
 
 use super::{
     BATCH_BYTES, Link, LinkGuard, PendingStart,
-    entry::{Entry, TransferId, kind},
+    entry::{ENTRY_BYTES, Entry, TransferId, is_long, kind},
+    outbox::Outbox,
 };
-use crate::{ranks::buffer::TransferBuffer, schedule::TaskGroup};
+use crate::{
+    base::{Error, allocation::NoMemory},
+    ranks::buffer::TransferBuffer,
+    schedule::TaskGroup,
+};
 
 impl Link {
     /// Sends an entry, and the `len` bytes that `write` appends. The link is locked meanwhile, so `write` must run none
@@ -24,10 +29,32 @@ impl Link {
     ) {
         let mut guard = self.lock(group);
         if kind == kind::INLINE {
-            guard.state.traffic.transfers += 1;
-            guard.state.traffic.bytes += len as u64;
+            guard.count_transfer(len);
         }
         write(guard.append(to, Entry { kind, tag: 0, len: len as u64, id }));
+    }
+
+    /// Sends a packed value. A long one isn't copied, but becomes a batch of its own.
+    pub(in crate::ranks) fn send_packed(
+        &self,
+        group: &TaskGroup,
+        to: Rank,
+        id: TransferId,
+        mut packed: Vec<u8>,
+    ) -> Result<(), Error> {
+        let len = packed.len();
+        if !is_long(len) {
+            self.send(group, to, id, kind::INLINE, len, |stream| stream.extend(packed));
+            return Ok(());
+        }
+        packed.try_reserve_exact(ENTRY_BYTES).map_err(|_| {
+            NoMemory::of::<u8>(ENTRY_BYTES + len).needed_to(format_args!("send a packed value to {to}"))
+        })?;
+        packed.splice(..0, Entry { kind: kind::INLINE, tag: 0, len: len as u64, id }.to_bytes());
+        let mut guard = self.lock(group);
+        guard.count_transfer(len);
+        guard.outbox_for_entry(to).append_batch(packed);
+        Ok(())
     }
 
     /// Sends a large datum as a message of its own.
@@ -62,20 +89,28 @@ impl Link {
 }
 
 impl LinkGuard<'_> {
-    /// Writes an entry to a peer's outbox. Returns the outbox, so that the caller can append the bytes that follow.
+    /// Writes an entry to a peer's outbox. Returns its batch, so that the caller can append the bytes that follow.
     pub(super) fn append(&mut self, to: Rank, entry: Entry) -> &mut Vec<u8> {
+        self.outbox_for_entry(to).append(entry)
+    }
+
+    /// Counts an entry that the caller is about to add to a peer's outbox, and sees that a pump will send it.
+    fn outbox_for_entry(&mut self, to: Rank) -> &mut Outbox {
         self.link.is_dirty.store(true, Relaxed);
         let state = &mut *self.state;
         state.counts[0] += 1;
         let outbox = &mut state.peers[to.0].outbox;
         if outbox.is_empty() {
-            outbox.reserve(512);
             state.dirty.push(to);
-        } else if outbox.len() >= BATCH_BYTES {
+        } else if outbox.has_batch_of(BATCH_BYTES) {
             self.link.due.store(0, Relaxed);
         }
-        entry.write(outbox);
         outbox
+    }
+
+    fn count_transfer(&mut self, bytes: usize) {
+        self.state.traffic.transfers += 1;
+        self.state.traffic.bytes += bytes as u64;
     }
 
     fn start(&mut self, start: PendingStart) {
@@ -86,7 +121,6 @@ impl LinkGuard<'_> {
     }
 
     pub(super) fn discard(&mut self, from: Rank, offer: Entry) {
-        let len = if self.group.is_dry() { 0 } else { offer.len as usize };
-        self.start(PendingStart::Accept(from, offer.tag, TransferBuffer::for_discarding(len)));
+        self.start(PendingStart::Accept(from, offer.tag, TransferBuffer::for_discarding()));
     }
 }
