@@ -16,7 +16,7 @@ use tasklane_core::AccessMode;
 
 use super::FlowData;
 use crate::{
-    base::{Author, FlowOpening, Label, Recorder, TaskKey, TraceBuffer, TraceNote},
+    base::{Author, FlowOpening, Label, Recorder, TaskKey, TraceBuffer, TraceNote, allocation},
     data::{NodeId, Rectangle},
     schedule::running,
 };
@@ -225,7 +225,11 @@ impl Journal {
             return;
         }
         let (index, record, root) = (node.number() as usize, data.record(node), data.key(data.root(node)));
-        self.described.resize(self.described.len().max(index + 1), 0);
+        let more = (index + 1).saturating_sub(self.described.len());
+        if let Err(refusal) = allocation::reserve(&mut self.described, more) {
+            return self.buffer.stop_for(refusal);
+        }
+        self.described.resize(self.described.len() + more, 0);
         self.described[index] = data.key(node).generation + 1;
         let (Rectangle { rows, columns }, first) =
             (record.rectangle(), u64::from(record.split()) << 32 | (index as u64) << tag::BITS);

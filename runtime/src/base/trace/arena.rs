@@ -3,6 +3,8 @@
 
 use std::{ops::Deref, sync::atomic::AtomicU64};
 
+use crate::base::allocation::{self, NoMemory};
+
 #[cfg(target_os = "linux")]
 use {
     std::{
@@ -47,13 +49,13 @@ impl Arena {
         Self(builder.prefault(true).create().ok().map(|block| (Arc::new(Atomics::new(block)), 0)))
     }
 
-    pub(super) fn take(&mut self, len: usize) -> Words {
+    pub(super) fn take(&mut self, len: usize) -> Result<Words, NoMemory> {
         if self.0.as_ref().is_some_and(|(block, used)| used + len > block.len()) {
             *self = Self::block(HugePage::Mib2.bytes().max(8 * len));
         }
         let Some((block, used)) = &mut self.0 else { return Words::new(len) };
         let start = std::mem::replace(used, (*used + len).next_multiple_of(LINE_PAIR_WORDS));
-        Words::InBlock(block.clone(), start..start + len)
+        Ok(Words::InBlock(block.clone(), start..start + len))
     }
 }
 
@@ -63,14 +65,14 @@ impl Arena {
         Self()
     }
 
-    pub(super) fn take(&mut self, len: usize) -> Words {
+    pub(super) fn take(&mut self, len: usize) -> Result<Words, NoMemory> {
         Words::new(len)
     }
 }
 
 impl Words {
-    fn new(len: usize) -> Self {
-        Self::Heap((0..len).map(|_| AtomicU64::new(0)).collect())
+    fn new(len: usize) -> Result<Self, NoMemory> {
+        Ok(Self::Heap(allocation::collect((0..len).map(|_| AtomicU64::new(0)))?.into()))
     }
 }
 

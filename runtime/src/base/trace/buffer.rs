@@ -9,6 +9,7 @@ use std::sync::{
 };
 
 use super::{Author, Recorder, arena::Words};
+use crate::base::allocation::{self, NoMemory};
 
 /// Each chunk is twice as long as the last, so that a short flow takes little memory.
 const FIRST_CHUNK_WORDS: usize = 16;
@@ -74,10 +75,21 @@ impl TraceBuffer {
             self.stop();
             return false;
         }
+        self.add_chunk(len).inspect_err(|&refusal| self.stop_for(refusal)).is_ok()
+    }
+
+    fn add_chunk(&mut self, len: usize) -> Result<(), NoMemory> {
         let contents = &mut *self.recorder.contents.lock();
-        self.chunk = Arc::new(Chunk { words: contents.arena.take(len), len: AtomicUsize::new(0) });
+        allocation::reserve(&mut contents.chunks, 1)?;
+        self.chunk = Arc::new(Chunk { words: contents.arena.take(len)?, len: AtomicUsize::new(0) });
         contents.chunks.push((self.author, self.chunk.clone()));
-        true
+        Ok(())
+    }
+
+    /// Ends the whole recording here, because the system has no memory for more.
+    pub(crate) fn stop_for(&mut self, refusal: NoMemory) {
+        self.recorder.stop_for(refusal);
+        self.stop();
     }
 
     /// Lets go of the current chunk when the recorder is full, so that no later record fits.

@@ -14,7 +14,7 @@ use std::{
     borrow::Cow,
     mem,
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
     },
 };
@@ -31,6 +31,7 @@ use self::{
     log::{SpanId, TaskKey},
 };
 use super::{
+    allocation::{self, NoMemory},
     error::Error,
     label::{Label, SourceLine},
     simulation,
@@ -48,6 +49,8 @@ pub(crate) struct Recorder {
     /// The tick at which it ran out of room or was stopped. What ends later is left out, so that the trace has no
     /// holes.
     stopped_at: AtomicU64,
+    /// Why it stopped, if that was because the system had no memory.
+    refusal: OnceLock<NoMemory>,
     /// By worker: the tasks that it ran and couldn't log.
     dropped: Box<[CachePadded<AtomicU64>]>,
     contents: Mutex<Recording>,
@@ -119,7 +122,14 @@ impl Recorder {
         let arena = if simulation::is_on() { Arena::default() } else { Arena::new(memory.min(USUAL_TRACE_MEMORY)) };
         let contents = Mutex::new(Recording { arena, ..Recording::default() });
         let dropped = (0..workers).map(|_| CachePadded::default()).collect();
-        Arc::new(Self { clock: Clock::new(), room: memory.into(), stopped_at: u64::MAX.into(), dropped, contents })
+        Arc::new(Self {
+            clock: Clock::new(),
+            room: memory.into(),
+            stopped_at: u64::MAX.into(),
+            refusal: OnceLock::new(),
+            dropped,
+            contents,
+        })
     }
 
     pub(crate) fn clock(&self) -> &Clock {
@@ -130,6 +140,18 @@ impl Recorder {
     pub(crate) fn stop(&self) -> (Recording, u64) {
         let stopped_at = self.stopped_at.fetch_min(self.ticks(), Relaxed);
         (mem::take(&mut *self.contents.lock()), stopped_at)
+    }
+
+    /// Stops recording as if it had run out of room, because the system has no memory for more.
+    #[cold]
+    fn stop_for(&self, refusal: NoMemory) {
+        _ = self.refusal.set(refusal);
+        self.stopped_at.fetch_min(self.ticks(), Relaxed);
+    }
+
+    /// The request for memory whose refusal has stopped it, if one has.
+    pub(crate) fn refusal(&self) -> Option<NoMemory> {
+        self.refusal.get().copied()
     }
 
     /// How many tasks ran and couldn't be logged.
@@ -159,12 +181,13 @@ impl Recorder {
 
     pub(crate) fn note(&self, note: TraceNote) {
         let text = if let TraceNote::Resized { context, .. } = &note { context.len() } else { 0 };
-        match note {
-            _ if self.reserve(2 * size_of::<(u64, TraceNote)>() + text) => {
-                self.contents.lock().notes.push((self.ticks(), note));
-            }
-            TraceNote::RanOnDevice { worker, .. } => self.count_dropped(worker),
-            _ => {}
+        let device = if let TraceNote::RanOnDevice { worker, .. } = note { Some(worker) } else { None };
+        let is_kept = self.reserve(2 * size_of::<(u64, TraceNote)>() + text)
+            && allocation::push(&mut self.contents.lock().notes, (self.ticks(), note))
+                .inspect_err(|&refusal| self.stop_for(refusal))
+                .is_ok();
+        if !is_kept && let Some(worker) = device {
+            self.count_dropped(worker);
         }
     }
 
@@ -174,6 +197,10 @@ impl Recorder {
         let kinds = &mut self.contents.lock().kinds;
         kinds.get(&*name).copied().or_else(|| {
             let kind = u32::try_from(kinds.len()).ok().filter(|_| self.reserve(name.len() + 96))?;
+            if kinds.try_reserve(1).is_err() {
+                self.stop_for(NoMemory::of::<(String, u32)>(2 * kinds.len()));
+                return None;
+            }
             kinds.insert(name.into(), kind);
             Some(kind)
         })

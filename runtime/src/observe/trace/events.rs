@@ -30,7 +30,7 @@ impl fmt::Display for Micros {
 }
 
 fn quoted(text: &str) -> String {
-    serde_json::Value::from(text).to_string()
+    serde_json::to_string(text).expect("any text can be written as JSON")
 }
 
 struct EventWriter<'a> {
@@ -83,8 +83,7 @@ pub(crate) fn write(
     part: u32,
     shift: i64,
 ) -> io::Result<()> {
-    let (events, kinds) =
-        (&mut EventWriter { out, part, shift }, Vec::from_iter(run.kinds.iter().map(|kind| quoted(kind))));
+    let events = &mut EventWriter { out, part, shift };
     let (name, order) = run.rank.map_or((format!("runtime {part}"), 0), |rank| (rank.to_string(), rank.0));
     let until = events.at(run.end);
     events.event('M', 0, 0, format_args!(r#""name":"process_name","args":{{"name":"{name}","until":{until}}}"#))?;
@@ -100,13 +99,14 @@ pub(crate) fn write(
     let mut arrows = 0;
     for (id, step) in run.steps.iter().enumerate() {
         let (category, name) = match step.class {
-            StepClass::Task => ("task", &kinds[step.kind as usize][..]),
-            StepClass::Chore => ("runtime", &kinds[step.kind as usize][..]),
-            StepClass::Send => ("transfer", "\"send\""),
-            StepClass::Receive => ("transfer", "\"receive\""),
-            StepClass::Wait => ("order", "\"wait\""),
-            StepClass::Join => ("order", "\"join\""),
+            StepClass::Task => ("task", &run.kinds[step.kind as usize][..]),
+            StepClass::Chore => ("runtime", &run.kinds[step.kind as usize][..]),
+            StepClass::Send => ("transfer", "send"),
+            StepClass::Receive => ("transfer", "receive"),
+            StepClass::Wait => ("order", "wait"),
+            StepClass::Join => ("order", "join"),
         };
+        let name = quoted(name);
         let flag = |is_on, text| if is_on { text } else { "" };
         let (resumed, failed) = (flag(step.is_resumed, r#","resumed":true"#), flag(step.failed, r#","failed":true"#));
         let (length, submitted, after) = (Micros(step.end - step.start), events.at(step.submitted), &step.after);

@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, ops::Range};
 use rustc_hash::FxHashMap;
 
 use crate::{
+    base::allocation::{self, NoMemory},
     data::{NodeId, Rectangle},
     graph::NodePlace,
 };
@@ -25,6 +26,14 @@ pub(crate) struct Geometry {
 type SplitParts = BTreeMap<usize, BTreeMap<usize, NodeId>>;
 
 impl Geometry {
+    /// Makes room to [`describe`](Self::describe) one more node.
+    pub(super) fn reserve_one(&mut self) -> Result<(), NoMemory> {
+        let Self { current, places, splits } = self;
+        allocation::reserve(places, 1)?;
+        current.try_reserve(1).map_err(|_| NoMemory::of::<(u32, NodeId)>(2 * current.len()))?;
+        splits.try_reserve(1).map_err(|_| NoMemory::of::<(u64, FxHashMap<u32, SplitParts>)>(2 * splits.len()))
+    }
+
     /// Adds a node, which the flow's `number` means from now on.
     pub(super) fn describe(&mut self, number: u32, place: NodePlace) {
         let (id, Rectangle { rows, columns }) = (NodeId::numbered(self.places.len() as u32), &place.rectangle);

@@ -12,6 +12,7 @@ use super::{
     steps::{RectangleId, StepGraph, StepId},
 };
 use crate::{
+    base::allocation::{self, NoMemory},
     data::NodeId,
     graph::{History, JournalUse, NodePlace, NodeUse, Rights, acquire_rights},
 };
@@ -31,6 +32,12 @@ struct TracedNode {
 }
 
 impl TracedNodes {
+    /// Makes room to [`describe`](Self::describe) one more node.
+    pub(super) fn reserve_one(&mut self) -> Result<(), NoMemory> {
+        allocation::reserve(&mut self.nodes, 1)?;
+        self.geometry.reserve_one()
+    }
+
     /// Adds a node, which the flow's `number` means from now on.
     pub(super) fn describe(&mut self, number: u32, place: NodePlace, graph: &mut StepGraph) {
         let rectangle = graph.add_rectangle(place.rectangle.clone());

@@ -9,11 +9,15 @@ use rustc_hash::FxHashMap;
 use tasklane_core::AccessMode;
 
 use super::{
+    headroom::{EDGES_PER_ITEM, Headroom},
     nodes::TracedNodes,
     steps::{StepClass, StepGraph, StepId, TracedStep},
 };
 use crate::{
-    base::{FlowOpening, Span, SpanId, TaskKey},
+    base::{
+        FlowOpening, Span, SpanId, TaskKey,
+        allocation::{self, NoMemory},
+    },
     data::NodeId,
     graph::{JournalEntry, JournalUse, TracedMessage},
 };
@@ -36,6 +40,7 @@ pub(crate) struct Replay {
     tasks: FxHashMap<TaskKey, Range<StepId>>,
     /// The last wait of each flow that has been replayed.
     last_waits: FxHashMap<u64, StepId>,
+    headroom: Headroom,
 }
 
 /// A flow whose journal is being replayed.
@@ -57,9 +62,12 @@ struct ReplayedFlow {
 }
 
 impl Replay {
-    pub(super) fn new(mut spans: Vec<Span>) -> Self {
+    pub(super) fn new(mut spans: Vec<Span>) -> Result<Self, NoMemory> {
         spans.sort_unstable_by_key(|span| span.id);
-        Self { spans, ..Self::default() }
+        let mut replay = Self { spans, ..Self::default() };
+        let tasks = replay.spans.iter().filter(|span| span.id.span == 0).count();
+        replay.tasks.try_reserve(tasks).map_err(|_| NoMemory::of::<(TaskKey, Range<StepId>)>(tasks))?;
+        Ok(replay)
     }
 
     /// Replays a flow that was opened at `time`. Flows must come in the order of their numbers. `nanos` converts ticks.
@@ -69,7 +77,10 @@ impl Replay {
         opening: FlowOpening,
         entries: impl Iterator<Item = JournalEntry>,
         nanos: impl Fn(u64) -> u64,
-    ) {
+    ) -> Result<(), NoMemory> {
+        self.headroom.count(1, &self.graph)?;
+        self.graph.reserve(0)?;
+        self.last_waits.try_reserve(1).map_err(|_| NoMemory::of::<(u64, StepId)>(2 * self.last_waits.len()))?;
         let parent = opening.parent.and_then(|parent| self.step(parent));
         let before = parent.or_else(|| self.last_waits.get(&opening.previous?).copied());
         let mut flow = ReplayedFlow {
@@ -83,6 +94,7 @@ impl Replay {
             commutes: Vec::new(),
         };
         for entry in entries {
+            self.reserve_for(&entry, &mut flow)?;
             match entry {
                 JournalEntry::Time(ticks) => flow.time = nanos(ticks),
                 JournalEntry::After(sequence) => {
@@ -91,24 +103,42 @@ impl Replay {
                 JournalEntry::Node { number, place } => flow.nodes.describe(number, place, &mut self.graph),
                 JournalEntry::Task { sequence, kind, is_chore, uses } => {
                     let class = if is_chore { StepClass::Chore } else { StepClass::Task };
-                    flow.latest = [flow.latest[1], self.add_task(&mut flow, sequence, class, kind, &uses)];
+                    flow.latest = [flow.latest[1], self.add_task(&mut flow, sequence, class, kind, &uses)?];
                 }
                 JournalEntry::Waited { time, span, guard } => self.add_wait(&mut flow, nanos(time), span, guard),
                 JournalEntry::Message(message) => self.add_transfer(&flow, message),
             }
         }
         self.last_waits.insert(opening.flow, flow.last_wait);
-        self.order_commutes(flow.commutes);
+        self.order_commutes(flow.commutes)
+    }
+
+    /// Makes room in the tables for what an entry adds to them.
+    fn reserve_for(&mut self, entry: &JournalEntry, flow: &mut ReplayedFlow) -> Result<(), NoMemory> {
+        let uses = if let JournalEntry::Task { uses, .. } = entry { uses.len() } else { 0 };
+        self.headroom.count(1 + self.graph.take_edge_count() / EDGES_PER_ITEM, &self.graph)?;
+        self.graph.reserve(uses)?;
+        match entry {
+            JournalEntry::Time(_) => Ok(()),
+            JournalEntry::After(_) => allocation::reserve(&mut flow.after, 1),
+            JournalEntry::Node { .. } => flow.nodes.reserve_one(),
+            JournalEntry::Task { .. } | JournalEntry::Waited { .. } => {
+                allocation::reserve(&mut flow.commutes, uses)?;
+                allocation::reserve(&mut flow.unawaited, 1)
+            }
+            JournalEntry::Message(_) => allocation::reserve(&mut self.transfers, 1),
+        }
     }
 
     /// Notes that one of a task's events was completed at `time`, perhaps `by` another task.
-    pub(super) fn add_completion(&mut self, task: TaskKey, by: Option<SpanId>, time: u64) {
+    pub(super) fn add_completion(&mut self, task: TaskKey, by: Option<SpanId>, time: u64) -> Result<(), NoMemory> {
         if let Some(step) = self.step(SpanId { task, span: 0 }) {
             let by = by.and_then(|by| self.step(by));
             let step = &mut self.graph[step];
             step.submitted = step.submitted.max(time.min(step.start));
             step.after.extend(by);
         }
+        self.headroom.count(1, &self.graph)
     }
 
     /// How many tasks have steps.
@@ -132,12 +162,12 @@ impl Replay {
         class: StepClass,
         kind: u32,
         uses: &[JournalUse],
-    ) -> Option<StepId> {
+    ) -> Result<Option<StepId>, NoMemory> {
         let (task, mut after) = ((flow.opening.flow, sequence), mem::take(&mut flow.after));
         let spans = &self.spans[self.spans.partition_point(|span| span.id.task < task)..];
         let count = (0..).zip(spans).take_while(|&(span, logged)| logged.id == SpanId { task, span }).count();
         if count == 0 {
-            return None;
+            return Ok(None);
         }
         let uses = Vec::from_iter(uses.iter().filter_map(|&access| flow.nodes.find(access)));
         after.extend(flow.nodes.enter_task(&uses, count as u32, &mut self.graph));
@@ -148,6 +178,8 @@ impl Replay {
         let first = self.graph.next_id();
         for &Span { id, worker, start, end, failed } in &spans[..count] {
             let (worker, submitted, is_resumed) = (Some(worker), flow.time.min(start), id.span > 0);
+            self.headroom.count(usize::from(is_resumed), &self.graph)?;
+            self.graph.reserve(0)?;
             after = vec![self.graph.push(TracedStep {
                 class,
                 kind,
@@ -165,7 +197,7 @@ impl Replay {
         let commutes = uses.iter().filter(|&&(_, mode)| mode == AccessMode::Commute);
         flow.commutes.extend(commutes.map(|&(node, _)| (node, [first, last])));
         flow.unawaited.push(last);
-        Some(last)
+        Ok(Some(last))
     }
 
     /// Adds a wait for a `guard`, or else for everything. If the flow's parent task waited, it went on in this `span`.
@@ -173,7 +205,11 @@ impl Replay {
         let mut after = match guard.map(|access| flow.nodes.find(access)) {
             Some(Some(access)) => flow.nodes.wait_for(access, &mut self.graph),
             Some(None) => return,
-            None => flow.unawaited.drain(..).filter(|&step| !self.graph.is_followed(step)).collect(),
+            None => {
+                // The list has room for the wait's one other edge.
+                flow.unawaited.retain(|&step| !self.graph.is_followed(step));
+                mem::take(&mut flow.unawaited)
+            }
         };
         if after.is_empty() {
             return;
@@ -205,11 +241,12 @@ impl Replay {
 
     /// Makes the tasks that commute on a node follow each other as they ran. The order of those that took no time is
     /// unknown.
-    fn order_commutes(&mut self, mut commutes: Vec<(NodeId, [StepId; 2])>) {
+    fn order_commutes(&mut self, mut commutes: Vec<(NodeId, [StepId; 2])>) -> Result<(), NoMemory> {
         let time = |graph: &StepGraph, [first, last]: [StepId; 2]| graph[first].start..graph[last].end;
         commutes.retain(|&(_, steps)| !time(&self.graph, steps).is_empty());
         commutes.sort_unstable_by_key(|&(node, steps)| (node, time(&self.graph, steps).start));
         for &[(node, earlier), (next_node, later)] in commutes.array_windows() {
+            self.headroom.count(1, &self.graph)?;
             if node == next_node && time(&self.graph, earlier).end <= time(&self.graph, later).start {
                 let after = &mut self.graph[later[0]].after;
                 if !after.contains(&earlier[1]) {
@@ -217,5 +254,6 @@ impl Replay {
                 }
             }
         }
+        Ok(())
     }
 }

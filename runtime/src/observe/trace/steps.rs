@@ -16,13 +16,19 @@ use std::{
 use rustc_hash::FxHashSet;
 use tasklane_core::WorkerId;
 
-use crate::{data::Rectangle, graph::Edges};
+use crate::{
+    base::allocation::{self, NoMemory},
+    data::Rectangle,
+    graph::Edges,
+};
 
 /// A join with more members than this is a step, so that many tasks after many others take few edges. The followers of
 /// a smaller one follow its members directly.
 const SMALL_JOIN: usize = 8;
 /// Each member of a join is compared with at most this many later writes, so that the cost is linear in the members.
 const WRITES_COMPARED: usize = 8;
+/// An access makes at most this many joins, unless it closes the groups or gathers the readers of other nodes.
+const JOINS_PER_ACCESS: usize = 4;
 
 pub(crate) type StepId = u32;
 
@@ -96,6 +102,8 @@ pub(crate) struct StepGraph {
     members: Vec<StepAccess>,
     /// What the next task or join follows. For a join, these are all accesses within one root.
     followed: Vec<StepAccess>,
+    /// How many edges have been added since [`take_edge_count`](Self::take_edge_count).
+    edge_count: usize,
 }
 
 impl StepGraph {
@@ -103,8 +111,28 @@ impl StepGraph {
         self.steps.len() as StepId
     }
 
+    /// Makes room for a step with this many accesses, and for the joins that come before it.
+    pub(super) fn reserve(&mut self, accesses: usize) -> Result<(), NoMemory> {
+        let steps = (accesses + 1) * JOINS_PER_ACCESS;
+        allocation::reserve(&mut self.steps, steps)?;
+        allocation::reserve(&mut self.is_followed, steps)?;
+        allocation::reserve(&mut self.rectangles, steps)?;
+        allocation::reserve(&mut self.members, accesses + steps * SMALL_JOIN)
+    }
+
+    /// How many accesses its sets hold.
+    pub(super) fn access_count(&self) -> usize {
+        self.members.len()
+    }
+
+    /// How many edges have been added since the last call.
+    pub(super) fn take_edge_count(&mut self) -> usize {
+        mem::take(&mut self.edge_count)
+    }
+
     /// Adds a step. Those that it follows must have been added.
     pub(super) fn push(&mut self, mut step: TracedStep) -> StepId {
+        self.edge_count += step.after.len();
         step.after.sort_unstable();
         step.after.dedup();
         step.after.iter().for_each(|&before| self.is_followed[before as usize] = true);

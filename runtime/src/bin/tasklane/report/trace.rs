@@ -1,6 +1,6 @@
 //! A trace file, as one graph of all its ranks. Times are in microseconds from the first step.
 
-use std::{borrow::Cow, collections::BTreeMap, fs::File, io::Read, ops::Range, path::Path};
+use std::{borrow::Cow, collections::BTreeMap, fs::File, hint::black_box, io::Read, ops::Range, path::Path};
 
 use rustc_hash::FxHashMap;
 use serde::Deserialize;
@@ -8,6 +8,8 @@ use tasklane::BoxError;
 
 const VERSION: u32 = 1;
 const MOST_BYTES: u64 = 4 << 30;
+/// Parsing a file and analysing it take up to about this many times its size.
+const MEMORY_PER_BYTE: usize = 5;
 /// Thirty million years. Sums of such times stay finite.
 const LATEST: f64 = 1e21;
 
@@ -139,13 +141,31 @@ struct Args {
     tasks: u64,
 }
 
+/// Checks that the system would give `blocks` times a file's length, since the parser would abort on a refusal.
+fn check_memory(len: usize, blocks: usize) -> Result<(), String> {
+    let mut trial = vec![Vec::<u8>::new(); blocks];
+    let outcome = trial.iter_mut().try_for_each(|block| block.try_reserve_exact(len));
+    // The optimiser would remove blocks that nothing uses.
+    drop(black_box(trial));
+    outcome.map_err(|_| {
+        let bytes = len.saturating_mul(blocks);
+        format!("found no memory for {bytes} bytes to read it; trace with a smaller TASKLANE_TRACE_MEMORY")
+    })
+}
+
 impl Trace {
     pub fn read(path: &Path) -> Result<Self, BoxError> {
         let (file, mut bytes) = (File::open(path)?, Vec::new());
-        if file.metadata()?.len() > MOST_BYTES || file.take(MOST_BYTES + 1).read_to_end(&mut bytes)? as u64 > MOST_BYTES
-        {
+        let len = file.metadata()?.len();
+        if len <= MOST_BYTES {
+            check_memory(len as usize, 1 + MEMORY_PER_BYTE)?;
+            bytes.try_reserve_exact(len as usize)?;
+        }
+        if len > MOST_BYTES || file.take(MOST_BYTES + 1).read_to_end(&mut bytes)? as u64 > MOST_BYTES {
             return Err("it is over the limit of 4 GiB; trace with a smaller TASKLANE_TRACE_MEMORY".into());
         }
+        // A pipe's length is known only now.
+        check_memory(bytes.len(), MEMORY_PER_BYTE)?;
         let text = encoding_rs::UTF_8.decode(&bytes).0;
         let document = serde_json::from_str::<Document<'_>>(&text);
         // Another version may not parse as this one.
