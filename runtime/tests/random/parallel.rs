@@ -1,6 +1,9 @@
 //! A program as a flow.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{
+    Mutex,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
 
 use tasklane::{
     BoxError, Error, ErrorKind, Flow, Matrix, Reduction, Runtime, Split, WorkerId, access,
@@ -47,6 +50,8 @@ pub fn run_on<D: Rig>(
 ) -> Outcome {
     let mut outcome = Outcome::default();
     let ran: Vec<_> = (0..program.tasks).map(|_| AtomicBool::new(false)).collect();
+    // A third of the tasks hold this, also while they wait for a nested flow, unless that could need other workers.
+    let lock = &(runtime.devices().is_empty() && runtime.contexts().len() == 1).then(|| Mutex::new(()));
     let result = scope(runtime, ranks.map(|(comm, _)| comm), |flow| {
         let add = |total: &mut u64, part: u64| *total = total.wrapping_add(part);
         let (sum, ordered_sum) = (Reduction::new(|| 0, add), Reduction::ordered(|| 0, add));
@@ -103,6 +108,7 @@ pub fn run_on<D: Rig>(
                         || task.parts(EXCLUSIVE).chain(task.parts(REDUCING)).chain(task.parts(&[Mode::Scratch]));
                     let on_cpu = move |(reads, writes, sums, scratch, _): Views<'_>| -> Result<(), BoxError> {
                         assert!(!ran.swap(true, Relaxed));
+                        let _held = lock.as_ref().filter(|_| task.number % 3 == 0).map(|lock| lock.lock().unwrap());
                         if task.fails {
                             return Err("as planned".into());
                         } else if let Some(nested) = &task.nested {
