@@ -14,6 +14,7 @@ mod making_deadlock;
 mod matrix;
 mod record;
 mod rectangle;
+mod rectangle_index;
 mod source;
 mod split;
 mod tree;
@@ -33,8 +34,9 @@ pub(crate) use self::{
     making_deadlock::{DeadlockWatch, NeededTasks},
     record::{NewDatum, Permit, Record, RecordBox, RecordRef},
     rectangle::Rectangle,
+    rectangle_index::{EntryId, RectangleIndex},
     split::{Cuts, check_count, no_memory_for_parts},
-    tree::{AnySpares, DataTree, NodeId, Remains},
+    tree::{AnySpares, DataTree, NodeId, Remains, SplitId},
 };
 pub use self::{
     datum::Datum,

@@ -46,17 +46,16 @@ pub struct Record {
     root: Option<RecordRef>,
     source: Option<Box<Source>>,
     rectangle: Rectangle,
-    split: u32,
 }
 
 // SAFETY: the region is shared as rule 2 says, and the rest is immutable or synchronised.
 unsafe impl Sync for Record {}
 
 impl Record {
-    fn new(root: Option<RecordRef>, source: Option<Box<Source>>, rectangle: Rectangle, split: u32) -> Self {
+    fn new(root: Option<RecordRef>, source: Option<Box<Source>>, rectangle: Rectangle) -> Self {
         let region = UnsafeCell::new(Region::column(NonNull::<u8>::dangling(), 0));
         let may_be_on_device = AtomicBool::new(root.as_ref().is_some_and(|root| root.may_be_on_device()));
-        Self { placed: Once::new(), may_be_on_device, region, root, source, rectangle, split }
+        Self { placed: Once::new(), may_be_on_device, region, root, source, rectangle }
     }
 
     pub(crate) fn root(&self) -> &Self {
@@ -75,11 +74,6 @@ impl Record {
     /// Its place in its root.
     pub(crate) fn rectangle(&self) -> &Rectangle {
         &self.rectangle
-    }
-
-    /// The same for the parts of one split, which never overlap, and for no other relative.
-    pub(crate) fn split(&self) -> u32 {
-        self.split
     }
 
     pub(crate) fn overlaps(&self, other: &Self) -> bool {
@@ -330,7 +324,7 @@ pub struct RecordBox(RecordRef);
 impl RecordBox {
     fn root((rows, columns): (usize, usize), source: Source) -> Self {
         let may_be_on_device = source.starts_on_devices();
-        let record = Record::new(None, Some(Box::new(source)), Rectangle::whole(rows, columns), u32::MAX);
+        let record = Record::new(None, Some(Box::new(source)), Rectangle::whole(rows, columns));
         let record = Self(RecordRef(Box::leak(Box::new(record)).into()));
         if may_be_on_device {
             record.allow_on_devices();
@@ -339,10 +333,9 @@ impl RecordBox {
     }
 
     /// The caller keeps the part with its root, and drops them together (rule 1).
-    pub(super) fn part(&self, rectangle: Rectangle, split: u32) -> Result<Self, NoMemory> {
-        let Rectangle { rows, columns } = &self.rectangle;
-        assert!(rectangle.rows.end <= rows.end && rectangle.columns.end <= columns.end);
-        let record = Record::new(Some(RecordRef(Record::root(self).into())), None, rectangle, split);
+    pub(super) fn part(&self, rectangle: Rectangle) -> Result<Self, NoMemory> {
+        assert!(self.rectangle.covers(&rectangle));
+        let record = Record::new(Some(RecordRef(Record::root(self).into())), None, rectangle);
         // A split can make millions of these, and `Box::new` would abort if one were refused.
         // SAFETY: a record's size isn't zero.
         let place = unsafe { alloc::alloc(alloc::Layout::new::<Record>()) };

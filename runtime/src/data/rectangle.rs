@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 /// A part's place in its root.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Rectangle {
     pub(crate) rows: Range<usize>,
     pub(crate) columns: Range<usize>,
@@ -14,8 +14,51 @@ impl Rectangle {
         Self { rows: 0..rows, columns: 0..columns }
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        self.rows.is_empty() || self.columns.is_empty()
+    }
+
+    #[inline]
     pub(crate) fn overlaps(&self, other: &Self) -> bool {
         let meet = |a: &Range<usize>, b: &Range<usize>| a.start.max(b.start) < a.end.min(b.end);
         meet(&self.rows, &other.rows) && meet(&self.columns, &other.columns)
+    }
+
+    pub(crate) fn covers(&self, other: &Self) -> bool {
+        covers(&self.rows, &other.rows) && covers(&self.columns, &other.columns)
+    }
+
+    /// The smallest rectangle that covers both.
+    pub(crate) fn hull(&self, other: &Self) -> Self {
+        let hull = |a: &Range<usize>, b: &Range<usize>| a.start.min(b.start)..a.end.max(b.end);
+        Self { rows: hull(&self.rows, &other.rows), columns: hull(&self.columns, &other.columns) }
+    }
+
+    /// The smallest rectangle that has all its elements outside `other`. That is empty if `other` covers it, and smaller
+    /// than it was only if `other` covers one of its sides.
+    pub(crate) fn without(&self, other: &Self) -> Self {
+        let Self { rows, columns } = self.clone();
+        if covers(&other.columns, &columns) {
+            Self { rows: trim(rows, &other.rows), columns }
+        } else if covers(&other.rows, &rows) {
+            Self { rows, columns: trim(columns, &other.columns) }
+        } else {
+            Self { rows, columns }
+        }
+    }
+}
+
+fn covers(outer: &Range<usize>, inner: &Range<usize>) -> bool {
+    outer.start <= inner.start && inner.end <= outer.end
+}
+
+/// Takes off the end of a range that `cut` covers, if any.
+fn trim(range: Range<usize>, cut: &Range<usize>) -> Range<usize> {
+    if cut.start <= range.start {
+        cut.end.clamp(range.start, range.end)..range.end
+    } else if cut.end >= range.end {
+        range.start..cut.start.min(range.end)
+    } else {
+        range
     }
 }

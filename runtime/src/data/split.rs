@@ -7,10 +7,13 @@ use std::{
     slice,
 };
 
+use smallvec::{SmallVec, smallvec};
+
 use super::{
     handle::{Handle, Writable},
     matrix::Matrix,
     rectangle::Rectangle,
+    tree::NodeId,
 };
 use crate::base::{
     Error, ErrorKind,
@@ -50,9 +53,8 @@ impl Split<'_> {
             .map_err(no_memory_for_parts(bounds.len() - 1))
     }
 
-    /// Where each part of `whole` starts, and then where the last one ends.
-    pub(super) fn bounds(self, whole: Range<usize>) -> Result<Vec<usize>, Error> {
-        let len = whole.len();
+    /// How many parts this makes of `len` elements, if it can split them.
+    fn count(self, len: usize) -> Result<usize, Error> {
         let refuse =
             |fault: &str| Error::new(ErrorKind::InvalidArgument, format!("can't split {len} elements {fault}"));
         let count = match self {
@@ -69,7 +71,12 @@ impl Split<'_> {
                 offsets.len() + 1
             }
         };
-        check_count(count as u128)?;
+        check_count(count as u128).map(|()| count)
+    }
+
+    /// Where each part of `whole` starts, and then where the last one ends.
+    fn bounds(self, whole: Range<usize>) -> Result<Vec<usize>, Error> {
+        let (len, count) = (whole.len(), self.count(whole.len())?);
         let start = |part: usize| match self {
             Self::Parts(count) => part * (len / count) + part.min(len % count),
             Self::Every(size) => part * size,
@@ -80,19 +87,43 @@ impl Split<'_> {
     }
 }
 
-/// Where a split cuts a node: where each row and each column of parts starts, and then where the last one ends. These
-/// are in the root's coordinates.
-#[derive(PartialEq)]
+/// Where a split cuts its parent: where each row and each column of parts starts, and then where the last one ends.
+/// These are in the root's coordinates.
+#[derive(PartialEq, Eq, Hash)]
 pub(crate) struct Cuts {
-    pub(super) rows: Vec<usize>,
-    pub(super) columns: Vec<usize>,
+    pub(super) parent: NodeId,
+    /// The user asked for one part by its ranges, and so knows no number for it. The rest of the parent is in no part.
+    pub(super) is_range: bool,
+    rows: SmallVec<[usize; 2]>,
+    columns: SmallVec<[usize; 2]>,
 }
 
 impl Cuts {
-    pub(crate) fn new(whole: &Rectangle, rows: Split<'_>, columns: Split<'_>) -> Result<Self, Error> {
-        let cuts = Self { rows: rows.bounds(whole.rows.clone())?, columns: columns.bounds(whole.columns.clone())? };
+    /// Cuts all of a parent, which lies in `whole`.
+    pub(crate) fn grid(parent: NodeId, whole: &Rectangle, rows: Split<'_>, columns: Split<'_>) -> Result<Self, Error> {
+        let (rows, columns) = (rows.bounds(whole.rows.clone())?.into(), columns.bounds(whole.columns.clone())?.into());
+        let cuts = Self { parent, is_range: false, rows, columns };
         let (height, width) = cuts.shape();
         check_count(height as u128 * width as u128).map(|()| cuts)
+    }
+
+    /// Cuts one part out of a parent, which lies in `whole`. The part is given in the parent's coordinates.
+    pub(crate) fn range(parent: NodeId, whole: &Rectangle, part: &Rectangle) -> Result<Self, Error> {
+        let bounds = |whole: &Range<usize>, &Range { start, end }| {
+            Split::At(&[start, end]).count(whole.len()).map(|_| smallvec![whole.start + start, whole.start + end])
+        };
+        let (rows, columns) = (bounds(&whole.rows, &part.rows)?, bounds(&whole.columns, &part.columns)?);
+        Ok(Self { parent, is_range: true, rows, columns })
+    }
+
+    pub(crate) fn parent(&self) -> NodeId {
+        self.parent
+    }
+
+    /// How many parts there are.
+    pub(crate) fn len(&self) -> usize {
+        let (height, width) = self.shape();
+        height * width
     }
 
     /// How many rows and columns of parts there are.
@@ -101,7 +132,7 @@ impl Cuts {
     }
 
     /// Each part's row and column, column after column.
-    pub(super) fn places(&self) -> impl Iterator<Item = (usize, usize)> {
+    pub(super) fn places(&self) -> impl Iterator<Item = (usize, usize)> + use<> {
         let (height, width) = self.shape();
         (0..width).flat_map(move |column| (0..height).map(move |row| (row, column)))
     }

@@ -3,6 +3,7 @@
 
 use std::{
     borrow::Cow,
+    iter,
     ops::{Index, IndexMut},
     panic::Location,
     sync::{
@@ -10,6 +11,8 @@ use std::{
         atomic::{AtomicU64, Ordering::Relaxed},
     },
 };
+
+use rustc_hash::FxHashMap;
 
 use super::{
     handle::{Handle, Key},
@@ -21,6 +24,9 @@ use crate::base::{
     allocation::{self, NoMemory},
     catch,
 };
+
+/// A message names a part by its parents only if it has at most this many. A deeper one is called a range of its root.
+const NAMED_LEVELS: usize = 8;
 
 /// A datum or a part, by its place in the tree.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -59,34 +65,41 @@ pub(crate) type AnySpares = Arc<dyn Send + Sync>;
 /// The rest of what is known about a node.
 struct Details {
     name: Option<Cow<'static, str>>,
-
     scratch: Option<AnySpares>,
-
-    /// The user asked for this part by its ranges, and so knows no number for it.
-    is_picked: bool,
     /// It only carries one member's result of an ordered reduction to the real datum.
     is_single_result: bool,
     origin: Origin,
-    splits: Vec<Grid>,
+    /// Only a root that has been split has this.
+    splits: Option<Box<Splits>>,
 }
 
 #[derive(Clone, Copy)]
 enum Origin {
     Root(&'static Location<'static>),
-    Part { parent: NodeId, row: u32, column: Option<u32> },
+    /// The `place` is its row and column in a split. A range has none.
+    Part {
+        root: NodeId,
+        parent: NodeId,
+        place: Option<(u32, u32)>,
+        is_matrix: bool,
+    },
 }
 
-/// One split of a node. Its parts go column after column.
-struct Grid {
-    cuts: Cuts,
+/// The splits of a root and of its parts.
+#[derive(Default)]
+struct Splits {
+    /// Split after split, and in each column after column.
     parts: Vec<NodeId>,
+    /// Where in that list each split begins.
+    starts: FxHashMap<Cuts, usize>,
 }
 
-/// Names one of a node's splits.
+/// Names a split.
 #[derive(Clone, Copy)]
 pub(crate) struct SplitId {
-    parent: NodeId,
-    index: usize,
+    root: NodeId,
+    start: usize,
+    len: usize,
 }
 
 /// What is left of a datum that was taken out of the tree, with its root first. Dropping it runs the user's destructors.
@@ -187,11 +200,6 @@ impl<H: Default + for<'a> From<&'a Record>> DataTree<H> {
         self.details(id).name = Some(name);
     }
 
-    /// Makes messages call a part by its ranges, as the user who asked for it did.
-    pub(crate) fn name_by_ranges(&mut self, id: NodeId) {
-        self.details(id).is_picked = true;
-    }
-
     /// Notes that the node only carries one member's result of an ordered reduction to the real datum.
     pub(crate) fn mark_single_result(&mut self, id: NodeId) {
         self.details(id).is_single_result = true;
@@ -219,17 +227,8 @@ impl<H: Default + for<'a> From<&'a Record>> DataTree<H> {
 
     fn insert(&mut self, record: RecordBox, origin: Origin) -> NodeId {
         let history = H::from(&record);
-        let (record, details) = (
-            Some(record),
-            Details {
-                name: None,
-                scratch: None,
-                is_picked: false,
-                is_single_result: false,
-                origin,
-                splits: Vec::new(),
-            },
-        );
+        let (record, details) =
+            (Some(record), Details { name: None, scratch: None, is_single_result: false, origin, splits: None });
         if let Some(id) = self.vacant.pop() {
             let node = &mut self.nodes[id.0 as usize];
             (node.record, node.history, self.details[id.0 as usize]) = (record, history, details);
@@ -241,15 +240,21 @@ impl<H: Default + for<'a> From<&'a Record>> DataTree<H> {
         id
     }
 
-    /// The split that a node already has with these cuts, if there is one.
-    pub(crate) fn find_split(&self, parent: NodeId, cuts: &Cuts) -> Option<SplitId> {
-        let index = self.details[parent.0 as usize].splits.iter().position(|grid| grid.cuts == *cuts)?;
-        Some(SplitId { parent, index })
+    /// The split that has been made with these cuts, if there is one.
+    pub(crate) fn find_split(&self, cuts: &Cuts) -> Option<SplitId> {
+        let root = self.root(cuts.parent);
+        let start = *self.details[root.0 as usize].splits.as_ref()?.starts.get(cuts)?;
+        Some(SplitId { root, start, len: cuts.len() })
     }
 
     /// A split's parts, column after column.
-    pub(crate) fn parts(&self, SplitId { parent, index }: SplitId) -> &[NodeId] {
-        &self.details[parent.0 as usize].splits[index].parts
+    pub(crate) fn parts(&self, SplitId { root, start, len }: SplitId) -> &[NodeId] {
+        &self.all_parts(root)[start..][..len]
+    }
+
+    /// All the parts of a root, with the parts of those, in the order in which they were made.
+    pub(crate) fn all_parts(&self, root: NodeId) -> &[NodeId] {
+        self.details[root.0 as usize].splits.as_ref().map_or(&[], |splits| &splits.parts)
     }
 
     /// A bound on the nodes' numbers, once `more` nodes have been added.
@@ -257,32 +262,35 @@ impl<H: Default + for<'a> From<&'a Record>> DataTree<H> {
         self.nodes.len() + more.saturating_sub(self.vacant.len())
     }
 
-    /// Gives a node a new split. It takes all its memory before it changes anything.
-    pub(crate) fn add_split(&mut self, parent: NodeId, cuts: Cuts, is_matrix: bool) -> Result<SplitId, NoMemory> {
-        let (height, width) = cuts.shape();
-        let count = height * width;
-        let new_nodes = self.len_with(count) - self.nodes.len();
+    /// Makes a new split. It takes all its memory before it changes anything.
+    pub(crate) fn add_split(&mut self, cuts: Cuts, is_matrix: bool) -> Result<SplitId, NoMemory> {
+        let (parent, root, len) = (cuts.parent, self.root(cuts.parent), cuts.len());
+        let new_nodes = self.len_with(len) - self.nodes.len();
         // Refusing at once is better than using up the memory first, which other threads may need meanwhile.
         let node_bytes = size_of::<Node<H>>() + size_of::<Details>();
-        allocation::check_available(count * size_of::<Record>() + new_nodes * node_bytes)?;
+        allocation::check_available(len * size_of::<Record>() + new_nodes * node_bytes)?;
 
-        // The first part's number, which no other split of this root has.
-        let split = self.vacant.last().map_or(self.nodes.len() as u32, |id| id.0);
-        let (mut parts, mut records) = (allocation::with_capacity(count)?, allocation::with_capacity(count)?);
+        let mut records = allocation::with_capacity(len)?;
         for place in cuts.places() {
-            let record = self.record_box(parent).part(cuts.rectangle(place), split);
-            records.push(record.map_err(|_| NoMemory::of::<Record>(count))?);
+            records.push(self.record_box(parent).part(cuts.rectangle(place)).map_err(|_| NoMemory::of::<Record>(len))?);
         }
-        allocation::reserve(&mut self.details(parent).splits, 1)?;
-        self.reserve(new_nodes)?;
+        let Splits { parts, starts } = self.splits(root);
+        starts.try_reserve(1).map_err(|_| NoMemory::of::<(Cuts, usize)>(2 * starts.len()))?;
+        allocation::reserve(parts, len)?;
+        let start = parts.len();
+        self.reserve(new_nodes).inspect_err(|_| self.splits(root).parts.shrink_to_fit())?;
 
         for (record, (row, column)) in records.into_iter().zip(cuts.places()) {
-            let origin = Origin::Part { parent, row: row as u32, column: is_matrix.then_some(column as u32) };
-            parts.push(self.insert(record, origin));
+            let place = (!cuts.is_range).then_some((row as u32, column as u32));
+            let part = self.insert(record, Origin::Part { root, parent, place, is_matrix });
+            self.splits(root).parts.push(part);
         }
-        let splits = &mut self.details(parent).splits;
-        splits.push(Grid { cuts, parts });
-        Ok(SplitId { parent, index: splits.len() - 1 })
+        self.splits(root).starts.insert(cuts, start);
+        Ok(SplitId { root, start, len })
+    }
+
+    fn splits(&mut self, root: NodeId) -> &mut Splits {
+        self.details(root).splits.get_or_insert_default()
     }
 
     /// Makes room for `more` nodes in both tables, or in neither.
@@ -301,58 +309,17 @@ impl<H: Default + for<'a> From<&'a Record>> DataTree<H> {
         Handle::new(self.key(part))
     }
 
-    pub(crate) fn root(&self, mut id: NodeId) -> NodeId {
-        while let Origin::Part { parent, .. } = self.details[id.0 as usize].origin {
-            id = parent;
+    #[inline]
+    pub(crate) fn root(&self, id: NodeId) -> NodeId {
+        match self.details[id.0 as usize].origin {
+            Origin::Root(_) => id,
+            Origin::Part { root, .. } => root,
         }
-        id
-    }
-
-    /// The other nodes that share an element with this one.
-    pub(crate) fn overlapping(&self, id: NodeId) -> Vec<NodeId> {
-        let rectangle = self.record(id).rectangle();
-        let mut found = vec![self.root(id)];
-        let mut visited = 0;
-        while let Some(&node) = found.get(visited) {
-            for grid in &self.details[node.0 as usize].splits {
-                let touched = |bounds: &[usize], start: usize, end: usize| {
-                    let first = bounds.partition_point(|&bound| bound <= start).saturating_sub(1);
-                    first..bounds.partition_point(|&bound| bound < end).min(bounds.len() - 1)
-                };
-                for column in touched(&grid.cuts.columns, rectangle.columns.start, rectangle.columns.end) {
-                    let rows = touched(&grid.cuts.rows, rectangle.rows.start, rectangle.rows.end);
-                    found.extend(rows.map(|row| grid.parts[row + column * grid.cuts.shape().0]));
-                }
-            }
-            visited += 1;
-        }
-        found.retain(|&other| other != id && self.record(other).rectangle().overlaps(rectangle));
-        found
     }
 
     /// A root and all its parts.
     pub(crate) fn family(&self, root: NodeId) -> Vec<NodeId> {
-        let mut family = vec![root];
-        let mut visited = 0;
-        while let Some(&node) = family.get(visited) {
-            family.extend(self.details[node.0 as usize].splits.iter().flat_map(|grid| &grid.parts));
-            visited += 1;
-        }
-        family
-    }
-
-    /// How many parts a root has, with the parts of those.
-    pub(crate) fn part_count(&self, root: NodeId) -> usize {
-        let splits = |node: NodeId| &self.details[node.0 as usize].splits;
-        let (mut count, mut next, mut unvisited) = (0, Some(root), Vec::new());
-        while let Some(node) = next {
-            for grid in splits(node) {
-                count += grid.parts.len();
-                unvisited.extend(grid.parts.iter().filter(|&&part| !splits(part).is_empty()));
-            }
-            next = unvisited.pop();
-        }
-        count
+        iter::once(root).chain(self.all_parts(root).iter().copied()).collect()
     }
 
     /// Takes out a [`family`](Self::family), whose groups are closed. Its handles are stale from now on.
@@ -360,7 +327,7 @@ impl<H: Default + for<'a> From<&'a Record>> DataTree<H> {
         let nodes = family.iter().map(|&id| {
             let (node, details) = (&mut self.nodes[id.0 as usize], &mut self.details[id.0 as usize]);
             node.history = H::default();
-            (details.splits, details.name) = (Vec::new(), None);
+            (details.splits, details.name) = (None, None);
             node.generation += 1;
             // A node whose generations have run out is left vacant, so that no old key ever matches again.
             if node.generation != u32::MAX {
@@ -373,10 +340,10 @@ impl<H: Default + for<'a> From<&'a Record>> DataTree<H> {
 
     /// What messages call a node: `"A[2,3]"`, or where it was registered.
     pub(crate) fn describe(&self, mut id: NodeId) -> String {
-        let mut path = String::new();
+        let (mut path, mut level) = (String::new(), 0);
         loop {
             let details = &self.details[id.0 as usize];
-            match (&details.name, details.origin) {
+            let (outer, subscript) = match (&details.name, details.origin) {
                 (Some(name), _) => return format!("{:?}", format!("{name}{path}")),
                 (None, Origin::Root(location)) if path.is_empty() => {
                     return format!("the datum from {}", SourceLine(location));
@@ -384,19 +351,25 @@ impl<H: Default + for<'a> From<&'a Record>> DataTree<H> {
                 (None, Origin::Root(location)) => {
                     return format!("part {path} of the datum from {}", SourceLine(location));
                 }
-                (None, Origin::Part { parent, column, .. }) if details.is_picked => {
-                    let (part, whole) = (self.record(id).rectangle().clone(), self.record(parent).rectangle().clone());
-                    let [rows, columns] = [(part.rows, whole.rows.start), (part.columns, whole.columns.start)]
-                        .map(|(range, first)| range.start - first..range.end - first);
-                    let columns = column.map(|_| format!(",{columns:?}")).unwrap_or_default();
-                    (id, path) = (parent, format!("[{rows:?}{columns}]{path}"));
+                (None, Origin::Part { root, is_matrix, .. }) if level == NAMED_LEVELS => {
+                    (root, self.ranges_within(root, id, is_matrix))
                 }
-                (None, Origin::Part { parent, row, column }) => {
-                    let column = column.map(|column| format!(",{column}")).unwrap_or_default();
-                    (id, path) = (parent, format!("[{row}{column}]{path}"));
+                (None, Origin::Part { parent, place: None, is_matrix, .. }) => {
+                    (parent, self.ranges_within(parent, id, is_matrix))
                 }
-            }
+                (None, Origin::Part { parent, place: Some((row, column)), is_matrix, .. }) => {
+                    (parent, if is_matrix { format!("{row},{column}") } else { row.to_string() })
+                }
+            };
+            (id, path, level) = (outer, format!("[{subscript}]{path}"), level + 1);
         }
+    }
+
+    fn ranges_within(&self, outer: NodeId, part: NodeId, is_matrix: bool) -> String {
+        let (part, outer) = (self.record(part).rectangle(), self.record(outer).rectangle());
+        let [rows, columns] = [(&part.rows, outer.rows.start), (&part.columns, outer.columns.start)]
+            .map(|(range, first)| range.start - first..range.end - first);
+        if is_matrix { format!("{rows:?},{columns:?}") } else { format!("{rows:?}") }
     }
 }
 

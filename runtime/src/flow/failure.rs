@@ -12,7 +12,7 @@ use tasklane_core::AccessMode;
 use super::supervisor::FlowSupervisor;
 use crate::{
     base::{Error, ErrorKind},
-    data::{Record, Rectangle},
+    data::{EntryId, Record, RectangleIndex},
     graph::touches,
     schedule::{Placement, Task, TaskGroup},
     task::{Fate, Job},
@@ -24,16 +24,29 @@ pub(super) struct Failure {
     error: Error,
 }
 
-/// The poisoned parts of one split, by record.
-type PoisonedParts = FxHashMap<usize, (Rectangle, Failure)>;
+/// The poison on one datum and its parts.
+#[derive(Default)]
+struct Poison {
+    /// By record.
+    entries: FxHashMap<usize, EntryId>,
+    /// The earlier a cause was submitted, the more it weighs.
+    causes: RectangleIndex<Failure>,
+}
+
+impl Poison {
+    /// What poisoned this very datum or part.
+    fn of(&self, record: &Record) -> Option<&Failure> {
+        self.entries.get(&record.key()).map(|&entry| self.causes.get(entry))
+    }
+}
 
 #[derive(Default)]
 pub(crate) struct FailureLog {
     first: Option<Failure>,
     failures: u64,
     skipped: u64,
-    /// By root and then by split, so that a tile needn't be compared with its many siblings.
-    poison: FxHashMap<usize, FxHashMap<u32, PoisonedParts>>,
+    /// By root.
+    poison: FxHashMap<usize, Poison>,
     /// By record.
     taints: FxHashMap<usize, Failure>,
     /// A bit for each task that failed or was skipped, by sequence number, for explicit successors yet to come.
@@ -71,16 +84,15 @@ impl FailureLog {
     }
 
     fn cause(&self, record: &Record) -> Option<&Failure> {
-        let splits = self.poison.get(&record.root().key())?;
-        let own = splits.get(&record.split()).and_then(|siblings| siblings.get(&record.key()));
-        let others = splits.iter().filter(|&(&split, _)| split != record.split()).flat_map(|(_, parts)| parts.values());
-        let overlapping = others.filter(|(rectangle, _)| rectangle.overlaps(record.rectangle()));
-        own.or_else(|| overlapping.min_by_key(|(_, cause)| cause.sequence)).map(|(_, cause)| cause)
+        let poison = self.poison.get(&record.root().key())?;
+        poison.of(record).or_else(|| poison.causes.heaviest(record.rectangle()))
     }
 
     fn poison(&mut self, record: &Record, cause: Failure) {
-        let siblings = self.poison.entry(record.root().key()).or_default().entry(record.split()).or_default();
-        siblings.entry(record.key()).or_insert((record.rectangle().clone(), cause));
+        let Poison { entries, causes } = self.poison.entry(record.root().key()).or_default();
+        entries
+            .entry(record.key())
+            .or_insert_with(|| causes.insert(record.rectangle().clone(), !cause.sequence, cause));
     }
 
     fn lose(&mut self, sequence: u64, job: Option<&dyn Job<TaskGroup>>, cause: &Failure) {
@@ -135,8 +147,8 @@ impl TaskGroup {
     /// tasks that it skips, so it counts against every datum.
     pub(crate) fn poison_of(&self, record: &Record) -> Option<Error> {
         let log = (!self.is_healthy()).then(|| FlowSupervisor::failures_of(self))?;
-        let poison = || log.poison.get(&record.root().key())?.get(&record.split())?.get(&record.key());
-        poison().map(|(_, cause)| cause.error.clone()).or_else(|| self.is_cancelled().then(cancelled))
+        let cause = log.poison.get(&record.root().key()).and_then(|poison| poison.of(record));
+        cause.map(|cause| cause.error.clone()).or_else(|| self.is_cancelled().then(cancelled))
     }
 
     /// Drops the poison of a datum that is being freed, whose key another may then have.

@@ -1,11 +1,11 @@
 //! Splitting a flow's data.
 
-use std::ops::{Bound, RangeBounds};
+use std::ops::{Bound, Range, RangeBounds};
 
 use super::{Flow, router::DataStep};
 use crate::{
     base::{Error, allocation},
-    data::{Cuts, Handle, Key, Matrix, NodeId, Split, Tiles, no_memory_for_parts},
+    data::{Cuts, Handle, Matrix, Rectangle, Split, SplitId, Tiles, no_memory_for_parts},
 };
 
 impl<'s> Flow<'s, '_> {
@@ -42,31 +42,24 @@ impl<'s> Flow<'s, '_> {
         Ok(Tiles::new(handles, rows, columns))
     }
 
-    /// One range of a slice, such as a halo. It behaves as one of the [`chunks`](Self::chunks) does.
+    /// One range of a slice, such as a halo. It behaves as one of the [`chunks`](Self::chunks) does. Asking for the same
+    /// range again gives the same handle, and takes no more memory.
     pub fn chunk<T, P>(
         &self,
         slice: Handle<'s, [T], P>,
         range: impl RangeBounds<usize>,
     ) -> Result<Handle<'s, [T], P>, Error> {
-        let part = self.chunks(slice, Split::At(&cuts(range, self.shape(slice)?.0)))?[1];
-        self.name_by_ranges(part.key());
-        Ok(part)
+        self.range(slice, range, .., false)
     }
 
     /// One rectangle of a matrix, such as the panel of a factorisation. It behaves as one of the [`tiles`](Self::tiles) does.
-    ///
-    /// A flow remembers each different split until the datum is released, and a task that goes from one to another looks at them
-    /// all. So take thousands of different ranges of one datum, but not millions.
     pub fn tile<T, P>(
         &self,
         matrix: Handle<'s, Matrix<T>, P>,
         rows: impl RangeBounds<usize>,
         columns: impl RangeBounds<usize>,
     ) -> Result<Handle<'s, Matrix<T>, P>, Error> {
-        let (height, width) = self.shape(matrix)?;
-        let part = self.tiles(matrix, Split::At(&cuts(rows, height)), Split::At(&cuts(columns, width)))?[(1, 1)];
-        self.name_by_ranges(part.key());
-        Ok(part)
+        self.range(matrix, rows, columns, true)
     }
 
     /// The parts, column after column, and how many rows and columns they form.
@@ -79,33 +72,53 @@ impl<'s> Flow<'s, '_> {
     ) -> Result<(Vec<Handle<'s, D, P>>, usize, usize), Error> {
         let graph = self.submitter.graph.borrow();
         let whole = graph.find(datum.key())?;
-        let cuts = Cuts::new(graph.data().record(whole).rectangle(), rows, columns.unwrap_or(Split::Parts(1)))?;
-        let ((height, width), earlier) = (cuts.shape(), graph.data().find_split(whole, &cuts));
+        let rectangle = graph.data().record(whole).rectangle();
+        let cuts = Cuts::grid(whole, rectangle, rows, columns.unwrap_or(Split::Parts(1)))?;
         drop(graph);
 
-        let explain = no_memory_for_parts(height * width);
-        let mut handles = allocation::with_capacity(height * width).map_err(explain)?;
-        let split = match earlier {
-            Some(split) => split,
-            None => {
-                self.submitter.tell_router(DataStep::BeforeSplit { whole, parts: height * width })?;
-                let mut graph = self.submitter.graph.borrow_mut();
-                graph.data_mut().add_split(whole, cuts, columns.is_some()).map_err(explain)?
-            }
-        };
+        let (height, width) = cuts.shape();
+        let mut handles = allocation::with_capacity(cuts.len()).map_err(no_memory_for_parts(cuts.len()))?;
+        let split = self.find_or_add_split(cuts, columns.is_some())?;
         let graph = self.submitter.graph.borrow();
-        let parts = graph.data().parts(split);
-        self.submitter.tell_router(DataStep::Split { whole, parts })?;
-        handles.extend(parts.iter().map(|&part| graph.data().part_handle(datum, part)));
+        handles.extend(graph.data().parts(split).iter().map(|&part| graph.data().part_handle(datum, part)));
         Ok((handles, height, width))
     }
 
-    fn name_by_ranges(&self, part: Key) {
-        self.submitter.graph.borrow_mut().data_mut().name_by_ranges(NodeId::of(part));
+    fn range<D: ?Sized, P>(
+        &self,
+        datum: Handle<'s, D, P>,
+        rows: impl RangeBounds<usize>,
+        columns: impl RangeBounds<usize>,
+        is_matrix: bool,
+    ) -> Result<Handle<'s, D, P>, Error> {
+        // The bounds may be of a user's type, whose methods must not run while the graph is borrowed.
+        let (height, width) = self.shape(datum)?;
+        let part = Rectangle { rows: resolve(rows, height), columns: resolve(columns, width) };
+
+        let graph = self.submitter.graph.borrow();
+        let whole = graph.find(datum.key())?;
+        let cuts = Cuts::range(whole, graph.data().record(whole).rectangle(), &part)?;
+        drop(graph);
+
+        let split = self.find_or_add_split(cuts, is_matrix)?;
+        let graph = self.submitter.graph.borrow();
+        Ok(graph.data().part_handle(datum, graph.data().parts(split)[0]))
+    }
+
+    fn find_or_add_split(&self, cuts: Cuts, is_matrix: bool) -> Result<SplitId, Error> {
+        let (submitter, whole, count) = (&self.submitter, cuts.parent(), cuts.len());
+        if let Some(split) = submitter.graph.borrow().data().find_split(&cuts) {
+            return Ok(split);
+        }
+        submitter.tell_router(DataStep::BeforeSplit { whole, parts: count })?;
+        let split = submitter.graph.borrow_mut().add_split(cuts, is_matrix).map_err(no_memory_for_parts(count))?;
+        submitter.tell_router(DataStep::Split { whole, parts: submitter.graph.borrow().data().parts(split) })?;
+        Ok(split)
     }
 }
 
-fn cuts(range: impl RangeBounds<usize>, len: usize) -> [usize; 2] {
+/// Fills in the open ends of a range of `len` elements.
+fn resolve(range: impl RangeBounds<usize>, len: usize) -> Range<usize> {
     let start = match range.start_bound() {
         Bound::Included(&start) => start,
         Bound::Excluded(&before) => before.saturating_add(1),
@@ -116,5 +129,5 @@ fn cuts(range: impl RangeBounds<usize>, len: usize) -> [usize; 2] {
         Bound::Excluded(&end) => end,
         Bound::Unbounded => len,
     };
-    [start, end]
+    start..end
 }

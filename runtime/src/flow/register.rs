@@ -119,7 +119,7 @@ impl<'s> Flow<'s, '_> {
         } else if graph.is_claimed(id) {
             return Err(graph.refuse_to_release_held(id));
         }
-        let parts = graph.data().part_count(id);
+        let parts = graph.data().all_parts(id).len();
         allocation::check_available(parts * RELEASE_BYTES_PER_PART).map_err(|refusal| {
             refusal.needed_to(format_args!("release the {parts} parts of {}", graph.data().describe(id)))
         })?;

@@ -5,7 +5,7 @@ use std::{mem, panic::Location, sync::Arc};
 
 use tasklane_core::AccessMode;
 
-use super::{FlowData, Graph, NodeUse, groups::Merge, history::Rights, launch::Launched};
+use super::{FlowData, Graph, NodeUse, groups::Merge, history::Rights, launch::Launched, overlaps::Intent};
 use crate::{
     base::{Error, ErrorKind, Label, Settings, prefetch_to_read},
     data::{AnySpares, Key, NodeId, Record},
@@ -103,7 +103,7 @@ impl<'g> Binder<'g> {
     fn plain_with_care(&mut self, flow: u64, index: u32, generation: u32, mode: AccessMode) -> Option<&Record> {
         let id = self.enlist(Key { flow, index, generation }, mode)?;
         if self.graph.data[id].rights() < Rights::to(mode) {
-            self.graph.acquire(id, Rights::to(mode));
+            self.graph.acquire(id, Intent::of(mode));
             self.may_alias = true;
         }
         Some(self.graph.data.record(id))

@@ -3,16 +3,33 @@
 //! A guard is backed by a *claim*, which lasts until the guard is dropped. The submitter first waits for the earlier tasks
 //! that conflict with it. While it lasts, later ones are refused, since they would otherwise wait for the submitter.
 
-use std::mem;
+use std::{collections::hash_map::Entry, mem};
 
+use rustc_hash::FxHashMap;
 use tasklane_core::AccessMode;
 
-use super::{Graph, history::Rights};
+use super::{Graph, overlaps::Intent};
 use crate::{
     base::{Error, ErrorKind},
-    data::{Key, NodeId},
+    data::{EntryId, Key, NodeId, RectangleIndex},
     task::Ticket,
 };
+
+/// The claims that last at present.
+#[derive(Default)]
+pub(super) struct Claims {
+    /// The entry of each node that has any, and how many. They are all the same, since one that writes is alone.
+    by_node: FxHashMap<NodeId, (EntryId, usize)>,
+    /// Those that write weigh one, and the others nothing.
+    by_root: FxHashMap<NodeId, RectangleIndex<Claim>>,
+}
+
+impl Claims {
+    #[inline(always)]
+    pub(super) fn is_empty(&self) -> bool {
+        self.by_node.is_empty()
+    }
+}
 
 #[derive(Clone, Copy)]
 pub(crate) struct Claim {
@@ -25,9 +42,9 @@ impl Claim {
         self.node
     }
 
-    /// Equal claims are interchangeable, so this is all that a guard needs to know.
+    /// A node's claims are interchangeable, so this is all that a guard needs to know.
     pub(crate) fn token(self) -> u64 {
-        u64::from(self.node.number()) << 1 | u64::from(self.mode.writes())
+        self.node.number().into()
     }
 }
 
@@ -37,8 +54,8 @@ impl Graph {
     pub(crate) fn claim(&mut self, key: Key, mode: AccessMode, is_timed: bool) -> Result<(Claim, [Ticket; 2]), Error> {
         let (node, writes) = (self.find(key)?, mode.writes());
         self.check_claims(node, mode).map_err(|error| error.prefixed("the submitter"))?;
-        self.claims.push(Claim { node, mode });
-        self.acquire(node, Rights::to(mode));
+        self.add_claim(Claim { node, mode });
+        self.acquire(node, if writes { Intent::Claim } else { Intent::Read });
         self.data[node].follow_conflicts(writes, &mut self.tasks);
         let join = self.tasks.join_awaited();
         self.data[node].replace_conflicts(writes, join);
@@ -54,9 +71,24 @@ impl Graph {
         }
     }
 
+    fn add_claim(&mut self, claim: Claim) {
+        let (Claims { by_node, by_root }, rectangle) = (&mut self.claims, self.data.record(claim.node).rectangle());
+        let index = by_root.entry(self.data.root(claim.node)).or_default();
+        let list = || (index.insert(rectangle.clone(), claim.mode.writes().into(), claim), 0);
+        by_node.entry(claim.node).or_insert_with(list).1 += 1;
+    }
+
     pub(crate) fn end_claim(&mut self, token: u64) {
-        if let Some(index) = self.claims.iter().rposition(|claim| claim.token() == token) {
-            self.claims.swap_remove(index);
+        let (Claims { by_node, by_root }, node) = (&mut self.claims, NodeId::numbered(token as u32));
+        let Entry::Occupied(mut claims) = by_node.entry(node) else { return };
+        claims.get_mut().1 -= 1;
+        if claims.get().1 == 0
+            && let Entry::Occupied(mut index) = by_root.entry(self.data.root(node))
+        {
+            index.get_mut().remove(claims.remove().0);
+            if index.get().is_empty() {
+                index.remove();
+            }
         }
     }
 
@@ -75,10 +107,14 @@ impl Graph {
 
     #[inline(never)]
     pub(super) fn check_claims(&self, id: NodeId, mode: AccessMode) -> Result<(), Error> {
-        let record = self.data.record(id);
-        let conflicts =
-            |claim: &&Claim| claim.mode.conflicts_with(mode) && self.data.record(claim.node).overlaps(record);
-        let Some(claim) = self.claims.iter().find(conflicts) else { return Ok(()) };
+        let Some(index) = self.claims.by_root.get(&self.data.root(id)) else { return Ok(()) };
+        // An empty part overlaps nothing, but still conflicts with itself.
+        let own = self.claims.by_node.get(&id).map(|&(entry, _)| index.get(entry));
+        let others =
+            index.overlapping(self.data.record(id).rectangle(), (!mode.writes()).into()).map(|(_, claim)| claim);
+        let Some(claim) = own.into_iter().chain(others).find(|claim| claim.mode.conflicts_with(mode)) else {
+            return Ok(());
+        };
         let (wanted, held) = (self.data.describe(id), self.data.describe(claim.node));
         let held = if claim.node == id { "it" } else { &held };
         let message = format!(
@@ -93,15 +129,12 @@ impl Graph {
     }
 
     pub(crate) fn is_claimed(&self, root: NodeId) -> bool {
-        self.claims.iter().any(|claim| self.data.root(claim.node) == root)
+        self.claims.by_root.contains_key(&root)
     }
 
     /// Leaks the data whose guards were leaked, since other data's destructors may have references through them.
     pub(super) fn leak_claimed(&mut self) {
-        let mut roots: Vec<_> = mem::take(&mut self.claims).iter().map(|claim| self.data.root(claim.node)).collect();
-        roots.sort_unstable();
-        roots.dedup();
-        for root in roots {
+        for root in mem::take(&mut self.claims).by_root.into_keys() {
             mem::forget(self.data.remove(&self.data.family(root)));
         }
     }

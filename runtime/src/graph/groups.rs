@@ -5,7 +5,7 @@ use std::{panic::Location, sync::Arc};
 use rustc_hash::FxHashMap;
 use tasklane_core::AccessMode;
 
-use super::{Graph, history::Rights, launch::Chore};
+use super::{Graph, history::Rights, launch::Chore, overlaps::Intent};
 use crate::{
     base::{Error, Label},
     data::{NodeId, Permit},
@@ -69,7 +69,7 @@ impl Graph {
         if self.groups.open.get(&id).is_some_and(|full| full.kind == kind) {
             self.end_group(id, true);
         }
-        self.acquire(id, Rights::Write);
+        self.acquire(id, Intent::Write);
         self.data[id].open_group(&mut self.tasks);
         self.groups.open.insert(id, AccessGroup { kind, room: room - 1, merge, location });
     }

@@ -6,9 +6,9 @@
 //! # Parts
 //!
 //! A datum and its parts overlap, and each has its own history. As with a cache line, a node's [`Rights`] say which
-//! accesses its history alone can order. An access that lacks them first [acquires](acquire_rights) them: it folds in the histories of
-//! the nodes that overlap, and takes away their conflicting rights. So a run of accesses to tiles, or to the whole, pays
-//! once, and only tasks that really share an element are ordered.
+//! accesses its history alone can order. An access that lacks them first [inherits](inherit) the histories of its *rivals*,
+//! the nodes that overlap it and may conflict, and takes away their rights. So a run of accesses to tiles, or to the whole,
+//! pays once, and only tasks that really share an element are ordered. [`overlaps`](super::overlaps) finds the rivals.
 //!
 //! # Groups
 //!
@@ -84,6 +84,11 @@ impl<E: Edges> Default for History<E> {
 }
 
 impl<E: Edges> History<E> {
+    /// That of a whole datum, which has every right until a part of it is accessed.
+    pub(crate) fn of_root() -> Self {
+        Self::new(Rights::Write, Needs::NONE)
+    }
+
     pub(super) fn new(rights: Rights, needs: Needs) -> Self {
         Self { rights, needs, last_named: 0, writer: E::NO_TASK, own_writer: E::NO_TASK, readers: Vec::new() }
     }
@@ -96,6 +101,21 @@ impl<E: Edges> History<E> {
     /// Makes its next access acquire its rights again.
     pub(crate) fn revoke_rights(&mut self) {
         self.rights = Rights::None;
+    }
+
+    /// Makes other nodes inherit from it all that it has inherited itself, as they will once it has been written.
+    pub(super) fn pass_on_inheritance(&mut self) {
+        self.own_writer = self.writer;
+    }
+
+    /// Returns false if no write that was made through this very node can still matter.
+    pub(super) fn has_own_writer(&self, edges: &E) -> bool {
+        edges.still_matters(self.own_writer)
+    }
+
+    /// Returns false if no read that was made through this very node can still matter.
+    pub(super) fn has_readers(&self, edges: &E) -> bool {
+        self.readers.iter().any(|&reader| edges.still_matters(reader))
     }
 
     /// Frees its list of readers. They must all have finished.
@@ -183,23 +203,23 @@ impl<E: Edges> History<E> {
     }
 }
 
-/// Gets a node the right to be read or written. The groups of the node, and of all that are `overlapping` it, are closed.
-pub(crate) fn acquire_rights<E: Edges>(
+/// Gets a node the right to be read or written. The groups of the node, and of its `rivals`, are closed.
+pub(super) fn inherit<E: Edges>(
     histories: &mut impl IndexMut<NodeId, Output = History<E>>,
     id: NodeId,
-    overlapping: &[NodeId],
+    rivals: &[NodeId],
     rights: Rights,
     edges: &mut E,
 ) {
     let writes = rights == Rights::Write;
-    for &other in overlapping {
+    for &other in rivals {
         let readers = &mut histories[other].readers;
         if writes && readers.len() > MANY_READERS {
             readers.drain(..).for_each(|reader| edges.follow(reader));
             readers.push(edges.join());
         }
     }
-    for &other in overlapping {
+    for &other in rivals {
         let other = &mut histories[other];
         edges.follow(other.own_writer);
         if writes {

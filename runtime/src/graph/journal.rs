@@ -65,10 +65,8 @@ fn decode(word: u64) -> JournalUse {
 
 /// Where a node lies.
 pub(crate) struct NodePlace {
-    /// Its root's generation and number, which no other root of the flow has.
-    pub(crate) root: u64,
-    /// The split that made it. Parts of one split don't overlap.
-    pub(crate) split: u32,
+    /// The flow's number for its root, which has been described before unless it is this very node.
+    pub(crate) root: u32,
     pub(crate) rectangle: Rectangle,
 }
 
@@ -224,24 +222,20 @@ impl Journal {
             // The task that releases a datum names it just after it has gone, and has introduced it before.
             return;
         }
-        let (index, record, root) = (node.number() as usize, data.record(node), data.key(data.root(node)));
+        let (index, root) = (node.number() as usize, data.root(node));
+        if root != node {
+            self.introduce(data, &[(root, AccessMode::Read)]);
+        }
         let more = (index + 1).saturating_sub(self.described.len());
         if let Err(refusal) = allocation::reserve(&mut self.described, more) {
             return self.buffer.stop_for(refusal);
         }
         self.described.resize(self.described.len() + more, 0);
         self.described[index] = data.key(node).generation + 1;
-        let (Rectangle { rows, columns }, first) =
-            (record.rectangle(), u64::from(record.split()) << 32 | (index as u64) << tag::BITS);
+        let Rectangle { rows, columns } = data.record(node).rectangle();
+        let first = u64::from(root.number()) << 32 | (index as u64) << tag::BITS | tag::NODE;
         let [top, bottom, left, right] = [rows.start, rows.end, columns.start, columns.end].map(|bound| bound as u64);
-        self.buffer.write([
-            first | tag::NODE,
-            u64::from(root.generation) << 32 | u64::from(root.index),
-            top,
-            bottom,
-            left,
-            right,
-        ]);
+        self.buffer.write([first, top, bottom, left, right]);
     }
 
     pub(super) fn after(&mut self, sequence: u64) {
@@ -291,10 +285,10 @@ pub(crate) fn entries(mut words: impl Iterator<Item = u64>) -> impl Iterator<Ite
                 guard: (class == tag::GUARD).then(|| decode(rest)),
             },
             tag::NODE => {
-                let (root, [rows, columns]) = (next(), [(); 2].map(|()| next() as usize..next() as usize));
+                let [rows, columns] = [(); 2].map(|()| next() as usize..next() as usize);
                 JournalEntry::Node {
                     number: low,
-                    place: NodePlace { root, split: high, rectangle: Rectangle { rows, columns } },
+                    place: NodePlace { root: high, rectangle: Rectangle { rows, columns } },
                 }
             }
             tag::MESSAGE => {

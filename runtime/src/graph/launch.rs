@@ -9,7 +9,7 @@ use std::{any::Any, panic::Location};
 
 use tasklane_core::AccessMode;
 
-use super::{Graph, NodeUse, history::Rights};
+use super::{Graph, NodeUse, history::Rights, overlaps::Intent};
 use crate::{
     base::{Error, Label},
     data::{NodeId, Permit, Record, RecordRef, Remains},
@@ -116,13 +116,13 @@ impl Graph {
         body: impl FnOnce(&TaskGroup, [Permit<'_>; N]) -> Result<(), Error> + Send + 'static,
     ) -> Result<(Launched, Option<Hold>), Error> {
         self.tasks.replenish();
+        if !self.claims.is_empty() {
+            uses.iter().try_for_each(|&(node, mode)| self.check_claims(node, mode))?;
+        }
         let mut needs = Needs::NONE;
         for (node, mode) in uses {
-            if !self.claims.is_empty() {
-                self.check_claims(node, mode)?;
-            }
             if self.data[node].rights() < Rights::to(mode) {
-                self.acquire(node, Rights::to(mode));
+                self.acquire(node, Intent::of(mode));
             }
             needs |= self.data[node].needs;
         }
@@ -165,7 +165,7 @@ impl Graph {
     pub(super) fn launch_rejection(&mut self, label: Label, uses: &mut [NodeUse], fault: Error) -> Launched {
         for (id, mode) in &mut *uses {
             *mode = if mode.writes() { AccessMode::Update } else { AccessMode::Read };
-            self.acquire(*id, Rights::to(*mode));
+            self.acquire(*id, Intent::of(*mode));
         }
         // SAFETY: the task names these records, and only it keeps the references (rule 2).
         let data = uses.iter().map(|&(id, mode)| (unsafe { RecordRef::new(self.data.record(id)) }, mode)).collect();
@@ -207,6 +207,7 @@ impl Graph {
             journal.introduce(&self.data, &uses);
         }
         self.makers.remove(&root);
+        self.overlaps.forget(&family);
         let job = ReleaseJob { remains: Some(self.data.remove(&family)), last_use };
         // SAFETY: it follows every task that names the datum or a part, and no later one can name them.
         let (task, _) = unsafe { self.launch_own(Chore::new(label), Needs::NONE, &uses, job) };

@@ -1,7 +1,8 @@
 //! What a task declares, and which earlier tasks it must follow.
 //!
 //! A task declares its [`access`]es. The [`binder`] checks them and gets each the rights to its datum, and [`launch`] starts
-//! the task behind the predecessors that the data's [`history`] gives. A [`Graph`] holds all this for one flow.
+//! the task behind the predecessors that the data's [`history`] gives. Parts of one datum find each other through
+//! [`overlaps`]. A [`Graph`] holds all this for one flow.
 
 mod access;
 mod binder;
@@ -11,6 +12,7 @@ mod history;
 pub(crate) mod journal;
 mod launch;
 mod named;
+mod overlaps;
 
 use std::{mem, sync::Arc};
 
@@ -36,19 +38,20 @@ pub(crate) use self::{
     },
     binder::Binder,
     groups::Merge,
-    history::{Edges, History, Rights, acquire_rights},
+    history::{Edges, History, Rights},
     journal::{Journal, JournalEntry, JournalUse, NodePlace, TracedMessage},
     launch::{Chore, Launched, prefetch_to_host, touches},
     named::UnfinishedTask,
+    overlaps::{Intent, Nodes, Overlaps},
 };
 use self::{
-    claims::Claim,
+    claims::Claims,
     groups::{AccessGroups, CloseGroup},
     named::NamedData,
 };
 use crate::{
-    base::Error,
-    data::{DataTree, Key, NodeId, Record},
+    base::{Error, allocation::NoMemory},
+    data::{Cuts, DataTree, Key, NodeId, Record, Rectangle, SplitId},
     schedule::{ContextState, TaskGroup},
     task::{Needs, Slab, Ticket},
 };
@@ -67,9 +70,10 @@ pub(crate) struct Graph {
     /// The tasks come first, so that they are known to be over before data are dropped.
     tasks: FlowTasks,
     data: FlowData,
+    overlaps: Overlaps,
     groups: AccessGroups,
     /// The accesses that the submitter itself is making, through guards.
-    claims: Vec<Claim>,
+    claims: Claims,
     /// For a declared root: the join behind the task that makes it for a timed wait.
     makers: FxHashMap<NodeId, Ticket>,
     /// By node: the sequence number of the task that last released it.
@@ -87,8 +91,9 @@ impl Graph {
         Self {
             tasks: Slab::new(group.clone()),
             data: DataTree::new(),
+            overlaps: Overlaps::default(),
             groups: AccessGroups::new(close_group),
-            claims: Vec::new(),
+            claims: Claims::default(),
             makers: FxHashMap::default(),
             released_at: Vec::new(),
             spare_uses: Vec::new(),
@@ -129,13 +134,20 @@ impl Graph {
 
     /// Gets a node the right to be read or written, if it lacks it. This may build joins and close groups.
     #[inline(never)]
-    fn acquire(&mut self, id: NodeId, rights: Rights) {
+    fn acquire(&mut self, id: NodeId, intent: Intent) {
         self.close_group(id);
-        if self.data[id].rights() < rights {
-            let overlapping = self.data.overlapping(id);
-            overlapping.iter().for_each(|&other| self.close_group(other));
-            acquire_rights(&mut self.data, id, &overlapping, rights, &mut self.tasks);
+        if self.data[id].rights() < intent.rights() {
+            let rivals = self.overlaps.rivals(&self.data, id, intent);
+            rivals.iter().for_each(|&rival| self.close_group(rival));
+            self.overlaps.acquire(&mut self.data, id, intent, rivals, &mut self.tasks);
         }
+    }
+
+    /// Makes a new split, and takes the memory that accesses to its parts will need.
+    pub(crate) fn add_split(&mut self, cuts: Cuts, is_matrix: bool) -> Result<SplitId, NoMemory> {
+        let (root, more) = (self.data.root(cuts.parent()), cuts.len());
+        let reserved = self.overlaps.reserve(root, self.data.all_parts(root).len() + more, self.data.len_with(more));
+        reserved.and_then(|()| self.data.add_split(cuts, is_matrix)).inspect_err(|_| self.overlaps.shrink(root))
     }
 
     /// Makes the next task follow this one and share its failure. Returns false if that has finished already.
@@ -168,6 +180,7 @@ impl Graph {
         assert_eq!(self.tasks.live(), 0);
         self.leak_claimed();
         self.makers.clear();
+        self.overlaps = Overlaps::default();
         mem::replace(&mut self.data, DataTree::new())
     }
 }
@@ -189,6 +202,18 @@ impl Edges for FlowTasks {
     #[inline]
     fn still_matters(&self, task: Ticket) -> bool {
         self.is_live(task)
+    }
+}
+
+impl Nodes<FlowTasks> for FlowData {
+    #[inline]
+    fn root(&self, id: NodeId) -> NodeId {
+        DataTree::root(self, id)
+    }
+
+    #[inline]
+    fn rectangle(&self, id: NodeId) -> &Rectangle {
+        self.record(id).rectangle()
     }
 }
 

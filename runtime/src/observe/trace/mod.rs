@@ -5,13 +5,12 @@
 //!
 //! - [`replay`] reads each flow's journal, and builds the graph of [`steps`].
 //! - [`nodes`] puts each access through the histories of the `graph` layer, which infer the dependencies as they do for
-//!   a running flow. [`geometry`] tells them which nodes overlap.
+//!   a running flow.
 //! - [`events`] writes the run in Chrome's trace format, and [`file`](mod@file) adds that to the file.
 //! - [`headroom`] stops the replay with an error when memory is running out.
 
 mod events;
 mod file;
-mod geometry;
 mod headroom;
 mod nodes;
 mod replay;

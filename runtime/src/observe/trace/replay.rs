@@ -100,7 +100,7 @@ impl Replay {
                 JournalEntry::After(sequence) => {
                     flow.after.extend(self.tasks.get(&(opening.flow, sequence)).map(|steps| steps.end - 1));
                 }
-                JournalEntry::Node { number, place } => flow.nodes.describe(number, place, &mut self.graph),
+                JournalEntry::Node { number, place } => flow.nodes.describe(number, place, &mut self.graph)?,
                 JournalEntry::Task { sequence, kind, is_chore, uses } => {
                     let class = if is_chore { StepClass::Chore } else { StepClass::Task };
                     flow.latest = [flow.latest[1], self.add_task(&mut flow, sequence, class, kind, &uses)?];
@@ -119,9 +119,8 @@ impl Replay {
         self.headroom.count(1 + self.graph.take_edge_count() / EDGES_PER_ITEM, &self.graph)?;
         self.graph.reserve(uses)?;
         match entry {
-            JournalEntry::Time(_) => Ok(()),
+            JournalEntry::Time(_) | JournalEntry::Node { .. } => Ok(()),
             JournalEntry::After(_) => allocation::reserve(&mut flow.after, 1),
-            JournalEntry::Node { .. } => flow.nodes.reserve_one(),
             JournalEntry::Task { .. } | JournalEntry::Waited { .. } => {
                 allocation::reserve(&mut flow.commutes, uses)?;
                 allocation::reserve(&mut flow.unawaited, 1)

@@ -59,7 +59,8 @@ impl Planner<'_> {
     pub(in crate::ranks) fn outdate(&mut self, node: NodeId) {
         if self.distribution.place(node).is_watched {
             let others = if self.distribution.root_info(node).has_parts {
-                self.graph.data().overlapping(node)
+                let (data, root) = (self.graph.data(), self.distribution.place(node).root);
+                data.family(root).into_iter().filter(|&other| data.record(other).overlaps(data.record(node))).collect()
             } else {
                 Vec::new()
             };
