@@ -7,7 +7,7 @@ use tasklane_core::WorkerId;
 use tasklane_devices::{Device, Driver};
 
 use crate::{
-    base::{Builtin, Error, ErrorKind, MAX_WORKERS, Recorder, Settings, USUAL_TRACE_MEMORY, simulation},
+    base::{Builtin, Error, ErrorKind, MAX_WINDOW, MAX_WORKERS, Recorder, Settings, USUAL_TRACE_MEMORY, simulation},
     observe::{TraceWriter, Watchdog},
     offload::{Chosen, DeviceChoice, DeviceSet, MAX_DEVICES, WorkerDevice},
     ranks::{Share, share},
@@ -42,6 +42,7 @@ fn environment(variable: &str) -> Option<OsString> {
 pub struct Builder {
     workers: Option<usize>,
     window: Option<usize>,
+    budget: Option<usize>,
     stack_size: Option<usize>,
     spin_micros: Option<usize>,
     helping: Option<usize>,
@@ -68,8 +69,15 @@ impl Builder {
 
     /// How many unfinished tasks a flow may have before submitting waits, from 1 to 2<sup>24</sup>
     /// (`TASKLANE_WINDOW`). By default 1,024, or 64 for each worker if that is more.
+    /// [`Flow::set_window`](crate::Flow::set_window) overrides this for one flow.
     pub fn window(self, tasks: usize) -> Self {
         Self { window: Some(tasks), ..self }
+    }
+
+    /// The bytes of declared data that each flow may have alive at once (`TASKLANE_BUDGET`). By default there is no limit.
+    /// [`Flow::set_budget`](crate::Flow::set_budget) says what a budget does, and overrides this for one flow.
+    pub fn budget(self, bytes: usize) -> Self {
+        Self { budget: Some(bytes), ..self }
     }
 
     /// The stack that a body has, whichever thread runs it, from 64 KiB to 1 GiB (`TASKLANE_STACK_SIZE`, in bytes). By default
@@ -268,7 +276,7 @@ impl Builder {
 
         let cores = || self.share.map_or_else(share::all_cores, |share| share.cores).min(MAX_WORKERS);
         let workers = choose("workers", self.workers, "TASKLANE_WORKERS", 1..=MAX_WORKERS)?.unwrap_or_else(cores);
-        let window = choose("window", self.window, "TASKLANE_WINDOW", 1..=1 << 24)?;
+        let window = choose("window", self.window, "TASKLANE_WINDOW", 1..=MAX_WINDOW)?;
         let stack_size = choose("stack_size", self.stack_size, "TASKLANE_STACK_SIZE", 64 << 10..=1 << 30)?;
         let spin = choose("spin, in microseconds,", self.spin_micros, "TASKLANE_SPIN_US", 0..=1_000_000)?;
         let policy = environment("TASKLANE_POLICY").filter(|text| !text.is_empty()).map(|text| {
@@ -308,6 +316,7 @@ impl Builder {
             devices: 0,
             device_memory: choose("device_memory", self.device_memory, "TASKLANE_DEVICE_MEMORY", 1..=usize::MAX)?,
             window: window.unwrap_or(WINDOW.max(64 * workers)),
+            budget: choose("budget", self.budget, "TASKLANE_BUDGET", 0..=usize::MAX)?,
             stack_size: stack_size.unwrap_or(STACK_SIZE),
             spin: Duration::from_micros(spin.unwrap_or(SPIN_MICROS) as u64),
             helping: choose("helping", self.helping, "TASKLANE_HELPING", 0..=1)? != Some(0),

@@ -25,7 +25,7 @@ pub(crate) use self::{
     label::{Label, SourceLine, TaskCount},
     parker::Parker,
     process::Process,
-    settings::{MAX_WORKERS, Settings},
+    settings::{MAX_WINDOW, MAX_WORKERS, Settings},
     spares::Spares,
     sync::{Mutex, MutexGuard},
     thread::{Instant, JoinHandle, Locals, after, now, spawn},

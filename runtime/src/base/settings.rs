@@ -7,6 +7,9 @@ use super::{policy::Builtin, simulation::Simulated};
 /// The capacity of the worker collections.
 pub(crate) const MAX_WORKERS: usize = 1024;
 
+/// The most unfinished tasks that a flow may be allowed.
+pub(crate) const MAX_WINDOW: usize = 1 << 24;
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Settings {
     /// On the CPU.
@@ -14,6 +17,8 @@ pub(crate) struct Settings {
     pub(crate) devices: usize,
     pub(crate) device_memory: Option<usize>,
     pub(crate) window: usize,
+    /// Of each flow, in bytes.
+    pub(crate) budget: Option<usize>,
     pub(crate) stack_size: usize,
     pub(crate) spin: Duration,
     pub(crate) helping: bool,

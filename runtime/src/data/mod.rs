@@ -2,13 +2,15 @@
 //!
 //! Users name a [`datum`] by a [`handle`], and [`split`] it into parts. The submitter finds those in a [`tree`]. Workers see a
 //! [`record`], whose memory is its [`source`]'s, and reach its elements with a [`Permit`]. Copies on devices are in [`coherence`].
-//! A declared datum gets its memory by [`making`], and [`making_deadlock`] keeps that from waiting for itself.
+//! A declared datum gets its memory by [`making`], and [`making_deadlock`] keeps that from waiting for itself. A
+//! [`ledger`] counts its bytes.
 
 mod coherence;
 mod datum;
 mod handle;
 mod held;
 mod kept;
+mod ledger;
 mod making;
 mod making_deadlock;
 mod matrix;
@@ -31,12 +33,13 @@ pub(crate) use self::{
     datum::Shape,
     handle::Key,
     held::Claimed,
+    ledger::{Account, Ledger},
     making_deadlock::{DeadlockWatch, NeededTasks},
     record::{NewDatum, Permit, Record, RecordBox, RecordRef},
     rectangle::Rectangle,
     rectangle_index::{EntryId, RectangleIndex},
     split::{Cuts, check_count, no_memory_for_parts},
-    tree::{AnySpares, DataTree, NodeId, Remains, SplitId},
+    tree::{DataTree, NodeId, Remains, SplitId},
 };
 pub use self::{
     datum::Datum,

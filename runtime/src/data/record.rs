@@ -28,6 +28,7 @@ use super::{
     coherence::directory::Extent,
     datum::{Datum, Layout},
     handle::{Brand, Handle, ReadOnly, Writable},
+    ledger::{Account, Ledger},
     making::Making,
     matrix::{MatrixBuf, Region},
     rectangle::Rectangle,
@@ -106,6 +107,16 @@ impl Record {
     /// Whether the memory exists, or has failed to.
     pub(crate) fn is_made(&self) -> bool {
         self.source().is_made()
+    }
+
+    /// Its root's account, if that has yet to be charged.
+    pub(crate) fn uncharged(&self) -> Option<&Account> {
+        self.source().account().get().filter(|account| !account.is_charged() && !self.is_made())
+    }
+
+    /// Whether the flow owns the elements, or will once they have been made.
+    pub(crate) fn is_owned(&self) -> bool {
+        self.source().is_owned()
     }
 
     /// The run of its initialiser, if that is under way.
@@ -258,6 +269,18 @@ impl<'a> Permit<'a> {
         })
     }
 
+    /// Takes the buffer of an owned root. Returns none for any other datum, and if the buffer has been taken before.
+    ///
+    /// # Safety
+    ///
+    /// It has been [opened](Self::open), and its elements are `T`s. They are never accessed through a record again.
+    pub(crate) unsafe fn take_buffer<T>(self) -> Option<MatrixBuf<T>> {
+        assert!(self.record.is_root() && self.mode.writes());
+        let owner = self.record.source().take_owner()?;
+        // SAFETY: `NewDatum::owned` and `NewDatum::declared` make every owned datum, and box a buffer of its elements.
+        Some(*unsafe { Box::from_raw(Box::into_raw(owner).cast::<MatrixBuf<T>>()) })
+    }
+
     fn host_extent(self) -> Option<Extent> {
         // SAFETY: the callers only bring elements to the host, for this access, before they return.
         unsafe { self.extent() }
@@ -386,6 +409,14 @@ impl<'s, D: Datum + ?Sized, P> NewDatum<'s, D, P> {
 
     pub(crate) fn shape(&self) -> (usize, usize) {
         self.record.shape()
+    }
+
+    /// Has a ledger count it. `heap_bytes` is what its elements own besides themselves.
+    pub(crate) fn enter_in(&self, ledger: &Arc<Ledger>, heap_bytes: usize) {
+        let bytes = self.record.bytes().saturating_add(heap_bytes);
+        if bytes > 0 {
+            self.record.source().account().get_or_init(|| Account::new(ledger.clone(), bytes));
+        }
     }
 
     /// Adds it to a tree, and returns its handle.

@@ -5,18 +5,18 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use super::{coherence::directory::Directory, making::Making, matrix::Region};
-use crate::base::Error;
+use super::{coherence::directory::Directory, ledger::Account, making::Making, matrix::Region};
+use crate::base::{Error, Mutex};
 
 /// Elements, and whatever keeps them alive.
 pub(super) struct Memory {
     region: Region,
-    _owner: Option<Box<dyn Send + Sync>>,
+    owner: Mutex<Option<Box<dyn Send + Sync>>>,
 }
 
 impl Memory {
     pub(super) fn new(region: Region, owner: Option<Box<dyn Send + Sync>>) -> Self {
-        Self { region, _owner: owner }
+        Self { region, owner: Mutex::new(owner) }
     }
 }
 
@@ -38,6 +38,8 @@ pub(super) struct Source {
     directory: OnceLock<Arc<Directory>>,
     element_size: usize,
     memory: OnceLock<Result<Memory, Error>>,
+    /// A datum that the user has declared has one. It is dropped after the memory.
+    account: OnceLock<Account>,
     /// A declared datum has one.
     making: Option<Arc<Making>>,
     location: &'static Location<'static>,
@@ -55,6 +57,7 @@ impl Source {
             directory: OnceLock::new(),
             element_size,
             memory: OnceLock::from(Ok(memory)),
+            account: OnceLock::new(),
             making: None,
             location,
         }
@@ -71,6 +74,7 @@ impl Source {
             directory: OnceLock::new(),
             element_size,
             memory: OnceLock::new(),
+            account: OnceLock::new(),
             making,
             location,
         }
@@ -87,6 +91,19 @@ impl Source {
 
     pub(super) fn is_borrowed(&self) -> bool {
         matches!(self.ownership, Ownership::Borrowed)
+    }
+
+    pub(super) fn is_owned(&self) -> bool {
+        matches!(self.ownership, Ownership::Owned)
+    }
+
+    /// Takes whatever keeps an owned datum's elements alive.
+    pub(super) fn take_owner(&self) -> Option<Box<dyn Send + Sync>> {
+        self.memory.get()?.as_ref().ok().filter(|_| self.is_owned())?.owner.lock().take()
+    }
+
+    pub(super) fn account(&self) -> &OnceLock<Account> {
+        &self.account
     }
 
     /// Whether it is a kept datum that an earlier flow has left on a device.
@@ -135,7 +152,12 @@ impl Source {
 
     fn make_or_wait(&self) -> Result<(), Error> {
         let making = self.making.as_ref().expect("only a declared datum lacks its memory");
-        making.run_or_wait(|memory| _ = self.memory.set(memory))
+        making.run_or_wait(|memory| {
+            if let Some(account) = self.account.get().filter(|_| memory.is_ok()) {
+                account.open();
+            }
+            _ = self.memory.set(memory);
+        })
     }
 }
 

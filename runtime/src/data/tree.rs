@@ -6,10 +6,7 @@ use std::{
     iter,
     ops::{Index, IndexMut},
     panic::Location,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
 };
 
 use rustc_hash::FxHashMap;
@@ -24,6 +21,9 @@ use crate::base::{
     allocation::{self, NoMemory},
     catch,
 };
+
+/// So many vacant nodes are always kept for later data. They take about 150 KB.
+const SPARE_NODES: usize = 1024;
 
 /// A message names a part by its parents only if it has at most this many. A deeper one is called a range of its root.
 const NAMED_LEVELS: usize = 8;
@@ -59,13 +59,9 @@ struct Node<H> {
     history: H,
 }
 
-/// A `Spares` of buffers, whose type the handle knows.
-pub(crate) type AnySpares = Arc<dyn Send + Sync>;
-
 /// The rest of what is known about a node.
 struct Details {
     name: Option<Cow<'static, str>>,
-    scratch: Option<AnySpares>,
     /// It only carries one member's result of an ordered reduction to the real datum.
     is_single_result: bool,
     origin: Origin,
@@ -103,11 +99,11 @@ pub(crate) struct SplitId {
 }
 
 /// What is left of a datum that was taken out of the tree, with its root first. Dropping it runs the user's destructors.
-pub(crate) struct Remains(Vec<(Option<RecordBox>, Option<AnySpares>)>);
+pub(crate) struct Remains(Vec<RecordBox>);
 
 impl Remains {
     pub(crate) fn root(&self) -> &Record {
-        self.0[0].0.as_ref().expect("a vacant node is never taken out")
+        &self.0[0]
     }
 }
 
@@ -118,13 +114,24 @@ pub(crate) struct DataTree<H> {
     nodes: Vec<Node<H>>,
     details: Vec<Details>,
     vacant: Vec<NodeId>,
+    /// The generation of a new node. It is above that of every key to a node that has been freed.
+    first_generation: u32,
+    /// With this many vacant nodes, it is worth trying to free some.
+    shrinks_at: usize,
 }
 
 impl<H: Default + for<'a> From<&'a Record>> DataTree<H> {
     pub(crate) fn new() -> Self {
         const { assert!(size_of::<Node<H>>() == 64) };
         static IDS: AtomicU64 = AtomicU64::new(0);
-        Self { flow: IDS.fetch_add(1, Relaxed), nodes: Vec::new(), details: Vec::new(), vacant: Vec::new() }
+        Self {
+            flow: IDS.fetch_add(1, Relaxed),
+            nodes: Vec::new(),
+            details: Vec::new(),
+            vacant: Vec::new(),
+            first_generation: 0,
+            shrinks_at: SPARE_NODES,
+        }
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -142,14 +149,12 @@ impl<H: Default + for<'a> From<&'a Record>> DataTree<H> {
 
     /// Drops the data one by one, so that a destructor that panics neither unwinds nor stops the others.
     pub(crate) fn destroy(self) -> Result<(), Error> {
-        let outcomes = self.nodes.into_iter().zip(self.details).map(|(node, Details { scratch, origin, .. })| {
-            catch(|| drop(scratch)).and(catch(|| drop(node))).map_err(|error| match origin {
-                Origin::Root(location) => {
-                    error.prefixed(format_args!("the datum from {} had a destructor that", SourceLine(location)))
-                }
-                Origin::Part { .. } => error.prefixed("a scratch buffer had a destructor that"),
-            })
-        });
+        let outcomes =
+            self.nodes.into_iter().filter_map(|node| node.record).filter(|record| record.is_root()).map(|root| {
+                let location = SourceLine(root.location());
+                catch(|| drop(root))
+                    .map_err(|error| error.prefixed(format_args!("the datum from {location} had a destructor that")))
+            });
         outcomes.fold(Ok(()), Result::and)
     }
 
@@ -209,11 +214,6 @@ impl<H: Default + for<'a> From<&'a Record>> DataTree<H> {
         self.details[id.0 as usize].is_single_result
     }
 
-    /// The place for a node's spare scratch buffers.
-    pub(crate) fn scratch(&mut self, id: NodeId) -> &mut Option<AnySpares> {
-        &mut self.details(id).scratch
-    }
-
     pub(crate) fn histories(&mut self) -> impl Iterator<Item = &mut H> {
         self.nodes.iter_mut().map(|node| &mut node.history)
     }
@@ -227,15 +227,14 @@ impl<H: Default + for<'a> From<&'a Record>> DataTree<H> {
 
     fn insert(&mut self, record: RecordBox, origin: Origin) -> NodeId {
         let history = H::from(&record);
-        let (record, details) =
-            (Some(record), Details { name: None, scratch: None, is_single_result: false, origin, splits: None });
+        let (record, details) = (Some(record), Details { name: None, is_single_result: false, origin, splits: None });
         if let Some(id) = self.vacant.pop() {
             let node = &mut self.nodes[id.0 as usize];
             (node.record, node.history, self.details[id.0 as usize]) = (record, history, details);
             return id;
         }
         let id = NodeId(self.nodes.len().try_into().expect("memory runs out long before node numbers do"));
-        self.nodes.push(Node { generation: 0, record, history });
+        self.nodes.push(Node { generation: self.first_generation, record, history });
         self.details.push(details);
         id
     }
@@ -333,9 +332,30 @@ impl<H: Default + for<'a> From<&'a Record>> DataTree<H> {
             if node.generation != u32::MAX {
                 self.vacant.push(id);
             }
-            (node.record.take(), details.scratch.take())
+            node.record.take().expect("a vacant node is never taken out")
         });
         Remains(nodes.collect())
+    }
+
+    /// Frees the vacant nodes at the end of its tables, if many are vacant. Returns how many nodes are left, if it has tried.
+    pub(crate) fn shrink(&mut self) -> Option<usize> {
+        if self.vacant.len() < self.shrinks_at {
+            return None;
+        }
+        // Near the end of its generations a node is kept, since new ones would have none left to use.
+        while let Some(node) = self.nodes.pop_if(|node| node.record.is_none() && node.generation < u32::MAX / 2) {
+            self.first_generation = self.first_generation.max(node.generation);
+        }
+        let len = self.nodes.len();
+        self.details.truncate(len);
+        self.vacant.retain(|id| (id.0 as usize) < len);
+        // The lowest numbers are used first, so that the rest can be freed next time.
+        self.vacant.sort_unstable_by(|a, b| b.cmp(a));
+        self.nodes.shrink_to_fit();
+        self.details.shrink_to_fit();
+        self.vacant.shrink_to_fit();
+        self.shrinks_at = self.vacant.len() + SPARE_NODES.max(len / 4);
+        Some(len)
     }
 
     /// What messages call a node: `"A[2,3]"`, or where it was registered.

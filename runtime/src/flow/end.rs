@@ -14,10 +14,18 @@ impl Submitter {
     pub(super) fn wait_and_report(&self, limit: Option<Duration>) -> Result<(), Error> {
         self.group.scheduler().check_process()?;
         simulation::note_location(Some(Location::caller()));
-        match self.router() {
+        let outcome = match self.router() {
             Some(router) => router.wait(self, limit),
             None => self.wait_for_all(Deadline::after(limit)).and_then(|()| self.group.report()),
-        }
+        };
+        let is_idle = self.graph.borrow().tasks().live() == 0;
+        if is_idle { outcome.and(self.free_scratch()) } else { outcome }
+    }
+
+    /// Drops the spare scratch buffers, whose destructors may use the flow.
+    fn free_scratch(&self) -> Result<(), Error> {
+        let pool = self.graph.borrow().scratch_pool();
+        pool.map_or(Ok(()), |pool| pool.clear())
     }
 
     /// Waits until no task is unfinished. Failures are left for the caller to report.
@@ -31,7 +39,7 @@ impl Submitter {
                 if let Some(journal) = graph.journal() {
                     journal.waited(None);
                 }
-                graph.shrink(self.window());
+                graph.shrink();
                 self.throttle.reset();
                 self.group.forget_seatless_tasks();
                 return Ok(());
@@ -54,7 +62,7 @@ impl Submitter {
                 self.group.cancel();
                 drop(self.wait_for_all(Deadline::NEVER));
             }
-            outcome = outcome.and(waited).and(self.group.report());
+            outcome = outcome.and(waited).and(self.group.report()).and(self.free_scratch());
             let mut graph = self.graph.borrow_mut();
             if graph.tasks().live() > 0 {
                 continue;

@@ -99,6 +99,7 @@ impl Goal for FlowGoal<'_> {
     fn needs(&self, task: &Ready) -> bool {
         match self.awaited {
             Awaited::Everything => true,
+            _ if task.is_release() => true,
             // A router's chores are short, and another part of the flow may be waiting for one.
             _ if self.submitter.router().is_some() && task.is_chore() => true,
             Awaited::Room => self.submitter.throttle.is_familiar(task),

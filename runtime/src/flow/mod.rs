@@ -3,6 +3,7 @@
 //! [`Flow`] is the public face, and [`Submitter`] is the state that its thread owns. Workers see a flow as a `TaskGroup`
 //! with a [`supervisor`]. A [`router`] may send its tasks elsewhere.
 
+mod budget;
 mod builder;
 mod cancel;
 mod commute;
@@ -22,6 +23,7 @@ mod stall;
 mod submit;
 mod submitter;
 mod supervisor;
+mod take;
 mod throttle;
 mod wait;
 

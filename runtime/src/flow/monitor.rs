@@ -2,7 +2,7 @@
 
 use std::{fmt, sync::Arc};
 
-use super::Flow;
+use super::{Flow, supervisor::FlowSupervisor};
 use crate::{base::Error, schedule::TaskGroup};
 
 /// Reads a flow's counts from any thread, also after its end. In a distributed flow they are of this rank's tasks.
@@ -21,7 +21,7 @@ pub struct Monitor(Arc<TaskGroup>);
 impl Flow<'_, '_> {
     /// A way to see how far this flow has got. From now on workers report each of its tasks at once, which slows tiny ones.
     pub fn monitor(&self) -> Monitor {
-        self.submitter.group.completions().stop_batching();
+        self.submitter.group.completions().limit_batches(1);
         Monitor(self.submitter.group.clone())
     }
 }
@@ -35,6 +35,12 @@ impl Monitor {
     /// How many of them have run, failed or been skipped.
     pub fn finished(&self) -> u64 {
         self.0.completions().finished()
+    }
+
+    /// The bytes of the [declared](Flow::declare) data that have been made and not yet dropped. This is what a
+    /// [budget](Flow::set_budget) limits.
+    pub fn bytes_alive(&self) -> u64 {
+        FlowSupervisor::ledger_of(&self.0).alive()
     }
 
     /// What the flow's next wait would report of the tasks that have failed so far. This neither waits nor clears it.

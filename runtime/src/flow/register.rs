@@ -2,10 +2,10 @@
 
 use std::{borrow::Cow, panic::Location};
 
-use super::{Flow, router::DataStep};
+use super::{Flow, router::DataStep, supervisor::FlowSupervisor};
 use crate::{
     base::{Error, ErrorKind, Label, allocation},
-    data::{Datum, Handle, Kept, Matrix, MatrixBuf, NewDatum, NodeId, ReadOnly},
+    data::{Datum, Handle, Kept, Key, Matrix, MatrixBuf, NewDatum, NodeId, ReadOnly},
     graph::Graph,
     task::Ticket,
 };
@@ -50,7 +50,19 @@ impl<'s> Flow<'s, '_> {
     /// If the initialiser panics, or there is no memory, every task that needs the datum fails.
     #[track_caller]
     pub fn declare<T: Send + Sync + 's>(&self, value: impl FnOnce() -> T + Send + 's) -> Handle<'s, T> {
-        self.add(NewDatum::declared((1, 1), Location::caller(), || Ok(MatrixBuf::one_column(vec![value()]))))
+        self.declare_sized(0, value)
+    }
+
+    /// [`declare`](Self::declare) for a value that owns memory on the heap, or will once tasks have filled it. A
+    /// [budget](Self::set_budget) counts `heap_bytes` for it, besides the size of a `T`.
+    #[track_caller]
+    pub fn declare_sized<T: Send + Sync + 's>(
+        &self,
+        heap_bytes: usize,
+        value: impl FnOnce() -> T + Send + 's,
+    ) -> Handle<'s, T> {
+        let datum = NewDatum::declared((1, 1), Location::caller(), || Ok(MatrixBuf::one_column(vec![value()])));
+        self.add_declared(datum, heap_bytes)
     }
 
     /// [`declare`](Self::declare) for a slice, with each element made from its index.
@@ -60,9 +72,8 @@ impl<'s> Flow<'s, '_> {
         len: usize,
         mut element: impl FnMut(usize) -> T + Send + 's,
     ) -> Handle<'s, [T]> {
-        self.add(NewDatum::declared((len, 1), Location::caller(), move || {
-            MatrixBuf::from_fn(len, 1, |index, _| element(index))
-        }))
+        let make = move || MatrixBuf::from_fn(len, 1, |index, _| element(index));
+        self.add_declared(NewDatum::declared((len, 1), Location::caller(), make), 0)
     }
 
     /// [`declare`](Self::declare) for a matrix, with each element made from its row and its column.
@@ -73,9 +84,14 @@ impl<'s> Flow<'s, '_> {
         columns: usize,
         element: impl FnMut(usize, usize) -> T + Send + 's,
     ) -> Handle<'s, Matrix<T>> {
-        self.add(NewDatum::declared((rows, columns), Location::caller(), move || {
-            MatrixBuf::from_fn(rows, columns, element)
-        }))
+        let make = move || MatrixBuf::from_fn(rows, columns, element);
+        self.add_declared(NewDatum::declared((rows, columns), Location::caller(), make), 0)
+    }
+
+    /// Gives the flow a datum whose bytes it counts.
+    pub(crate) fn add_declared<D: Datum + ?Sized>(&self, datum: NewDatum<'s, D>, heap_bytes: usize) -> Handle<'s, D> {
+        datum.enter_in(FlowSupervisor::ledger_of(&self.submitter.group), heap_bytes);
+        self.add(datum)
     }
 
     /// Borrows a kept datum until it is [released](Self::release) or the flow ends. Nothing else may be using it.
@@ -109,22 +125,7 @@ impl<'s> Flow<'s, '_> {
     /// for other flows.
     #[track_caller]
     pub fn release<D: ?Sized, P>(&self, datum: Handle<'s, D, P>) -> Result<(), Error> {
-        let graph = self.submitter.graph.borrow();
-        let id = graph.find(datum.key())?;
-
-        if graph.data().root(id) != id {
-            let message =
-                format!("can't release {}, which is a part; release the whole datum", graph.data().describe(id));
-            return Err(Error::new(ErrorKind::InvalidArgument, message));
-        } else if graph.is_claimed(id) {
-            return Err(graph.refuse_to_release_held(id));
-        }
-        let parts = graph.data().all_parts(id).len();
-        allocation::check_available(parts * RELEASE_BYTES_PER_PART).map_err(|refusal| {
-            refusal.needed_to(format_args!("release the {parts} parts of {}", graph.data().describe(id)))
-        })?;
-
-        drop(graph);
+        let id = self.submitter.graph.borrow().check_release(datum.key(), "release")?;
         self.submitter.tell_router(DataStep::Release(datum.key()))?;
         let mut graph = self.submitter.graph.borrow_mut();
         graph.release_datum(id, Location::caller());
@@ -134,6 +135,21 @@ impl<'s> Flow<'s, '_> {
 }
 
 impl Graph {
+    /// Finds a datum that is about to leave the flow, unless it can't. The `verb` is what the user has asked for.
+    pub(super) fn check_release(&self, key: Key, verb: &str) -> Result<NodeId, Error> {
+        let (data, id) = (self.data(), self.find(key)?);
+        if data.root(id) != id {
+            let message = format!("can't {verb} {}, which is a part; {verb} the whole datum", data.describe(id));
+            return Err(Error::new(ErrorKind::InvalidArgument, message));
+        } else if self.is_claimed(id) {
+            return Err(self.refuse_to_release_held(id));
+        }
+        let parts = data.all_parts(id).len();
+        allocation::check_available(parts * RELEASE_BYTES_PER_PART)
+            .map_err(|refusal| refusal.needed_to(format_args!("{verb} the {parts} parts of {}", data.describe(id))))?;
+        Ok(id)
+    }
+
     /// Takes out a root that no guard holds. Returns the task that drops it.
     pub(crate) fn release_datum(&mut self, root: NodeId, location: &'static Location<'static>) -> Ticket {
         self.release(root, Label::named("release", location), |group, datum| {

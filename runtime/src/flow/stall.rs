@@ -72,6 +72,7 @@ impl StallReport<'_> {
             }
             (_, Placement::Launched) => "is running on a device".into(),
             (State::Running(worker), _) => format!("is running on {worker}"),
+            (State::Deferred, _) => "is waiting for room in the flow's budget".into(),
             _ if self.group.awaits_event(task.sequence()) => "is waiting for an event".into(),
             _ if let Some(blocker) = blocker => self.wait_for(task, &blocker),
             _ if let Some(sender) = self.senders.get(&task.sequence()) => format!("is waiting for {sender}"),

@@ -54,7 +54,7 @@ impl Submitter {
         let journal =
             scheduler.trace().filter(|_| !scheduler.has_forked()).map(|trace| Journal::new(trace, group.id(), tag));
         let lent = scheduler.stalls().map(|_| LentGraph::default());
-        Self {
+        let submitter = Self {
             graph: GraphCell::new(Graph::new(&group, close_access_group, journal), lent.clone()),
             router,
             pace: RefCell::default(),
@@ -70,7 +70,11 @@ impl Submitter {
             }),
             group,
             runtime: runtime.clone(),
+        };
+        if let Some(bytes) = scheduler.settings().budget {
+            submitter.set_budget(bytes);
         }
+        submitter
     }
 
     #[inline]
@@ -92,7 +96,7 @@ impl Submitter {
     #[inline]
     pub(crate) fn dispatch(&self, mut graph: RefMut<'_, Graph>) {
         self.group.scheduler().submit(&self.group, graph.tasks_mut().ready(), &mut self.pace.borrow_mut());
-        if graph.tasks().live() >= self.window() {
+        if graph.tasks().live() >= graph.window() {
             drop(graph);
             self.wait_for_room();
         }

@@ -1,28 +1,53 @@
 //! What a flow does for its tasks on the workers' threads: it gets them their data, and keeps their failures.
 
-use std::{any::Any, sync::Arc};
+use std::{
+    any::Any,
+    sync::{Arc, OnceLock},
+};
 
 use crossbeam_utils::CachePadded;
 
-use super::{commute::CommuteLocks, failure::FailureLog};
+use super::{budget::Budget, commute::CommuteLocks, failure::FailureLog};
 use crate::{
     base::{Error, Mutex, MutexGuard},
-    data::Permit,
+    data::{Ledger, Permit},
     graph::{Merge, prefetch_to_host, touches, undo_writes},
     schedule::{Ready, Supervisor, Task, TaskGroup},
-    task::{Job, Needs, SpentJob, State},
+    task::{Job, Needs, SpentJob, State, Tracked},
 };
 
 #[derive(Default)]
 pub(super) struct FlowSupervisor {
     locks: CachePadded<CommuteLocks>,
     failures: Mutex<FailureLog>,
+    /// These two are made when they are first needed.
+    ledger: OnceLock<Arc<Ledger>>,
+    budget: OnceLock<Box<Budget>>,
 }
 
 impl FlowSupervisor {
+    pub(super) fn of(group: &TaskGroup) -> &Self {
+        (group.supervisor() as &dyn Any).downcast_ref().expect("every group is a flow's")
+    }
+
     pub(super) fn failures_of(group: &TaskGroup) -> MutexGuard<'_, FailureLog> {
-        let this: &Self = (group.supervisor() as &dyn Any).downcast_ref().expect("every group is a flow's");
-        this.failures.lock()
+        Self::of(group).failures.lock()
+    }
+
+    pub(super) fn ledger_of(group: &TaskGroup) -> &Arc<Ledger> {
+        Self::of(group).ledger.get_or_init(|| Ledger::new(group.scheduler().trace().cloned()))
+    }
+
+    pub(super) fn start_budget(&self, group: &TaskGroup) -> &Budget {
+        self.budget.get_or_init(|| Box::new(Budget::new(Self::ledger_of(group).clone())))
+    }
+
+    pub(super) fn budget(&self) -> Option<&Budget> {
+        self.budget.get().map(|budget| &**budget)
+    }
+
+    fn tracker(&self) -> &Budget {
+        self.budget().expect("only a flow with a budget tracks its tasks")
     }
 }
 
@@ -31,9 +56,12 @@ impl Supervisor for FlowSupervisor {
         prefetch_to_host(task);
     }
 
-    fn acquire(&self, task: Ready) -> Option<Ready> {
+    fn acquire(&self, mut task: Ready) -> Option<Ready> {
         let mut making = None;
         if task.needs(Needs::INITIALISER) {
+            if task.owner().tracks(&task) {
+                task = self.tracker().admit(task)?;
+            }
             touches(task.job(), |record, _| making = making.take().or_else(|| record.making()));
         }
         match making {
@@ -61,6 +89,24 @@ impl Supervisor for FlowSupervisor {
 
     fn visit_lock_waiters(&self, holder: &Task, visit: &mut dyn FnMut(&Task)) {
         self.locks.visit_waiters(holder, visit);
+    }
+
+    fn track(&self, task: Tracked<TaskGroup>) {
+        self.tracker().track(task);
+    }
+
+    fn untrack(&self, task: &Task) {
+        self.tracker().untrack(task);
+    }
+
+    fn after_finish(&self, group: &TaskGroup) {
+        self.tracker().after_finish(group);
+    }
+
+    fn note_context_wait(&self, task: &Task) {
+        if task.owner().tracks(task) {
+            self.tracker().note_context_wait(task);
+        }
     }
 
     fn skips(&self, task: &Task, job: &dyn Job<TaskGroup>) -> bool {

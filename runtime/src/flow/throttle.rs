@@ -5,9 +5,9 @@
 
 use std::cell::Cell;
 
-use super::{familiar::FamiliarTasks, goal::Awaited, submitter::Submitter};
+use super::{Flow, familiar::FamiliarTasks, goal::Awaited, submitter::Submitter};
 use crate::{
-    base::{Deadline, simulation},
+    base::{Deadline, Error, ErrorKind, MAX_WINDOW, simulation},
     graph::UnfinishedTask,
     schedule::Ready,
     task::State,
@@ -50,7 +50,7 @@ pub(super) enum Outlook {
 impl Submitter {
     #[inline]
     pub(super) fn window(&self) -> usize {
-        self.group.scheduler().settings().window
+        self.graph.borrow().window()
     }
 
     /// Notes that a task may run on other workers than the cores of the flow's home.
@@ -96,5 +96,19 @@ impl Submitter {
     pub(super) fn any_runnable(&self, test: impl Fn(&UnfinishedTask<'_>, bool) -> bool) -> bool {
         let (obstacles, graph) = (self.group.scheduler().obstacles(), self.graph.borrow());
         graph.tasks().unfinished().any(|task| task.state().is_runnable() && test(&task, obstacles(&task).is_some()))
+    }
+}
+
+impl Flow<'_, '_> {
+    /// Sets how many unfinished tasks this flow may have before submitting waits, from 1 to 2<sup>24</sup>, in place of
+    /// [`Builder::window`](crate::Builder::window).
+    pub fn set_window(&self, tasks: usize) -> Result<(), Error> {
+        if !(1..=MAX_WINDOW).contains(&tasks) {
+            let message = format!("a flow's window is set to {tasks}; give a whole number from 1 to {MAX_WINDOW}");
+            return Err(Error::new(ErrorKind::InvalidSetting, message));
+        }
+        self.submitter.graph.borrow_mut().set_window(tasks);
+        self.submitter.group.note_window(tasks);
+        Ok(())
     }
 }

@@ -94,6 +94,8 @@ impl Wait for FlowWait<'_> {
         }
         self.deadlock_watch.iter().try_for_each(DeadlockWatch::check)?;
 
+        submitter.review_budget();
+
         let (mut wanted, mut must_poll) = (self.goal.returns_wanted(settles), self.lacks_wake_ups());
         if self.discard_if_cancelled() {
             if self.goal.is_reached(0, settles) {

@@ -5,10 +5,17 @@ use std::{mem, panic::Location, sync::Arc};
 
 use tasklane_core::AccessMode;
 
-use super::{FlowData, Graph, NodeUse, groups::Merge, history::Rights, launch::Launched, overlaps::Intent};
+use super::{
+    FlowData, Graph, NodeUse,
+    groups::Merge,
+    history::Rights,
+    launch::Launched,
+    overlaps::Intent,
+    scratch_pool::{ScratchKind, ScratchPool},
+};
 use crate::{
     base::{Error, ErrorKind, Label, Settings, prefetch_to_read},
-    data::{AnySpares, Key, NodeId, Record},
+    data::{Key, NodeId, Record},
     task::Needs,
 };
 
@@ -44,6 +51,10 @@ impl<'g> Binder<'g> {
 
     pub(super) fn settings(&self) -> &Settings {
         self.settings
+    }
+
+    pub(super) fn window(&self) -> usize {
+        self.graph.window
     }
 
     #[inline]
@@ -148,10 +159,12 @@ impl<'g> Binder<'g> {
         Some(id)
     }
 
-    /// A datum's shape, and the place for its spare buffers.
-    pub(super) fn scratch(&mut self, key: Key) -> Option<((usize, usize), &mut Option<AnySpares>)> {
-        let id = self.find(key)?;
-        Some((self.graph.data.record(id).shape(), self.graph.data.scratch(id)))
+    /// The kind of a datum's scratch buffers, and the pool that has them.
+    pub(super) fn scratch(&mut self, key: Key) -> Option<(ScratchKind, Arc<ScratchPool>)> {
+        let (id, workers) = (self.find(key)?, self.settings.workers);
+        let Graph { data, scratch, .. } = self.graph;
+        let kind = ScratchKind { root: data.key(data.root(id)), shape: data.record(id).shape() };
+        Some((kind, scratch.get_or_insert_with(|| Arc::new(ScratchPool::new(workers))).clone()))
     }
 
     /// Returns what the task needs, if no access is at fault and every one of them has its rights.

@@ -50,7 +50,7 @@ impl Claim {
 
 impl Graph {
     /// Makes a claim, and returns the two joins that the submitter must wait for before it uses that. A wait that `is_timed`
-    /// can't run an initialiser itself, so then the second follows a task that does.
+    /// can't run an initialiser itself, and a budget can hold back only a task. So then the second follows a task that does.
     pub(crate) fn claim(&mut self, key: Key, mode: AccessMode, is_timed: bool) -> Result<(Claim, [Ticket; 2]), Error> {
         let (node, writes) = (self.find(key)?, mode.writes());
         self.check_claims(node, mode).map_err(|error| error.prefixed("the submitter"))?;
@@ -59,7 +59,9 @@ impl Graph {
         self.data[node].follow_conflicts(writes, &mut self.tasks);
         let join = self.tasks.join_awaited();
         self.data[node].replace_conflicts(writes, join);
-        let maker = if is_timed && !self.data.record(node).is_made() { self.maker(node) } else { Ticket::NONE };
+        let record = self.data.record(node);
+        let needs_maker = is_timed && !record.is_made() || self.is_tracked && record.uncharged().is_some();
+        let maker = if needs_maker { self.maker(node) } else { Ticket::NONE };
         Ok((Claim { node, mode }, [join, maker]))
     }
 

@@ -13,7 +13,7 @@ use super::{Graph, NodeUse, history::Rights, overlaps::Intent};
 use crate::{
     base::{Error, Label},
     data::{NodeId, Permit, Record, RecordRef, Remains},
-    schedule::{ContextState, Hold, Ready, TaskGroup},
+    schedule::{ContextState, Hold, RELEASE, Ready, TaskGroup},
     task::{Draft, Holds, Job, Needs, Running, TaskKind, TaskOptions, TaskSpec, Ticket},
 };
 
@@ -82,6 +82,10 @@ impl Graph {
         }
         for &(id, mode) in uses {
             self.data[id].access(mode, draft.ticket(), &mut self.tasks);
+        }
+        if self.is_tracked {
+            // SAFETY: the graph has told the group to track this task, so the supervisor hears before the task finishes.
+            self.tasks.owner().supervisor().track(unsafe { self.tasks.track(&draft) });
         }
         self.tasks.launch(draft, |named| named.set(uses))
     }
@@ -179,14 +183,9 @@ impl Graph {
     pub(super) fn launch_initialiser(&mut self, root: NodeId) -> Ticket {
         // SAFETY: the task becomes a reader of the root below, so it comes before the release (rule 2).
         let record = unsafe { RecordRef::new(self.data.record(root)) };
-        let make = move |group: &TaskGroup, []: [Permit<'_>; 0]| {
-            if !group.is_cancelled() {
-                _ = record.materialise();
-            }
-            Ok(())
-        };
-        let (task, _) =
-            self.launch_permitted(Chore::new(Label::named("initialiser", Location::caller())), Needs::NONE, [], make);
+        let chore = Chore::new(Label::named("initialiser", Location::caller()));
+        // SAFETY: the job touches no elements, but for making them, which any thread may ask for.
+        let (task, _) = unsafe { self.launch_own(chore, Needs::INITIALISER, &[], InitialiserJob(record)) };
         self.data[root].add_unordered_reader(task.ticket);
         task.ticket
     }
@@ -210,7 +209,8 @@ impl Graph {
         self.overlaps.forget(&family);
         let job = ReleaseJob { remains: Some(self.data.remove(&family)), last_use };
         // SAFETY: it follows every task that names the datum or a part, and no later one can name them.
-        let (task, _) = unsafe { self.launch_own(Chore::new(label), Needs::NONE, &uses, job) };
+        let (task, _) =
+            unsafe { self.launch_own(Chore { priority: RELEASE, ..Chore::new(label) }, Needs::NONE, &uses, job) };
         for node in family.iter().map(|node| node.number() as usize) {
             self.released_at.resize(self.released_at.len().max(node + 1), 0);
             self.released_at[node] = task.sequence;
@@ -286,6 +286,21 @@ impl Job<TaskGroup> for Rejection {
 
     fn resources<'a>(&'a self, visit: &mut dyn FnMut(&'a dyn Any, AccessMode)) {
         self.data.iter().for_each(|(record, mode)| visit(&**record, *mode));
+    }
+}
+
+struct InitialiserJob(RecordRef);
+
+impl Job<TaskGroup> for InitialiserJob {
+    fn run(&mut self, group: &TaskGroup, _running: Running<'_>) -> Result<(), Error> {
+        if !group.is_cancelled() {
+            _ = self.0.materialise();
+        }
+        Ok(())
+    }
+
+    fn resources<'a>(&'a self, visit: &mut dyn FnMut(&'a dyn Any, AccessMode)) {
+        visit(&*self.0, AccessMode::Read);
     }
 }
 

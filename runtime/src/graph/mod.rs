@@ -13,6 +13,7 @@ pub(crate) mod journal;
 mod launch;
 mod named;
 mod overlaps;
+mod scratch_pool;
 
 use std::{mem, sync::Arc};
 
@@ -43,6 +44,7 @@ pub(crate) use self::{
     launch::{Chore, Launched, prefetch_to_host, touches},
     named::UnfinishedTask,
     overlaps::{Intent, Nodes, Overlaps},
+    scratch_pool::ScratchPool,
 };
 use self::{
     claims::Claims,
@@ -81,6 +83,12 @@ pub(crate) struct Graph {
     /// The binder's list of accesses, kept for its capacity, and the number of its last submission.
     spare_uses: Vec<NodeUse>,
     submission: u32,
+    /// It is made for the first task that has a `scratch` access.
+    scratch: Option<Arc<ScratchPool>>,
+    /// The most tasks that the flow may have unfinished.
+    window: usize,
+    /// Whether the supervisor is shown each task that is launched.
+    is_tracked: bool,
     journal: Option<Box<Journal>>,
     /// The context of chores.
     home: Arc<ContextState>,
@@ -98,6 +106,9 @@ impl Graph {
             released_at: Vec::new(),
             spare_uses: Vec::new(),
             submission: 0,
+            scratch: None,
+            window: group.scheduler().settings().window,
+            is_tracked: false,
             journal,
             home: group.home().clone(),
         }
@@ -120,6 +131,25 @@ impl Graph {
 
     pub(crate) fn data_mut(&mut self) -> &mut FlowData {
         &mut self.data
+    }
+
+    #[inline]
+    pub(crate) fn window(&self) -> usize {
+        self.window
+    }
+
+    pub(crate) fn set_window(&mut self, tasks: usize) {
+        self.window = tasks;
+    }
+
+    /// Has the group's supervisor track every later task.
+    pub(crate) fn track_tasks(&mut self) {
+        self.tasks.owner().track_after(self.tasks.sequence());
+        self.is_tracked = true;
+    }
+
+    pub(crate) fn scratch_pool(&self) -> Option<Arc<ScratchPool>> {
+        self.scratch.clone()
     }
 
     /// The flow's journal, in a traced run.
@@ -168,10 +198,15 @@ impl Graph {
         }
     }
 
-    /// Gives back the memory of a burst that went past the window, if no task is unfinished.
-    pub(crate) fn shrink(&mut self, window: usize) {
-        if self.tasks.shrink(2 * window) {
+    /// Gives back the memory of a burst that went past the window, and that of many released data. No task may be unfinished.
+    pub(crate) fn shrink(&mut self) {
+        if self.tasks.shrink(2 * self.window) {
             self.data.histories().for_each(History::forget_readers);
+            self.spare_uses = Vec::new();
+        }
+        if let Some(nodes) = self.data.shrink() {
+            self.overlaps.truncate(nodes);
+            self.released_at = Vec::new();
         }
     }
 

@@ -87,6 +87,13 @@ impl Overlaps {
         indexes.entry(root).or_default().reserve_total(1 + parts)
     }
 
+    /// Gives back the memory for the nodes from this number on, which no longer exist.
+    pub(super) fn truncate(&mut self, nodes: usize) {
+        self.listings.truncate(nodes);
+        self.listings.shrink_to(nodes);
+        self.indexes.shrink_to_fit();
+    }
+
     /// Gives back what [`reserve`](Self::reserve) has taken for a split that then failed.
     pub(crate) fn shrink(&mut self, root: NodeId) {
         self.listings.shrink_to_fit();

@@ -10,7 +10,7 @@ use super::{
 use crate::{
     base::{Error, Instant, after, now},
     schedule::{ContextList, ContextState, Filter, POLL_PERIOD, Placement, Ready, Scheduler, TaskGroup},
-    task::Retired,
+    task::{Needs, Retired},
 };
 
 /// While the cores have offload tasks queued, an idle device looks at them after a pause that doubles up to this.
@@ -86,7 +86,9 @@ impl<'a> DeviceQueue<'a> {
     pub(super) fn wants(&mut self, task: &mut Ready) -> bool {
         let (scheduler, context, extents) = (self.scheduler, task.share_context(), TaskExtents::of(task));
         let is_clear = || extents.need_no_write_back_from(self.worker.memory());
-        if scheduler.is_paused() || context.is_closed() || !task.owner().is_healthy() || !is_clear() {
+        // Only a task that is ready can ask for room in a budget.
+        let must_ask = task.needs(Needs::INITIALISER) && task.owner().tracks(task);
+        if must_ask || scheduler.is_paused() || context.is_closed() || !task.owner().is_healthy() || !is_clear() {
             return false;
         }
         let chosen = self.devices.choose(&context, task, &extents, Some(self.index));

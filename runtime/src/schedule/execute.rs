@@ -1,6 +1,6 @@
 //! Executing one task: getting its locks, deciding whether it runs, running it, and counting it.
 
-use std::ptr;
+use std::{ptr, sync::Arc};
 
 use tasklane_core::WorkerId;
 
@@ -8,7 +8,7 @@ use super::{
     Seat,
     context::state::ContextState,
     group::{Ready, Task, TaskGroup},
-    hooks::Placement,
+    hooks::{Placement, RELEASE},
     running,
 };
 use crate::{
@@ -39,10 +39,21 @@ impl Executed {
     /// first. The caller needs its own reference to the context if it uses that afterwards.
     #[inline(always)]
     pub(crate) fn finish(self, worker: Option<WorkerId>, retired: &mut Retired<TaskGroup>, ready: impl FnMut(Ready)) {
+        let tracker = self.task.owner().tracks(&self.task).then(|| self.untrack());
         if !self.task.is_chore() {
             self.context().counts().finish(worker, if self.failed { 0 } else { self.task.flops() });
         }
         self.task.finish(self.failed, retired, ready);
+        if let Some(group) = tracker {
+            group.supervisor().after_finish(&group);
+        }
+    }
+
+    /// Returns the task's group, which may end as soon as the task has.
+    #[inline(never)]
+    fn untrack(&self) -> Arc<TaskGroup> {
+        self.task.owner().supervisor().untrack(&self.task);
+        self.task.share_owner()
     }
 }
 
@@ -112,6 +123,12 @@ impl Task {
             && !self.is_chore()
             && !self.needs(Needs::TIE | Needs::PREFETCH | Needs::PLACER)
             && context.is_plain()
+    }
+
+    /// Whether it is a chore that frees memory.
+    #[inline]
+    pub(crate) fn is_release(&self) -> bool {
+        self.priority() == RELEASE && self.is_chore()
     }
 
     /// Whether it has been granted its locks.

@@ -35,6 +35,11 @@ const SPECIAL: u8 = 4;
 /// The most finished tasks that a worker keeps before it gives them back.
 const BATCH: usize = 32;
 
+/// All the workers together keep back a quarter of the window at most.
+fn batch_for(window: usize, workers: usize) -> usize {
+    (window / (4 * workers)).clamp(1, BATCH)
+}
+
 pub(crate) struct TaskGroup {
     id: u64,
     this: Weak<Self>,
@@ -44,6 +49,8 @@ pub(crate) struct TaskGroup {
     is_depth_first: bool,
     is_under_device: bool,
     state: AtomicU8,
+    /// Its supervisor tracks the tasks whose sequence numbers are above this.
+    tracked_after: AtomicU64,
     /// The thread-local settings of the rank that opened it.
     locals: Locals,
     completions: Completions,
@@ -82,8 +89,7 @@ impl TaskGroup {
             simulation::refuse("it uses a runtime that it didn't build; build one within each rank's function");
         }
         let is_special = settings.simulated.is_some() || settings.watchdog.is_some() || locals != scheduler.locals;
-        // All the workers together keep back a quarter of the window at most.
-        let batch = if settings.watchdog.is_some() { 1 } else { settings.window / (4 * settings.workers) };
+        let batch = if settings.watchdog.is_some() { 1 } else { batch_for(settings.window, settings.workers) };
         Arc::new_cyclic(|this| Self {
             id: IDS.fetch_add(1, Relaxed),
             this: this.clone(),
@@ -94,8 +100,9 @@ impl TaskGroup {
             is_under_device: parent.as_ref().is_some_and(|parent| parent.group().is_under_device()),
             lineage: Lineage::new(parent),
             state: AtomicU8::new(if is_special { SPECIAL } else { 0 }),
+            tracked_after: AtomicU64::new(u64::MAX),
             locals,
-            completions: Completions::new(batch.clamp(1, BATCH)),
+            completions: Completions::new(batch),
             parker: Arc::new(Parker::new()),
             event_holds: EventHolds::default(),
             held_back: Mutex::default(),
@@ -132,6 +139,23 @@ impl TaskGroup {
     #[inline]
     pub(crate) fn completions(&self) -> &Completions {
         &self.completions
+    }
+
+    /// Makes the workers give its finished tasks back soon enough for a window of this size.
+    pub(crate) fn note_window(&self, window: usize) {
+        self.completions.limit_batches(batch_for(window, self.scheduler.settings.workers));
+    }
+
+    /// From now on its supervisor hears of the end of each task whose sequence number is above this one.
+    pub(crate) fn track_after(&self, sequence: u64) {
+        self.tracked_after.fetch_min(sequence, Relaxed);
+    }
+
+    #[inline(always)]
+    pub(crate) fn tracks(&self, task: &Task) -> bool {
+        // The sequence number is in a cache line that a plain task doesn't touch.
+        let after = self.tracked_after.load(Relaxed);
+        after != u64::MAX && task.sequence() > after
     }
 
     pub(crate) fn downgrade(&self) -> Weak<Self> {

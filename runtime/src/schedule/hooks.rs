@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     base::Error,
-    task::{Job, SpentJob},
+    task::{Job, SpentJob, Tracked},
 };
 
 /// Looks after the resources and the failures of one [`TaskGroup`]. A plain task that succeeds never calls it.
@@ -31,6 +31,18 @@ pub(crate) trait Supervisor: Any + Send + Sync {
 
     /// Shows the tasks that are waiting for the locks of a running one.
     fn visit_lock_waiters(&self, holder: &Task, visit: &mut dyn FnMut(&Task));
+
+    /// Is shown a task that its group [tracks](TaskGroup::tracks), before that is launched.
+    fn track(&self, task: Tracked<TaskGroup>);
+
+    /// Drops what it was shown of a tracked task, which is about to be finished.
+    fn untrack(&self, task: &Task);
+
+    /// Follows each [`untrack`](Self::untrack), once that task's successors have been released.
+    fn after_finish(&self, group: &TaskGroup);
+
+    /// Is told that a running task waits for a context, which may have later tasks of its own group.
+    fn note_context_wait(&self, task: &Task);
 
     /// Decides whether an earlier failure, or cancelling, skips a task. If so, it records that.
     fn skips(&self, task: &Task, job: &dyn Job<TaskGroup>) -> bool;
@@ -67,6 +79,9 @@ pub(crate) struct Outstanding {
 
 /// The tasks that a source of progress is waiting for have priorities from here up, so they go before the user's.
 pub(crate) const URGENT: i32 = 1 << 30;
+
+/// The priority of a chore that frees memory. The worker that makes one ready runs it next, under any policy.
+pub(crate) const RELEASE: i32 = URGENT - 1;
 
 /// How long a thread with nothing to do polls a source of progress before it sleeps.
 pub(crate) const PROGRESS_SPIN: Duration = Duration::from_millis(1);

@@ -73,7 +73,7 @@ pub(crate) use self::{
     },
     group::{Hold, Ready, Task, TaskGroup},
     guest::SubmissionPace,
-    hooks::{Outstanding, PROGRESS_SPIN, Placement, Placer, ProgressSource, Service, Supervisor, URGENT},
+    hooks::{Outstanding, PROGRESS_SPIN, Placement, Placer, ProgressSource, RELEASE, Service, Supervisor, URGENT},
     lineage::Parent,
     obstacle::{Obstacle, POLL_PERIOD},
     running::SeatRelease,

@@ -5,7 +5,7 @@
 //!    the task's only `Ready`.
 //! 3. A slab frees its blocks, and lets go of their owner, only when every task has been retired.
 //! 4. A task's context is alive until the task has been counted as finished there. Outside this layer a `&Task` comes
-//!    only from a right to the task, so it is no older than that.
+//!    only from a right to the task or from a `Tracked`, so it is no older than that.
 
 use std::{
     cell::UnsafeCell,

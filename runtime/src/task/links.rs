@@ -107,6 +107,7 @@ impl Links {
         match self.pending.load(Relaxed) {
             _ if self.is_finished() => State::Finished,
             0 if self.is_restrained_by(Restraint::Unlocked) => State::Unlocked,
+            0 if self.is_restrained_by(Restraint::Deferred) => State::Deferred,
             0 => State::Ready,
             word @ BEGUN.. => State::Running(WorkerId::new(word as u16)),
             _ if self.is_restrained_by(Restraint::Adopted) => State::Adopted,

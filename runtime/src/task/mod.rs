@@ -13,6 +13,7 @@ mod ready;
 mod retired;
 mod slab;
 mod state;
+mod tracked;
 
 pub(crate) use self::{
     adoption::Adoption,
@@ -27,4 +28,5 @@ pub(crate) use self::{
         storage::Ticket,
     },
     state::{Fate, Needs, State, TaskKind},
+    tracked::Tracked,
 };

@@ -14,7 +14,7 @@ use super::{
     block::{Task, prefetch_lines},
     job::{Job, Owner},
     retired::Retired,
-    state::{Fate, Restraint, State, TaskKind},
+    state::{Fate, Needs, Restraint, State, TaskKind},
 };
 use crate::base::Error;
 
@@ -115,6 +115,18 @@ impl<O: Owner> Ready<O> {
     pub(crate) fn revoke_locks(&self) {
         assert!(self.state() == State::Ready);
         self.links().restrain(Restraint::Unlocked);
+    }
+
+    /// Takes it to `Deferred`. It must not have been granted locks.
+    pub(crate) fn defer(&self) {
+        assert!(self.state() == if self.needs(Needs::LOCKS) { State::Unlocked } else { State::Ready });
+        self.links().restrain(Restraint::Deferred);
+    }
+
+    /// Takes it back from `Deferred`.
+    pub(crate) fn resume(&self) {
+        assert!(self.state() == State::Deferred);
+        self.links().restrain(if self.needs(Needs::LOCKS) { Restraint::Unlocked } else { Restraint::None });
     }
 
     /// Takes it from `Ready` to `Running`, so that the report of a stall can say where it runs.

@@ -139,9 +139,9 @@ impl Completions {
         }
     }
 
-    /// Makes workers give back each task at once.
-    pub(crate) fn stop_batching(&self) {
-        self.batch.store(1, Relaxed);
+    /// Makes workers keep no more than this many tasks from now on.
+    pub(crate) fn limit_batches(&self, tasks: usize) {
+        self.batch.fetch_min(tasks, Relaxed);
     }
 
     /// Only the submitter calls this, before the task can run.

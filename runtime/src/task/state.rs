@@ -11,6 +11,7 @@
 //! | to `Blocked` | the submitter | `Slab::launch` |
 //! | `Blocked` to `Unlocked`, if it has [`Needs::LOCKS`], or else to `Ready` | whoever releases its last edge or hold | `Done::finish`, `Hold::release` |
 //! | `Unlocked` to `Ready`, or back | its holder | `Ready::grant_locks`, `Ready::revoke_locks` |
+//! | `Unlocked` or `Ready` to `Deferred`, and back | its holder | `Ready::defer`, `Ready::resume` |
 //! | `Blocked` to `Adopted` | the thread that holds all its unfinished predecessors | `Adoption::adopt` |
 //! | `Adopted` to `Ready` | the same thread | `Done::finish` of the last of them |
 //! | `Ready` to `Running` | a worker that has a seat | `Ready::begin` |
@@ -33,6 +34,8 @@ pub(crate) enum State {
     Blocked,
     /// It waits only for tasks that its holder will finish first.
     Adopted,
+    /// It waits for room in its owner's budget.
+    Deferred,
     /// It has yet to get its locks.
     Unlocked,
     Ready,
@@ -44,6 +47,10 @@ impl State {
     /// Whether it waits for nothing but a worker or its locks.
     pub(crate) fn is_ready(self) -> bool {
         matches!(self, Self::Unlocked | Self::Ready)
+    }
+
+    pub(crate) fn is_running(self) -> bool {
+        matches!(self, Self::Running(_))
     }
 
     /// Whether it is queued or running.
@@ -58,6 +65,7 @@ pub(super) enum Restraint {
     None,
     Unlocked,
     Adopted,
+    Deferred,
 }
 
 #[derive(Clone, Copy, PartialEq)]

@@ -109,6 +109,10 @@ pub(crate) enum TraceNote {
         bytes: usize,
         seconds: f64,
     },
+    /// A declared datum has been made or dropped.
+    BytesAlive {
+        change: i64,
+    },
     Resized {
         context: String,
         workers: usize,

@@ -3,14 +3,14 @@
 //! A grant stays with the task that it was bound for, as [`Binder::new`] demands. That task names the record, so the record outlives the grant, and
 //! while the task runs no conflicting access is under way.
 
-use std::{marker::PhantomData, mem, sync::Arc};
+use std::marker::PhantomData;
 
 use tasklane_core::AccessMode;
 
 use super::bind::{Grant, Prepared};
 use crate::{
-    base::{Error, Spares},
-    data::{AnySpares, Datum, Handle, MatrixBuf, Permit, ReadOnly, Record, RecordRef, Shape},
+    base::Error,
+    data::{Datum, Handle, Permit, ReadOnly, Record, RecordRef},
     graph::{binder::Binder, touches},
     schedule::TaskGroup,
     task::{Job, Running},
@@ -113,23 +113,4 @@ pub(crate) unsafe fn undo_writes(job: &dyn Job<TaskGroup>) {
             unsafe { Permit::new(record, mode) }.undo_write();
         }
     });
-}
-
-/// The spare scratch buffers of one datum.
-pub(super) type SpareBuffers<T> = Arc<Spares<MatrixBuf<T>>>;
-
-/// A datum's shape, and its spare buffers.
-pub(super) fn scratch_buffers<'s, D: Datum + ?Sized>(
-    datum: Handle<'s, D, ReadOnly>,
-    binder: &mut Binder<'_>,
-) -> Option<(Shape, SpareBuffers<D::Element>)> {
-    let workers = binder.settings().workers;
-    let (shape, spares) = binder.scratch(datum.key())?;
-    let spares = spares.get_or_insert_with(|| {
-        let spares: SpareBuffers<D::Element> = Arc::new(Spares::new(workers));
-        // SAFETY: only the lifetime changes. The buffers are dropped with the datum, whose elements have the same type.
-        unsafe { mem::transmute::<Arc<dyn Send + Sync + 's>, AnySpares>(spares) }
-    });
-    // SAFETY: only this function fills that place, and every handle to one node has the same `D`.
-    Some((shape, unsafe { Arc::from_raw(Arc::into_raw(spares.clone()).cast()) }))
 }

@@ -177,16 +177,16 @@ impl<'s, D: Datum + ?Sized> Bind<'s> for Reduce<'_, 's, D> {
 
     fn bind(&self, binder: &mut Binder<'_>) -> Option<Self::Grant> {
         let Self(datum, reduction) = *self;
-        let (workers, window) = (binder.settings().all_workers(), binder.settings().window);
+        let (workers, window) = (binder.settings().all_workers(), binder.window());
         // An ordered group is cut short, or one slow member would keep the results of any number of later ones waiting.
-        let (room, spare_lists) = if reduction.ordered { (window, 0) } else { (usize::MAX, workers) };
+        let room = if reduction.ordered { window } else { usize::MAX };
         let make = |record: &Record, is_single_result| {
             let accumulators = Arc::new(Accumulators {
                 reduction: reduction.clone(),
                 datum: record.key(),
                 is_single_result,
                 members: AtomicUsize::new(0),
-                unordered: Spares::new(spare_lists),
+                unordered: Spares::new(workers),
                 ordered: Mutex::new(MergeQueue { next: 0, waiting: BTreeMap::new(), fault: None }),
             });
             // SAFETY: only the lifetime changes. The task that closes the group drops them, within the flow's `'s`.

@@ -1,18 +1,20 @@
 //! Private buffers that tasks on one worker reuse.
 
-use std::fmt;
+use std::{fmt, mem, sync::Arc};
 
 use tasklane_core::AccessMode;
 
 use super::{
     View,
     bind::{Bind, Grant, Prepared, Visit, Visitor},
-    grant::{SpareBuffers, scratch_buffers},
 };
 use crate::{
     base::Error,
     data::{Datum, Handle, MatrixBuf, ReadOnly, Record},
-    graph::binder::Binder,
+    graph::{
+        binder::Binder,
+        scratch_pool::{AnyBuffer, ScratchKind, ScratchPool},
+    },
     task::Running,
 };
 
@@ -23,7 +25,8 @@ pub struct Scratch<'s, D: ?Sized>(Handle<'s, D, ReadOnly>);
 impl<'s, D: Datum<Element: Default> + ?Sized, P> Handle<'s, D, P> {
     /// The task gets a private buffer of the datum's shape, holding defaults or whatever an earlier task left there.
     ///
-    /// The datum itself is not touched, so this orders nothing, and one that was only declared is never made.
+    /// The datum itself is not touched, so this orders nothing, and one that was only declared is never made. Each worker keeps
+    /// its last few buffers for later tasks, until the flow's next [`wait`](crate::Flow::wait).
     ///
     /// ```
     /// # let flow = tasklane::Runtime::new()?.flow();
@@ -42,9 +45,9 @@ impl<'s, D: Datum<Element: Default> + ?Sized, P> Handle<'s, D, P> {
 
 #[expect(missing_debug_implementations, reason = "users never see one")]
 pub struct ScratchGrant<T> {
-    shape: (usize, usize),
-    spares: SpareBuffers<T>,
-    buffer: Option<MatrixBuf<T>>,
+    kind: ScratchKind,
+    pool: Arc<ScratchPool>,
+    buffer: Option<Box<MatrixBuf<T>>>,
 }
 
 impl<'a, D: ?Sized> View<'a> for Scratch<'_, D> {
@@ -55,8 +58,8 @@ impl<'s, D: Datum<Element: Default> + ?Sized> Bind<'s> for Scratch<'s, D> {
     type Grant = ScratchGrant<D::Element>;
 
     fn bind(&self, binder: &mut Binder<'_>) -> Option<Self::Grant> {
-        let (shape, spares) = scratch_buffers(self.0, binder)?;
-        Some(ScratchGrant { shape, spares, buffer: None })
+        let (kind, pool) = binder.scratch(self.0.key())?;
+        Some(ScratchGrant { kind, pool, buffer: None })
     }
 
     #[inline(always)]
@@ -74,21 +77,27 @@ impl<T: Default + Send> Grant for ScratchGrant<T> {
     fn touches<'a>(&'a self, _visit: &mut dyn FnMut(&'a Record, AccessMode)) {}
 
     fn prepare(&mut self, running: Running<'_>) -> Result<(), Error> {
-        let fresh = || MatrixBuf::from_fn(self.shape.0, self.shape.1, |_, _| T::default());
-        self.buffer = Some(self.spares.take(running.worker()).map_or_else(fresh, Ok)?);
+        let (rows, columns) = self.kind.shape;
+        self.buffer = Some(match self.pool.take(running.worker(), self.kind) {
+            // SAFETY: only `conclude` fills the pool, and every handle to a datum or its parts has the same elements.
+            Some(buffer) => unsafe { Box::from_raw(Box::into_raw(buffer).cast()) },
+            None => Box::new(MatrixBuf::from_fn(rows, columns, |_, _| T::default())?),
+        });
         Ok(())
     }
 
     fn conclude(&mut self, running: Running<'_>) {
         if let Some(buffer) = self.buffer.take() {
-            self.spares.put(running.worker(), buffer);
+            // SAFETY: only the lifetime changes. The flow's end clears the pool, and the elements outlive that.
+            let buffer = unsafe { mem::transmute::<Box<dyn Send + '_>, AnyBuffer>(buffer) };
+            self.pool.put(running.worker(), self.kind, buffer);
         }
     }
 }
 
 impl<T> ScratchGrant<T> {
     pub(crate) fn shape(&self) -> (usize, usize) {
-        self.shape
+        self.kind.shape
     }
 }
 

@@ -140,8 +140,14 @@ pub(crate) fn write(
         events.arrow(step, !message.is_sent, "message", format_args!("{name}"))?;
     }
 
+    let mut alive = 0;
     for &(time, ref note) in &run.notes {
         match *note {
+            TraceNote::BytesAlive { change } => {
+                alive += change;
+                let rest = format_args!(r#""cat":"memory","name":"declared data","args":{{"bytes":{alive}}}"#);
+                events.event('C', 0, time, rest)?;
+            }
             TraceNote::Copied { worker, link, bytes, seconds } => {
                 let name = ["to the device", "from the device", "between devices"][link as usize];
                 let (lane, length) = (

@@ -35,6 +35,7 @@ impl TaskWaits {
         }
         running::any_enclosing_task(|task| {
             held_up.add(task);
+            task.owner().supervisor().note_context_wait(task);
             task.owner().supervisor().visit_lock_waiters(task, &mut |waiter| held_up.add(waiter));
             false
         });

@@ -222,8 +222,8 @@ impl WorkerState {
         self.find(scheduler, None, &mut Filter::all_of(None))
     }
 
-    /// Runs a task, and returns the earliest of the successors that it made ready, if the context lets that run next.
-    /// The seat that comes back is another if the task gave this one up to wait.
+    /// Runs a task, and returns the earliest of the successors that it made ready, if the context lets that run next. A
+    /// release goes before them. The seat that comes back is another if the task gave this one up to wait.
     #[inline(always)]
     pub(in crate::schedule) fn run(mut self: Box<Self>, scheduler: &Scheduler, task: Ready) -> (Seat, Option<Ready>) {
         let Some(task) = task.acquire() else { return (self, None) };
@@ -241,14 +241,24 @@ impl WorkerState {
         (self.streak, self.has_unreported_tasks) = (self.streak + 1, true);
 
         let (Self { retired, local, worker, .. }, mut next, mut queued) = (&mut *self, None, false);
+        let mut release = None;
         done.finish(Some(*worker), retired, |task| {
-            if !task.is_plain_in(&local.context) {
+            if task.is_plain_in(&local.context) {
+                if let Some(later) = next.replace(task) {
+                    local.push(later);
+                    queued = true;
+                }
+            } else if release.is_none() && task.is_release() && local.is_in(task.context()) {
+                release = Some(task);
+            } else {
                 scheduler.enqueue(Some(local), task);
-            } else if let Some(later) = next.replace(task) {
-                local.push(later);
-                queued = true;
             }
         });
+        // A destructor may take any time, so other workers must be able to steal the task that it displaces.
+        if let Some(displaced) = release.and_then(|release| next.replace(release)) {
+            local.push(displaced);
+            queued = true;
+        }
         if queued {
             scheduler.announce(&local.context, retired.owner());
         }

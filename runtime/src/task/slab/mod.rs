@@ -16,6 +16,7 @@ use super::{
     links::{self, EDGES, Neighbour, Start},
     ready::{Hold, Ready},
     state::{Fate, TaskKind},
+    tracked::Tracked,
 };
 use crate::base::Label;
 
@@ -70,6 +71,11 @@ impl<O: Owner> Iterator for Holds<O> {
 impl<O: Owner, N: Default> Slab<O, N> {
     pub(crate) fn new(owner: Arc<O>) -> Self {
         Self { storage: Storage::new(owner), sequence: 0, stamp: 1, predecessors: Vec::new(), ready: Vec::new() }
+    }
+
+    #[inline]
+    pub(crate) fn owner(&self) -> &O {
+        self.storage.owner()
     }
 
     /// The blocks in use, which includes those of finished tasks that haven't been taken back.
@@ -152,6 +158,14 @@ impl<O: Owner, N: Default> Slab<O, N> {
 
     pub(crate) fn label(&self, draft: &Draft) -> &Label {
         self.storage.slots()[draft.ticket.slot() as usize].task().label()
+    }
+
+    /// # Safety
+    ///
+    /// The result is dropped before the task is counted as finished.
+    pub(crate) unsafe fn track(&self, draft: &Draft) -> Tracked<O> {
+        // SAFETY: a draft has been written, and the caller answers for the rest.
+        unsafe { Tracked::new(self.storage.slots()[draft.ticket.slot() as usize].address()) }
     }
 
     /// Starts a task behind the predecessors given so far. Its note is written in place, over that of an earlier task.

@@ -1,0 +1,74 @@
+//! Taking a datum out of its flow, by value.
+
+use std::panic::Location;
+
+use tasklane_core::AccessMode;
+
+use super::Flow;
+use crate::{
+    base::{Deadline, Error, ErrorKind},
+    data::{Datum, Handle, Matrix, MatrixBuf, NodeId, Permit},
+    graph::Graph,
+};
+
+impl<'s> Flow<'s, '_> {
+    /// Takes back a value that the flow [owns](Self::own) or has [declared](Self::declare), once the tasks submitted so far
+    /// are done with it. It waits for no others, and the handle is stale from now on.
+    ///
+    /// It fails as [`update`](Self::update) does, and the datum then stays in the flow. In a
+    /// [distributed](crate::Runtime::scope_on) flow every rank calls it, and all get the value.
+    ///
+    /// ```
+    /// # let flow = tasklane::Runtime::new()?.flow();
+    /// let text = flow.own(String::from("task"));
+    /// flow.task(text.update()).run(|text| text.push_str("lane"));
+    /// assert_eq!(flow.take(text)?, "tasklane");
+    /// # Ok::<(), tasklane::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn take<T: Send + Sync>(&self, value: Handle<'s, T>) -> Result<T, Error> {
+        Ok(self.take_buffer(value)?.into_vec().pop().expect("a value is one element"))
+    }
+
+    /// [`take`](Self::take) for a slice. The elements aren't copied.
+    #[track_caller]
+    pub fn take_slice<T: Send + Sync>(&self, slice: Handle<'s, [T]>) -> Result<Vec<T>, Error> {
+        Ok(self.take_buffer(slice)?.into_vec())
+    }
+
+    /// [`take`](Self::take) for a matrix. The elements aren't copied.
+    #[track_caller]
+    pub fn take_matrix<T: Send + Sync>(&self, matrix: Handle<'s, Matrix<T>>) -> Result<MatrixBuf<T>, Error> {
+        self.take_buffer(matrix)
+    }
+
+    #[track_caller]
+    fn take_buffer<D: Datum + ?Sized>(&self, datum: Handle<'s, D>) -> Result<MatrixBuf<D::Element>, Error> {
+        let submitter = &self.submitter;
+        Error::refuse_if_dry(submitter.group.is_dry())?;
+        let graph = submitter.graph.borrow();
+        let id = graph.check_release(datum.key(), "take")?;
+        if !graph.data().record(id).is_owned() {
+            return Err(graph.refuse_to_take_borrowed(id));
+        }
+        drop(graph);
+        drop(self.hold_here(datum, AccessMode::Update, Deadline::NEVER)?);
+
+        // None of the user's code runs from here until the datum has been released, so no task can come to name it.
+        let mut graph = submitter.graph.borrow_mut();
+        let id = graph.check_release(datum.key(), "take")?;
+        // SAFETY: the guard has waited for every task that shares an element with the datum, and has opened it. The handle
+        // gives its type, and the release below makes every key to it stale.
+        let buffer = unsafe { Permit::new(graph.data().record(id), AccessMode::Update).take_buffer() };
+        graph.release_datum(id, Location::caller());
+        submitter.dispatch(graph);
+        Ok(buffer.expect("it is owned, and has been made"))
+    }
+}
+
+impl Graph {
+    pub(crate) fn refuse_to_take_borrowed(&self, root: NodeId) -> Error {
+        let message = format!("can't take {}, which is borrowed; read it, or release it", self.data().describe(root));
+        Error::new(ErrorKind::InvalidArgument, message)
+    }
+}
