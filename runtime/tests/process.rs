@@ -100,6 +100,74 @@ fn a_forked_child_gets_errors_from_what_it_inherits_and_can_drop_it_and_start_an
 }
 
 #[test]
+fn a_forked_child_starts_no_thread_for_its_parents_tasks() {
+    if !is_alone() {
+        return;
+    }
+    let (old, parent) = (runtime(1), std::process::id());
+    let (flow, [(first, trigger), (last, ending)]) = (old.flow(), [(); 2].map(|()| Event::new()));
+    let only_in_parent = move |()| assert_eq!(std::process::id(), parent);
+    let thread_count = || fs::read_dir("/proc/self/task").unwrap().count();
+    // The only pool thread waits in this task, so any other task needs a new one.
+    let (nested, begun) = (old.clone(), Arc::new(Tally::default()));
+    let begins = begun.clone();
+    flow.task(()).run(move |()| {
+        begins.add();
+        nested.scope(|inner| _ = inner.task(()).after_event(&last).run(|()| ())).unwrap();
+    });
+    begun.reach(1);
+    // This returns once that task has given up its seat.
+    old.default_context().lend(|_| ()).unwrap();
+
+    flow.task(()).after_event(&first).run(only_in_parent);
+    let mut trigger = Some(trigger);
+    in_forked_child(|| {
+        trigger.take().unwrap().complete();
+        assert_eq!((thread_count(), old.contexts().len()), (1, 0));
+    });
+
+    let fork = |_: &_| {
+        flow.task(()).run(only_in_parent);
+        // SAFETY: the child leaves just below.
+        unsafe { libc::fork() }
+    };
+    let (pid, mut status) = (old.default_context().lend(fork).unwrap(), 0);
+    // SAFETY: the status outlives the call.
+    unsafe {
+        if pid == 0 {
+            libc::_exit((thread_count() > 1).into());
+        }
+        libc::waitpid(pid, &mut status, 0);
+    }
+    assert_eq!(status, 0);
+    [trigger.unwrap(), ending].into_iter().for_each(|trigger| trigger.complete());
+    flow.wait().unwrap();
+}
+
+#[test]
+fn a_forked_child_takes_no_lock_that_its_parents_threads_may_hold() {
+    if !is_alone() {
+        return;
+    }
+    let (old, (event, _trigger)) = (runtime(1), Event::new());
+    let use_locks = || {
+        let flow = old.flow();
+        for _ in 0..20 {
+            flow.task(()).worker(WorkerId::new(0)).after_event(&event).run(|()| ());
+            flow.task(()).after_event(&event).run(|()| ());
+            drop(old.contexts());
+        }
+        flow.cancel();
+    };
+    thread::scope(|threads| {
+        let forker = threads.spawn(|| (0..200).for_each(|_| in_forked_child(use_locks)));
+        while !forker.is_finished() {
+            use_locks();
+        }
+    });
+}
+
+#[test]
 fn a_child_that_a_task_has_forked_can_start_a_runtime() {
     if is_alone() {
         let outer = runtime(2);

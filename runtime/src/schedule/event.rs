@@ -66,6 +66,10 @@ impl Event {
 
     /// Keeps a task back until the event is over.
     pub(crate) fn hold_back(&self, group: &TaskGroup, context: &ContextState, hold: Hold) {
+        if group.scheduler().has_forked() {
+            // The task never runs, and the next wait says why.
+            return;
+        }
         context.note_event_group(group);
         let mut state = self.0.state.lock();
         match &mut *state {
@@ -96,7 +100,7 @@ impl Event {
         let by = running::mark(|_| true);
         *state = EventState::Over { abandoned, by };
         drop(state);
-        for group in groups.iter().filter_map(Weak::upgrade) {
+        for group in groups.iter().filter_map(Weak::upgrade).filter(|group| !group.scheduler().has_forked()) {
             let holds = group.event_holds().0.lock().remove(&self.0.id).unwrap_or_default();
             group.release(holds.into_iter().inspect(|hold| group.note_release(hold, by)), abandoned);
         }

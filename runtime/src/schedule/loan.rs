@@ -1,6 +1,6 @@
 //! Holding seats for code that isn't a task.
 
-use std::cell::RefCell;
+use std::{cell::RefCell, mem};
 
 use tasklane_collections::WorkerSet;
 use tasklane_core::WorkerId;
@@ -62,6 +62,10 @@ impl<'a> Seats<'a> {
 impl Drop for Seats<'_> {
     fn drop(&mut self) {
         LOAN.set(None);
+        if self.scheduler.has_forked() {
+            // A free seat would get a thread here, and run the parent's tasks.
+            mem::forget(mem::take(&mut self.seats));
+        }
         self.seats.drain(..).for_each(|seat| self.scheduler.release(seat));
     }
 }

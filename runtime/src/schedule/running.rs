@@ -261,7 +261,9 @@ impl SeatRelease {
 
 impl Drop for SeatRelease {
     fn drop(&mut self) {
-        if let Some((scheduler, origin)) = &self.0 {
+        if let Some((scheduler, origin)) = &self.0
+            && !scheduler.has_forked()
+        {
             resume(scheduler, None, *origin);
         }
     }

@@ -41,8 +41,11 @@ impl Runtime {
         Context::new(self.clone(), self.scheduler().default.clone())
     }
 
-    /// The contexts that haven't been deleted, oldest first.
+    /// The contexts that haven't been deleted, oldest first. A runtime that a forked child has inherited has none.
     pub fn contexts(&self) -> Vec<Context> {
+        if self.scheduler().has_forked() {
+            return Vec::new();
+        }
         self.scheduler()
             .registry
             .open_contexts()

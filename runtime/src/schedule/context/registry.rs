@@ -257,6 +257,7 @@ impl Scheduler {
     /// drained may still have work to submit, and keeps the context listed meanwhile.
     #[cold]
     fn admit_late(&self, context: &ContextState, shard: Shard) -> Result<(), Error> {
+        self.check_process()?;
         if running::is_in(context) {
             return Ok(());
         }
@@ -269,6 +270,7 @@ impl Scheduler {
     /// [`admit`](Self::admit) for a task that is tied to a worker. The lock keeps a hypervisor from taking that worker
     /// away.
     pub(crate) fn admit_tied(&self, context: &ContextState, shard: Shard, worker: WorkerId) -> Result<(), Error> {
+        self.check_process()?;
         self.check_worker(worker).map_err(|error| error.prefixed("can't be tied:"))?;
         let listed = self.registry.lock();
         if !context.members_like(worker).contains(worker) && !context.is_closed() {
