@@ -8,7 +8,7 @@ use std::{cell::Cell, env, fs, panic, process::Command, sync::Arc, thread};
 
 use harness::*;
 use tasklane::{
-    ErrorKind, Event, Runtime, WorkerId,
+    Deletion, ErrorKind, Event, Runtime, WorkerId,
     hypervisor::{Hypervisor, Idle, Limits},
 };
 
@@ -204,6 +204,25 @@ fn a_nested_flow_that_gets_no_thread_ends_or_says_so() {
     expect(nest(&aloof, Some(&event)), ErrorKind::OutOfResources, &["thread"]);
     count_to_100(&aloof);
     expect(builder().build(), ErrorKind::OutOfResources, &["TASKLANE_WORKERS", "TASKLANE_STACK_SIZE"]);
+}
+
+#[test]
+fn a_task_that_waits_for_a_context_which_gets_no_thread_is_told_so() {
+    if !is_alone() {
+        return;
+    }
+    let runtime = Runtime::builder().workers(1).stack_size(512 << 20).devices("none").helping(false).build().unwrap();
+    let other = runtime.context("other").all_workers().build().unwrap();
+    refuse_large_stacks();
+    let wait = |()| {
+        let flow = other.flow().unwrap();
+        flow.task(()).run(|()| ());
+        expect(other.wait_timeout(FOR_EVER), ErrorKind::OutOfResources, &["thread"]);
+        expect(other.wait(), ErrorKind::OutOfResources, &["thread", "TASKLANE_STACK_SIZE"]);
+        other.delete(Deletion::Drain, &runtime.default_context()).unwrap();
+        assert!(flow.wait().is_err());
+    };
+    runtime.scope(|flow| _ = flow.task(()).run(wait)).unwrap();
 }
 
 #[test]

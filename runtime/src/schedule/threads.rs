@@ -21,6 +21,9 @@ const SPARE_LIFE: Duration = Duration::from_secs(2);
 /// A refusal that is older than this was of a thread that is no longer needed.
 const RECENT: Duration = Duration::from_millis(200);
 
+/// How long the awaited tasks may make no progress while threads are refused, before the wait fails.
+pub(crate) const LONGEST_SHORTAGE: Duration = Duration::from_secs(1);
+
 /// With this many tasks waiting, a new nested group runs depth first. Going breadth first, a recursion would otherwise
 /// need a thread for each of its inner nodes.
 const MANY_WAITING: usize = 64;

@@ -15,7 +15,7 @@ impl ContextState {
         inheritor: &ContextState,
     ) -> Result<(), Error> {
         self.try_close(scheduler, deletion, inheritor)?;
-        // The wait here can fail only for tasks that raced with the closing, and those are cancelled instead.
+        // The wait here can fail only for tasks that raced with the closing or get no thread, and those are cancelled instead.
         if deletion == Deletion::Drain && self.workers().next().is_some() {
             // Tasks for the placer that no member can run are cancelled now.
             scheduler.registry.note_change();

@@ -18,13 +18,14 @@ use std::{
 
 use super::state::ContextState;
 use crate::{
-    base::{Deadline, Error, ErrorKind, Mutex, Parker, Wait, WaitStep, after, block_on},
+    base::{Deadline, Error, ErrorKind, Instant, Mutex, Parker, Wait, WaitStep, after, block_on, now},
     schedule::{
         Scheduler,
         group::Ready,
         hooks::Placement,
         obstacle::{Obstacle, POLL_PERIOD},
         running::{self, SeatRelease},
+        threads::LONGEST_SHORTAGE,
     },
 };
 
@@ -70,7 +71,8 @@ impl ContextState {
         self.waiters().add(&parker);
 
         let deadline = Deadline::after(limit);
-        let mut wait = ContextWait { scheduler, context: self, deadline, parker: &parker, period: POLL_PERIOD };
+        let mut wait =
+            ContextWait { scheduler, context: self, deadline, parker: &parker, period: POLL_PERIOD, starved: None };
         let outcome = block_on(&mut wait, &*parker, deadline);
         scheduler.task_waits.leave();
         self.waiters().remove(&parker);
@@ -119,6 +121,20 @@ struct ContextWait<'a> {
     parker: &'a Parker<()>,
     /// How long a task sleeps before it looks for a deadlock again. It doubles up to a second.
     period: Duration,
+    /// While threads are short: how many tasks have finished, and since when that has been so.
+    starved: Option<(u64, Instant)>,
+}
+
+impl ContextWait<'_> {
+    /// Asks again for a thread that was refused. Fails if the context's tasks are going nowhere for lack of one.
+    fn check_for_threads(&mut self) -> Result<(), Error> {
+        self.scheduler.recheck_queues();
+        let shortage = self.scheduler.thread_shortage().filter(|_| self.context.ready() > 0);
+        let (_, finished) = self.context.counts().totals();
+        self.starved.take_if(|&mut (before, _)| shortage.is_none() || before != finished);
+        let mut is_long = || now() - self.starved.get_or_insert_with(|| (finished, now())).1 >= LONGEST_SHORTAGE;
+        shortage.filter(|_| is_long()).map_or(Ok(()), Err)
+    }
 }
 
 impl Wait for ContextWait<'_> {
@@ -127,14 +143,19 @@ impl Wait for ContextWait<'_> {
     fn poll(&mut self) -> Result<WaitStep<()>, Error> {
         if self.context.unfinished() == 0 {
             return Ok(WaitStep::Done(()));
-        } else if self.deadline.can_expire() {
-            return Ok(WaitStep::Pending(None));
+        }
+        let lacks_threads = self.scheduler.threads.are_short();
+        if lacks_threads {
+            self.check_for_threads()?;
+        }
+        if self.deadline.can_expire() {
+            return Ok(WaitStep::Pending(lacks_threads.then(|| after(POLL_PERIOD)).flatten()));
         } else if let Some(deadlock) = self.context.self_deadlock(self.scheduler) {
             return Err(deadlock);
         }
         self.scheduler.task_waits.enter(self.context)?;
         // Nothing tells a thread that has lent workers when a task comes to need them, nor a task when another comes to follow it.
-        Ok(WaitStep::Pending(if self.scheduler.is_lent_by_this_thread() {
+        Ok(WaitStep::Pending(if lacks_threads || self.scheduler.is_lent_by_this_thread() {
             after(POLL_PERIOD)
         } else if running::current_frame() != 0 {
             self.period = Duration::from_secs(1).min(2 * self.period);
