@@ -5,8 +5,8 @@
 
 use std::{cell::Cell, io, ptr};
 
-/// Room for the runtime's own frames and for a thread's local storage, on top of what a body is promised.
-pub(super) const OVERHEAD: usize = 64 << 10;
+/// Room for the runtime's own frames and the system's, on top of what a body is promised.
+const OVERHEAD: usize = 64 << 10;
 /// Each stack takes two of the process's memory mappings, so a deep recursion must not be made of tiny ones.
 const SMALLEST: usize = 1 << 20;
 
@@ -19,6 +19,47 @@ thread_local! {
 fn stack_pointer() -> usize {
     let local = 0_u8;
     ptr::from_ref(&local).addr()
+}
+
+/// The size to ask of the system for a thread that is to have `bytes` of stack to itself.
+pub(super) fn thread_stack_size(bytes: usize) -> usize {
+    bytes + OVERHEAD + thread_locals_size()
+}
+
+/// The size of the program's thread-locals, which glibc takes out of each thread's stack.
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+fn thread_locals_size() -> usize {
+    use std::{
+        ffi::{c_int, c_void},
+        slice,
+        sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    };
+
+    unsafe extern "C" fn add_module(module: *mut libc::dl_phdr_info, _: usize, total: *mut c_void) -> c_int {
+        // SAFETY: the loader describes a loaded module, and passes on the pointer to the total below.
+        let (headers, total) = unsafe {
+            (slice::from_raw_parts((*module).dlpi_phdr, (*module).dlpi_phnum.into()), &mut *total.cast::<usize>())
+        };
+        for header in headers.iter().filter(|header| header.p_type == libc::PT_TLS) {
+            *total += (header.p_memsz + header.p_align) as usize;
+        }
+        0
+    }
+
+    // It is fixed when the program starts. Asking takes the loader's lock, which a forked child may find held.
+    static SIZE: AtomicUsize = AtomicUsize::new(0);
+    let mut total = SIZE.load(Relaxed);
+    if total == 0 {
+        // SAFETY: the callback is given the type of pointer that it expects.
+        unsafe { libc::dl_iterate_phdr(Some(add_module), (&raw mut total).cast()) };
+        SIZE.store(total, Relaxed);
+    }
+    total
+}
+
+#[cfg(not(all(target_os = "linux", target_env = "gnu")))]
+fn thread_locals_size() -> usize {
+    0
 }
 
 /// Notes that the caller has `bytes` of stack below it, besides the overhead. Returns the extent that was known before.

@@ -60,7 +60,7 @@ pub(crate) struct JoinHandle {
 
 /// The thread is of the caller's rank, and `main` has `stack_size` bytes of stack to itself.
 pub(crate) fn spawn(name: &str, stack_size: usize, main: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle> {
-    let builder = thread::Builder::new().name(name.into()).stack_size(stack_size + stack::OVERHEAD);
+    let builder = thread::Builder::new().name(name.into()).stack_size(stack::thread_stack_size(stack_size));
     let (locals, process) = (Locals::current(), Process::current());
     let main = move || {
         stack::note_fresh_stack(stack_size);
