@@ -156,6 +156,9 @@ impl Builder {
     /// Calls `hook` at the start of each thread that the runtime starts, before that runs any task. A worker isn't one thread,
     /// so there may be more calls than workers, and at any time. A panic in it is a warning.
     ///
+    /// The thread may already have been given a worker, so the hook must not wait for this runtime's tasks, or for a lock that
+    /// a task holds while it waits. [`build`](Self::build) doesn't wait for these calls.
+    ///
     /// It isn't called on a submitter's thread, which runs tasks too unless [helping](Self::helping) is off.
     ///
     /// ```
