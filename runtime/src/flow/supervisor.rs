@@ -16,6 +16,9 @@ use crate::{
     task::{Job, Needs, SpentJob, State, Tracked},
 };
 
+/// The order of the tasks that make smaller data than this doesn't matter: a whole window of those takes 4 MiB.
+const LARGE: u64 = 4 << 10;
+
 #[derive(Default)]
 pub(super) struct FlowSupervisor {
     locks: CachePadded<CommuteLocks>,
@@ -73,6 +76,12 @@ impl Supervisor for FlowSupervisor {
             None if task.state() == State::Unlocked => self.locks.lock(task),
             None => Some(task),
         }
+    }
+
+    fn takes_memory(&self, task: &Ready) -> bool {
+        let mut is_large = false;
+        touches(task.job(), |record, _| is_large |= record.uncharged().is_some_and(|account| account.bytes() >= LARGE));
+        is_large
     }
 
     fn unlock(&self, task: &Task, job: &SpentJob<'_, TaskGroup>) {

@@ -70,6 +70,12 @@ impl Ready {
         self.share_owner().supervisor().acquire(self)
     }
 
+    /// Whether it will make so much data that other ready tasks should go first.
+    #[inline]
+    pub(super) fn takes_memory(&self) -> bool {
+        self.needs(Needs::INITIALISER) && self.owner().supervisor().takes_memory(self)
+    }
+
     pub(crate) fn set_placement(&self, placement: Placement) {
         self.set_tag(placement as u8);
     }
@@ -115,9 +121,15 @@ impl Task {
         Placement::from_tag(self.tag())
     }
 
-    /// Whether it can go on a deque of this context, or straight to a worker that is serving it.
+    /// Whether it is [local](Self::is_local_to) to this context, and is known to make no datum.
     #[inline(always)]
     pub(super) fn is_plain_in(&self, context: &ContextState) -> bool {
+        !self.needs(Needs::INITIALISER) && self.is_local_to(context)
+    }
+
+    /// Whether it can go on a deque of this context, or straight to a worker that is serving it.
+    #[inline(always)]
+    pub(super) fn is_local_to(&self, context: &ContextState) -> bool {
         ptr::eq(self.context(), context)
             && self.priority() == 0
             && !self.is_chore()

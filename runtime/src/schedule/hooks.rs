@@ -23,6 +23,9 @@ pub(crate) trait Supervisor: Any + Send + Sync {
     /// task, and queues it again later.
     fn acquire(&self, task: Ready) -> Option<Ready>;
 
+    /// Whether a task that has `Needs::INITIALISER` will make so much data that other ready tasks should go first.
+    fn takes_memory(&self, task: &Ready) -> bool;
+
     /// Gives up the locks of a task that has run or been skipped.
     fn unlock(&self, task: &Task, job: &SpentJob<'_, TaskGroup>);
 

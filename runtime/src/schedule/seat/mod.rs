@@ -2,8 +2,10 @@
 //!
 //! - [`contexts`] chooses which of the worker's contexts it serves.
 //! - [`work`] finds that context's tasks and runs them.
+//! - [`successors`] chooses among the tasks that one of those has made ready.
 
 mod contexts;
+mod successors;
 mod work;
 
 use std::{mem, ptr, sync::Arc, time::Duration};

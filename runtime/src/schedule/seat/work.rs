@@ -1,8 +1,8 @@
 //! The loop of a pool thread, and the steps that it shares with a waiter.
 
-use std::{ptr, sync::Arc};
+use std::{mem, ptr, sync::Arc};
 
-use super::{LocalQueue, WorkerState};
+use super::{LocalQueue, WorkerState, successors::Successors};
 use crate::{
     base::{Builtin, Parker},
     schedule::{
@@ -98,6 +98,11 @@ impl WorkerState {
     ) {
         if self.is_member() && self.local.context.order() == Builtin::WorkStealing {
             let LocalQueue { context, deque, .. } = &mut self.local;
+            // A batch of tasks that take memory would leave the present batch half done, with its data alive.
+            let mut has_taken_memory = false;
+            let wanted =
+                |task: &Ready| (filter.wanted)(task) && !mem::replace(&mut has_taken_memory, task.takes_memory());
+            let filter = &mut Filter { groups: filter.groups, wanted };
             let older = context.queues().take_from_backlog(deque, filter, 0).or_else(|| context.queues().oldest(deque));
             self.prefer(scheduler, older, next);
         }
@@ -222,8 +227,8 @@ impl WorkerState {
         self.find(scheduler, None, &mut Filter::all_of(None))
     }
 
-    /// Runs a task, and returns the earliest of the successors that it made ready, if the context lets that run next. A
-    /// release goes before them. The seat that comes back is another if the task gave this one up to wait.
+    /// Runs a task, and returns the best of the successors that it made ready, if the context lets that run next.
+    /// The seat that comes back is another if the task gave this one up to wait.
     #[inline(always)]
     pub(in crate::schedule) fn run(mut self: Box<Self>, scheduler: &Scheduler, task: Ready) -> (Seat, Option<Ready>) {
         let Some(task) = task.acquire() else { return (self, None) };
@@ -240,28 +245,9 @@ impl WorkerState {
         self.serve(scheduler, done.context());
         (self.streak, self.has_unreported_tasks) = (self.streak + 1, true);
 
-        let (Self { retired, local, worker, .. }, mut next, mut queued) = (&mut *self, None, false);
-        let mut release = None;
-        done.finish(Some(*worker), retired, |task| {
-            if task.is_plain_in(&local.context) {
-                if let Some(later) = next.replace(task) {
-                    local.push(later);
-                    queued = true;
-                }
-            } else if release.is_none() && task.is_release() && local.is_in(task.context()) {
-                release = Some(task);
-            } else {
-                scheduler.enqueue(Some(local), task);
-            }
-        });
-        // A destructor may take any time, so other workers must be able to steal the task that it displaces.
-        if let Some(displaced) = release.and_then(|release| next.replace(release)) {
-            local.push(displaced);
-            queued = true;
-        }
-        if queued {
-            scheduler.announce(&local.context, retired.owner());
-        }
+        let (Self { retired, local, worker, .. }, mut successors) = (&mut *self, Successors::default());
+        done.finish(Some(*worker), retired, |task| successors.add(scheduler, local, task));
+        let next = successors.choose(scheduler, local, retired.owner());
         if let Some(group) = retired.owner()
             && let Some(progress) = group.progress()
         {
@@ -288,7 +274,8 @@ impl WorkerState {
                 self.local.push(task);
                 queued = true;
             } else {
-                scheduler.enqueue(Some(&mut self.local), task);
+                // The backlog keeps tasks in the order of submission, which is the one that needs the least memory.
+                scheduler.enqueue((!task.takes_memory()).then_some(&mut self.local), task);
             }
         }
         if queued {
