@@ -23,7 +23,7 @@
 //! |---|---|
 //! | start workers | [`Runtime`], [`Builder`] |
 //! | submit, wait and cancel | [`Flow`], [`TaskBuilder`], [`Event`] |
-//! | name data and say how a task uses them | [`Handle`], [`access`], [`Reduction`] |
+//! | name data and say how a task uses them | [`Handle`], [`access`], [`Reduction`], [`Unshared`] |
 //! | work on parts | [`Split`], [`Matrix`] |
 //! | keep state | [`Kept`], [`PerWorker`] |
 //! | divide the workers, and choose the order of tasks | [`Context`], [`policy`], [`hypervisor`] |
@@ -61,7 +61,8 @@ pub use {
     base::{BoxError, Error, ErrorKind},
     builder::Builder,
     data::{
-        Datum, Handle, Held, HeldMut, Kept, Matrix, MatrixBuf, MatrixMut, MatrixRef, ReadOnly, Split, Tiles, Writable,
+        Datum, Handle, Held, HeldMut, Kept, Matrix, MatrixBuf, MatrixMut, MatrixRef, ReadOnly, Split, Tiles, Unshared,
+        Writable,
     },
     flow::{Canceller, Flow, Monitor, TaskBuilder, TaskId},
     graph::{Reduction, each},

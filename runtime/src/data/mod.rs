@@ -18,6 +18,7 @@ mod rectangle_index;
 mod source;
 mod split;
 mod tree;
+mod unshared;
 
 pub(crate) use self::{
     coherence::{
@@ -45,4 +46,5 @@ pub use self::{
     kept::Kept,
     matrix::{Matrix, MatrixBuf, MatrixMut, MatrixRef},
     split::{Split, Tiles},
+    unshared::Unshared,
 };

@@ -60,6 +60,14 @@ impl<'g> Binder<'g> {
         self.fault.get_or_insert(fault);
     }
 
+    /// Refuses the task with the error that `explain` makes from a datum's name.
+    #[cold]
+    pub(super) fn refuse_datum(&mut self, key: Key, explain: impl FnOnce(String) -> Error) {
+        if let Some(id) = self.find(key) {
+            self.refuse(explain(self.graph.data.describe(id)));
+        }
+    }
+
     #[inline]
     fn enlist(&mut self, key: Key, mode: AccessMode) -> Option<NodeId> {
         let id = self.find(key)?;

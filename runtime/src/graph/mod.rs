@@ -22,6 +22,7 @@ use tasklane_core::AccessMode;
 pub use self::access::{
     Access, View,
     direct::{Exclusive, Read},
+    dynamic::{Dynamic, DynamicView},
     list::{IntoViews, List, Views, each},
     reduce::Reduce,
     reduction::Reduction,

@@ -9,11 +9,14 @@ mod failure;
 mod harness;
 mod initialisers;
 mod locks;
+mod modes;
 mod nesting;
 mod polling;
 mod scheduling;
 mod stacks;
 mod stalls;
+mod submatrices;
+mod unshared;
 mod waiting;
 
 use harness::*;

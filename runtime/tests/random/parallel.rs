@@ -6,14 +6,15 @@ use std::sync::{
 };
 
 use tasklane::{
-    BoxError, Error, ErrorKind, Flow, Matrix, Reduction, Runtime, Split, WorkerId, access,
+    BoxError, Error, ErrorKind, Flow, Matrix, Reduction, Runtime, Split, TaskBuilder, TaskId, WorkerId,
+    access::{self, Access, AccessMode, DynamicView},
     comm::{Comm, Rank},
     devices, each,
 };
 
 use crate::{
     Outcome,
-    program::{Mode, Program, Step},
+    program::{Cut, Halves, Mode, Program, Step, Task},
     rig::{Rig, launch},
     work::{change, digest},
 };
@@ -21,6 +22,7 @@ use crate::{
 type Changed<'a> = access::Views<&'a mut Matrix<u64>>;
 type Views<'a> = (access::Views<&'a Matrix<u64>>, Changed<'a>, Changed<'a>, Changed<'a>, &'a mut u64);
 
+const DIRECT: &[Mode] = &[Mode::Read, Mode::Write, Mode::Update, Mode::Commute];
 const EXCLUSIVE: &[Mode] = &[Mode::Write, Mode::Update, Mode::Commute];
 const REDUCING: &[Mode] = &[Mode::Reduce, Mode::ReduceInOrder];
 
@@ -33,6 +35,42 @@ fn scope<'env>(
         None => runtime.try_scope(program),
         Some(comm) => runtime.scope_on(comm, program),
     }
+}
+
+fn access_mode(mode: Mode) -> AccessMode {
+    match mode {
+        Mode::Read => AccessMode::Read,
+        Mode::Write => AccessMode::Write,
+        Mode::Update => AccessMode::Update,
+        Mode::Commute => AccessMode::Commute,
+        Mode::Reduce | Mode::ReduceInOrder => AccessMode::Reduce,
+        Mode::Scratch => AccessMode::Scratch,
+    }
+}
+
+/// Gives a task its name, its priority, the tasks that it follows, and its rank if it names one.
+fn with_options<'f, 's, A: Access<'s>>(
+    builder: TaskBuilder<'f, 's, A>,
+    task: &Task,
+    ids: &[TaskId],
+    rank: Option<Rank>,
+) -> TaskBuilder<'f, 's, A> {
+    let builder = builder.name(task.number.to_string()).priority(task.priority);
+    let builder = task.after.iter().fold(builder, |builder, &earlier| builder.after(ids[earlier]));
+    match rank {
+        Some(rank) => builder.on_rank(rank),
+        None => builder,
+    }
+}
+
+/// Runs a nested program, whose two roots are halves of a task's datum.
+fn run_on_halves<D: Rig>(runtime: &Runtime, program: &Program, halves: &Halves, datum: &mut Matrix<u64>) {
+    let mut rectangle = datum.submatrix_mut(halves.rows.clone(), halves.columns.clone());
+    let (mut first, mut second) = match halves.cut {
+        Cut::Row(row) => rectangle.split_at_row_mut(row),
+        Cut::Column(column) => rectangle.split_at_column_mut(column),
+    };
+    assert_eq!(run::<D>(runtime, program, vec![&mut first, &mut second]).failures, 0);
 }
 
 pub fn run<D: Rig>(runtime: &Runtime, program: &Program, roots: Vec<&mut Matrix<u64>>) -> Outcome {
@@ -79,49 +117,70 @@ pub fn run_on<D: Rig>(
                 Step::Wait if cancel_at.is_some() => {}
                 Step::Wait => flow.wait()?,
                 Step::Task(task) => {
+                    let reduction = |mode| if mode == Mode::Reduce { &sum } else { &ordered_sum };
+                    let sums = each(task.parts(REDUCING).map(|(part, mode)| handles[part].reduce(reduction(mode))));
+                    let scratch = each(task.parts(&[Mode::Scratch]).map(|(part, _)| handles[part].scratch()));
+                    let (ran, mut rng) = (&ran[task.number], fastrand::Rng::with_seed(!task.number as u64));
+                    let mut on_rank = None;
+                    match (ranks, rng.u8(..30), Rank(rng.usize(..flow.rank_count()))) {
+                        (Some(_), 0..4, rank) => on_rank = Some(rank),
+                        (Some((_, owners)), 4, rank) => flow.set_owner(handles[rng.usize(..owners.len())], rank)?,
+                        (Some(_), 5..7, rank) => {
+                            let to = rng.bool().then_some(rank);
+                            flow.fetch(handles[rng.usize(..handles.len())], to)?;
+                        }
+                        _ => {}
+                    }
+
+                    let modes =
+                        || task.parts(EXCLUSIVE).chain(task.parts(REDUCING)).chain(task.parts(&[Mode::Scratch]));
+                    let work = move |reads: &[&Matrix<u64>], mut changed: Vec<&mut Matrix<u64>>| {
+                        assert!(!ran.swap(true, Relaxed));
+                        let _held = lock.as_ref().filter(|_| task.number % 3 == 0).map(|lock| lock.lock().unwrap());
+                        if task.fails {
+                            return Err(BoxError::from("as planned"));
+                        } else if let Some((halves, nested)) = &task.nested {
+                            run_on_halves::<D>(runtime, nested, halves, changed[0]);
+                            return Ok(());
+                        }
+                        let hash = reads.iter().copied().fold(task.number as u64, digest);
+                        for (datum, (part, mode)) in changed.iter_mut().zip(modes()) {
+                            let part = &program.parts[part];
+                            assert_eq!((datum.rows(), datum.columns()), (part.rows.len(), part.columns.len()));
+                            change(datum, mode, hash);
+                        }
+                        Ok(())
+                    };
+
+                    if task.is_dynamic {
+                        let list = each(task.parts(DIRECT).map(|(part, mode)| handles[part].access(access_mode(mode))));
+                        let builder = with_options(flow.task((list, sums, scratch)), task, &ids, on_rank);
+                        ids.push(builder.try_run(move |(mut list, sums, scratch)| {
+                            let declared = task.parts(DIRECT).map(|(_, mode)| access_mode(mode));
+                            assert!(list.iter().map(DynamicView::mode).eq(declared));
+                            let (mut reads, mut writes) = (Vec::new(), Vec::new());
+                            for view in &mut list {
+                                match view.mode() {
+                                    AccessMode::Read => reads.push(&**view),
+                                    _ => writes.push(view.get_mut().unwrap()),
+                                }
+                            }
+                            writes.extend(sums.into_iter().chain(scratch).map(|datum| &mut *datum));
+                            work(&reads, writes)
+                        }));
+                        continue;
+                    }
+
                     let reads = each(task.parts(&[Mode::Read]).map(|(part, _)| handles[part].read()));
                     let writes = task.parts(EXCLUSIVE).map(|(part, mode)| match mode {
                         Mode::Write => handles[part].write(),
                         Mode::Update => handles[part].update(),
                         _ => handles[part].commute(),
                     });
-                    let reduction = |mode| if mode == Mode::Reduce { &sum } else { &ordered_sum };
-                    let sums = each(task.parts(REDUCING).map(|(part, mode)| handles[part].reduce(reduction(mode))));
-                    let scratch = each(task.parts(&[Mode::Scratch]).map(|(part, _)| handles[part].scratch()));
                     let builder = flow.task((reads, writes.collect::<Vec<_>>(), sums, scratch, state.scratch()));
-                    let builder = task.after.iter().fold(builder, |builder, &earlier| builder.after(ids[earlier]));
-                    let (ran, mut rng) = (&ran[task.number], fastrand::Rng::with_seed(!task.number as u64));
-                    let builder = match (ranks, rng.u8(..30), Rank(rng.usize(..flow.rank_count()))) {
-                        (Some(_), 0..4, rank) => builder.on_rank(rank),
-                        (Some((_, owners)), 4, rank) => {
-                            flow.set_owner(handles[rng.usize(..owners.len())], rank).map(|()| builder)?
-                        }
-                        (Some(_), 5..7, rank) => {
-                            let to = rng.bool().then_some(rank);
-                            flow.fetch(handles[rng.usize(..handles.len())], to).map(|()| builder)?
-                        }
-                        _ => builder,
-                    };
-
-                    let builder = builder.name(task.number.to_string()).priority(task.priority);
-                    let modes =
-                        || task.parts(EXCLUSIVE).chain(task.parts(REDUCING)).chain(task.parts(&[Mode::Scratch]));
-                    let on_cpu = move |(reads, writes, sums, scratch, _): Views<'_>| -> Result<(), BoxError> {
-                        assert!(!ran.swap(true, Relaxed));
-                        let _held = lock.as_ref().filter(|_| task.number % 3 == 0).map(|lock| lock.lock().unwrap());
-                        if task.fails {
-                            return Err("as planned".into());
-                        } else if let Some(nested) = &task.nested {
-                            assert_eq!(run::<D>(runtime, nested, writes.into_iter().collect()).failures, 0);
-                            return Ok(());
-                        }
-                        let hash = reads.into_iter().fold(task.number as u64, digest);
-                        for (datum, (part, mode)) in writes.into_iter().chain(sums).chain(scratch).zip(modes()) {
-                            let part = &program.parts[part];
-                            assert_eq!((datum.rows(), datum.columns()), (part.rows.len(), part.columns.len()));
-                            change(datum, mode, hash);
-                        }
-                        Ok(())
+                    let builder = with_options(builder, task, &ids, on_rank);
+                    let on_cpu = move |(reads, writes, sums, scratch, _): Views<'_>| {
+                        work(&reads, writes.into_iter().chain(sums).chain(scratch).collect())
                     };
 
                     // Some tasks are plain, some are tied to a worker, and the policy places the rest.

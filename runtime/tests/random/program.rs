@@ -37,8 +37,49 @@ pub struct Task {
     pub priority: i32,
     pub after: Vec<usize>,
     pub fails: bool,
-    /// Runs as a flow of its own, over the task's only access.
-    pub nested: Option<Program>,
+    /// Takes what it reads and what it changes alone as one list, with modes that are chosen at run time.
+    pub is_dynamic: bool,
+    /// Runs as a flow of its own, over two halves of the task's only access.
+    pub nested: Option<(Halves, Program)>,
+}
+
+/// A rectangle of a task's datum, which its body splits in two.
+#[derive(Debug)]
+pub struct Halves {
+    pub rows: Range<usize>,
+    pub columns: Range<usize>,
+    pub cut: Cut,
+}
+
+/// Where a rectangle is split, counted from its own corner.
+#[derive(Clone, Copy, Debug)]
+pub enum Cut {
+    Row(usize),
+    Column(usize),
+}
+
+impl Halves {
+    fn generate(rng: &mut Rng, part: &Part) -> Self {
+        let [rows, columns] = [part.rows.len(), part.columns.len()].map(|len| {
+            let start = if rng.bool() { 0 } else { rng.usize(..=len) };
+            start..if rng.bool() { len } else { rng.usize(start..=len) }
+        });
+        let cut =
+            if rng.bool() { Cut::Row(rng.usize(..=rows.len())) } else { Cut::Column(rng.usize(..=columns.len())) };
+        Self { rows, columns, cut }
+    }
+
+    /// Where the halves lie in the root, if they are cut from this part.
+    pub fn within(&self, part: &Part) -> [Part; 2] {
+        let shift = |range: &Range<usize>, by: usize| range.start + by..range.end + by;
+        let (rows, columns) = (shift(&self.rows, part.rows.start), shift(&self.columns, part.columns.start));
+        let split = |range: Range<usize>, at: usize| [range.start..range.start + at, range.start + at..range.end];
+        let root = part.root;
+        match self.cut {
+            Cut::Row(at) => split(rows, at).map(|rows| Part { root, rows, columns: columns.clone() }),
+            Cut::Column(at) => split(columns, at).map(|columns| Part { root, rows: rows.clone(), columns }),
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -125,14 +166,16 @@ impl Program {
         let after = after.collect();
         let (priority, fails) =
             (*rng.choice(&[0, 0, 0, 0, 0, 0, 1, 5, -1]).unwrap(), recipe.failures && rng.u8(..70) == 0);
-        let mut task = Task { number, accesses: Vec::new(), priority, after, fails, nested: None };
+        let is_dynamic = rng.u8(..4) == 0;
+        let mut task = Task { number, accesses: Vec::new(), priority, after, fails, is_dynamic, nested: None };
 
         if recipe.depth > 0 && rng.u8(..25) == 0 {
             let part = self.pick(rng);
-            let shape = (self.parts[part].rows.len(), self.parts[part].columns.len());
+            let halves = Halves::generate(rng, &self.parts[part]);
+            let shapes = halves.within(&self.parts[part]).map(|half| (half.rows.len(), half.columns.len()));
             let recipe = Recipe { steps: 25, depth: recipe.depth - 1, failures: false };
             task.accesses.push((part, Update));
-            task.nested = Some(Self::generate(rng, &[shape], recipe));
+            task.nested = Some((halves, Self::generate(rng, &shapes, recipe)));
             return task;
         }
 

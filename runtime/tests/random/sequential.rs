@@ -4,7 +4,7 @@ use tasklane::MatrixBuf;
 
 use crate::{
     Outcome,
-    program::{Mode, Program, Step, Task},
+    program::{Mode, Part, Program, Step, Task},
     work::{change, digest},
 };
 
@@ -65,8 +65,11 @@ impl Machine<'_> {
     }
 
     fn execute(&mut self, task: &Task) {
-        if let Some(nested) = &task.nested {
-            return self.edit(task.accesses[0].0, |datum| drop(run(nested, std::slice::from_mut(datum))));
+        if let Some((halves, nested)) = &task.nested {
+            let halves = halves.within(&self.program.parts[task.accesses[0].0]);
+            let mut copies = halves.each_ref().map(|half| self.copy_out(half));
+            run(nested, &mut copies);
+            return halves.iter().zip(&copies).for_each(|(half, copy)| self.copy_in(half, copy));
         }
         let hash = task.parts(&[Mode::Read]).fold(task.number as u64, |hash, (part, _)| digest(hash, &self.get(part)));
         for &(part, mode) in task.accesses.iter().filter(|(_, mode)| !matches!(mode, Mode::Read | Mode::Scratch)) {
@@ -75,7 +78,10 @@ impl Machine<'_> {
     }
 
     fn get(&self, part: usize) -> MatrixBuf<u64> {
-        let part = &self.program.parts[part];
+        self.copy_out(&self.program.parts[part])
+    }
+
+    fn copy_out(&self, part: &Part) -> MatrixBuf<u64> {
         let element = |row, column| self.roots[part.root][(part.rows.start + row, part.columns.start + column)];
         MatrixBuf::from_fn(part.rows.len(), part.columns.len(), element).unwrap()
     }
@@ -83,7 +89,10 @@ impl Machine<'_> {
     fn edit(&mut self, part: usize, edit: impl FnOnce(&mut MatrixBuf<u64>)) {
         let mut copy = self.get(part);
         edit(&mut copy);
-        let part = &self.program.parts[part];
+        self.copy_in(&self.program.parts[part], &copy);
+    }
+
+    fn copy_in(&mut self, part: &Part, copy: &MatrixBuf<u64>) {
         for (column, elements) in part.columns.clone().zip(copy.iter_columns()) {
             self.roots[part.root].column_mut(column)[part.rows.clone()].copy_from_slice(elements);
         }

@@ -2,6 +2,7 @@
 
 pub(super) mod bind;
 pub(super) mod direct;
+pub(super) mod dynamic;
 mod few;
 pub(super) mod grant;
 pub(super) mod list;

@@ -1,7 +1,10 @@
 //! Column-major matrices with a leading dimension, as BLAS has them.
 //!
 //! A [`Matrix`] is a [`Region`] and nothing more. It is unsized, so that safe code can't move or swap one, and a
-//! reference to it stands for a reference to its elements. The gaps between its columns may be another task's.
+//! reference to it stands for a reference to its elements. The gaps between its columns may be another task's, or another
+//! [`submatrix`]'s, so no reference or slice ever covers them.
+
+mod submatrix;
 
 use std::{
     fmt,
@@ -36,7 +39,7 @@ impl Region {
 }
 
 /// A column-major matrix, or a tile of one. Like a slice, it is always behind a reference: [`MatrixBuf`] owns one, and
-/// [`MatrixRef`] and [`MatrixMut`] lay one over a slice.
+/// [`MatrixRef`] and [`MatrixMut`] lay one over a slice, or over a [rectangle](Self::submatrix) of another matrix.
 ///
 /// ```
 /// let mut a = tasklane::MatrixBuf::from_fn(2, 3, |row, column| 10 * row + column)?;
@@ -245,7 +248,7 @@ impl<T: Clone> Clone for MatrixBuf<T> {
     }
 }
 
-/// A read-only [`Matrix`] over a slice.
+/// A read-only [`Matrix`] over a slice, or over a [rectangle](Matrix::submatrix) of another matrix.
 pub struct MatrixRef<'a, T> {
     region: Region,
     elements: PhantomData<&'a [T]>,
@@ -266,7 +269,7 @@ impl<T> Clone for MatrixRef<'_, T> {
 
 impl<T> Copy for MatrixRef<'_, T> {}
 
-/// A [`Matrix`] over a mutable slice.
+/// A [`Matrix`] over a mutable slice, or over a [rectangle](Matrix::submatrix_mut) of another matrix.
 ///
 /// ```
 /// let mut storage = [0; 8];
