@@ -89,7 +89,10 @@ pub fn run_on<D: Rig>(
     let mut outcome = Outcome::default();
     let ran: Vec<_> = (0..program.tasks).map(|_| AtomicBool::new(false)).collect();
     // A third of the tasks hold this, also while they wait for a nested flow, unless that could need other workers.
-    let lock = &(runtime.devices().is_empty() && runtime.contexts().len() == 1).then(|| Mutex::new(()));
+    // A simulation goes without it, since a thread that blocks on a lock keeps the run from repeating.
+    let is_simulated = ranks.is_some_and(|(comm, _)| comm.is_simulated());
+    let lock =
+        &(runtime.devices().is_empty() && runtime.contexts().len() == 1 && !is_simulated).then(|| Mutex::new(()));
     let result = scope(runtime, ranks.map(|(comm, _)| comm), |flow| {
         let add = |total: &mut u64, part: u64| *total = total.wrapping_add(part);
         let (sum, ordered_sum) = (Reduction::new(|| 0, add), Reduction::ordered(|| 0, add));
