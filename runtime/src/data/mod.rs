@@ -20,6 +20,7 @@ mod rectangle_index;
 mod source;
 mod split;
 mod tree;
+mod unshared;
 
 pub(crate) use self::{
     coherence::{
@@ -48,4 +49,5 @@ pub use self::{
     kept::Kept,
     matrix::{Matrix, MatrixBuf, MatrixMut, MatrixRef},
     split::{Split, Tiles},
+    unshared::Unshared,
 };
