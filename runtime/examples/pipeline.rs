@@ -1,5 +1,5 @@
 //! A stream of blocks through three stages: a source and a sink that each keep their order, and a parallel stage
-//! between them. Blocks are made late and freed early, so memory doesn't grow with the length of the stream.
+//! between them. Blocks are made late and freed early, and a budget bounds how many are alive.
 
 use tasklane::{Error, Runtime};
 
@@ -21,6 +21,7 @@ fn consume(digest: &mut u64, block: &[u64]) {
 
 fn stream(runtime: &Runtime) -> Result<u64, Error> {
     let flow = runtime.flow();
+    flow.set_budget(64 * size_of::<[u64; BLOCK]>());
     let (state, digest) = (flow.own(1), flow.own(0));
     for _ in 0..BLOCKS {
         let block = flow.declare_slice(BLOCK, |_| 0);
@@ -30,7 +31,7 @@ fn stream(runtime: &Runtime) -> Result<u64, Error> {
         flow.release(block)?;
     }
     flow.wait()?;
-    Ok(*flow.read(digest)?)
+    flow.take(digest)
 }
 
 fn main() -> Result<(), Error> {

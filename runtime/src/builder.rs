@@ -380,6 +380,7 @@ mod tests {
         let variables = [
             ("TASKLANE_WORKERS", "3"),
             ("TASKLANE_WINDOW", " 7 "),
+            ("TASKLANE_BUDGET", "5000"),
             ("TASKLANE_STACK_SIZE", ""),
             ("TASKLANE_SPIN_US", "0"),
             ("TASKLANE_HELPING", "0"),
@@ -391,6 +392,7 @@ mod tests {
             ("TASKLANE_POLICY", "Shuffle:3"),
         ];
         let expected = Settings {
+            budget: Some(5000),
             workers: 5,
             copy_memory: 9,
             first_cpu: 0,

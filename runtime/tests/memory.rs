@@ -1,11 +1,10 @@
 //! Memory follows the tasks in flight. This counts the process's allocations, so it is one test in a binary of its own.
 #![cfg(not(loom))]
 
-use std::{
-    alloc::{GlobalAlloc, Layout, System},
-    sync::atomic::{AtomicUsize, Ordering::Relaxed},
-    time::Duration,
-};
+#[path = "harness/heap.rs"]
+mod heap;
+
+use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
 use tasklane::{
     Deletion, Error, Event, Flow, Reduction, Runtime, Split,
@@ -13,29 +12,7 @@ use tasklane::{
     each,
 };
 
-struct Counting;
-
-static CALLS: AtomicUsize = AtomicUsize::new(0);
-static BYTES: AtomicUsize = AtomicUsize::new(0);
-
-// SAFETY: it passes every call on to the system's allocator.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        CALLS.fetch_add(1, Relaxed);
-        BYTES.fetch_add(layout.size(), Relaxed);
-        // SAFETY: the caller's promise.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, address: *mut u8, layout: Layout) {
-        BYTES.fetch_sub(layout.size(), Relaxed);
-        // SAFETY: the caller's promise.
-        unsafe { System.dealloc(address, layout) }
-    }
-}
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
+use crate::heap::{BYTES, CALLS};
 
 const ROUNDS: usize = 100_000;
 

@@ -277,3 +277,16 @@ fn a_file_that_cannot_be_written_is_refused_at_the_start() {
         expect(Runtime::builder().trace(&path).build(), ErrorKind::InvalidSetting, &[path.to_str().unwrap()]);
     }
 }
+
+#[test]
+fn a_counter_follows_the_bytes_of_the_declared_data() {
+    let outcome = traced("bytes").budget(0).build().unwrap().try_scope(|flow| {
+        let (first, second) = (flow.declare_slice(100, |_| 0_u8), flow.declare_sized(1000, || ()));
+        flow.task(first.write()).run(|_| ());
+        flow.task((first.read(), second.write(), flow.own([0_u8; 7]).read())).run(|_| ());
+        flow.release(first).and(flow.wait())
+    });
+    outcome.unwrap();
+    let events = events("bytes");
+    assert_eq!(Vec::from_iter(of(&events, "memory").map(|event| &event["args"]["bytes"])), [100, 1100, 1000, 0]);
+}

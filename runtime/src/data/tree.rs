@@ -29,7 +29,7 @@ const SPARE_NODES: usize = 1024;
 const NAMED_LEVELS: usize = 8;
 
 /// A datum or a part, by its place in the tree.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct NodeId(u32);
 
 impl NodeId {

@@ -201,9 +201,12 @@ impl<'g> Binder<'g> {
         self.graph.launch_rejection(label, &mut self.uses, fault)
     }
 
-    /// Leaves its list for the next task.
+    /// Leaves its list for the next task. Its own has been launched.
     #[inline(always)]
     pub(crate) fn finish(mut self) {
+        if self.may_alias {
+            self.graph.sweep_parts();
+        }
         self.uses.clear();
         self.graph.spare_uses = self.uses;
     }

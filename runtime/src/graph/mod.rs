@@ -174,6 +174,11 @@ impl Graph {
         }
     }
 
+    #[inline(never)]
+    fn sweep_parts(&mut self) {
+        self.overlaps.sweep(&mut self.data, &self.tasks);
+    }
+
     /// Makes a new split, and takes the memory that accesses to its parts will need.
     pub(crate) fn add_split(&mut self, cuts: Cuts, is_matrix: bool) -> Result<SplitId, NoMemory> {
         let (root, more) = (self.data.root(cuts.parent()), cuts.len());

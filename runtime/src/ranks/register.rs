@@ -16,6 +16,12 @@ use crate::{
 /// About how many bytes a flow takes to know of a declared tile, while its tables grow.
 const TILE_BYTES: usize = 1024;
 
+/// Where a distributed datum's memory comes from.
+enum Provenance {
+    Lent,
+    Declared { heap_bytes: usize },
+}
+
 /// Data that have an owner. Every rank makes these calls, in the same order, and only the owner allocates. In a flow
 /// that isn't distributed, the one rank is rank 0.
 impl<'s> Flow<'s, '_> {
@@ -26,7 +32,7 @@ impl<'s> Flow<'s, '_> {
         owner: Rank,
         value: impl FnOnce() -> T + Send + 's,
     ) -> Result<Handle<'s, T>, Error> {
-        self.declared_on(owner, (1, 1), Codec::plain(), || Ok(MatrixBuf::one_column(vec![value()])))
+        self.declared_on(owner, (1, 1), 0, Codec::plain(), || Ok(MatrixBuf::one_column(vec![value()])))
     }
 
     /// [`declare`](Self::declare) for a value that has to be packed to travel.
@@ -36,7 +42,18 @@ impl<'s> Flow<'s, '_> {
         owner: Rank,
         value: impl FnOnce() -> T + Send + 's,
     ) -> Result<Handle<'s, T>, Error> {
-        self.declared_on(owner, (1, 1), Codec::packed(), || Ok(MatrixBuf::one_column(vec![value()])))
+        self.declare_sized_on(owner, 0, value)
+    }
+
+    /// [`declare_sized`](Self::declare_sized) for a value that has to be packed to travel.
+    #[track_caller]
+    pub fn declare_sized_on<T: Pack + 's>(
+        &self,
+        owner: Rank,
+        heap_bytes: usize,
+        value: impl FnOnce() -> T + Send + 's,
+    ) -> Result<Handle<'s, T>, Error> {
+        self.declared_on(owner, (1, 1), heap_bytes, Codec::packed(), || Ok(MatrixBuf::one_column(vec![value()])))
     }
 
     /// [`declare_slice`](Self::declare_slice) for plain elements.
@@ -47,7 +64,9 @@ impl<'s> Flow<'s, '_> {
         len: usize,
         mut element: impl FnMut(usize) -> T + Send + 's,
     ) -> Result<Handle<'s, [T]>, Error> {
-        self.declared_on(owner, (len, 1), Codec::plain(), move || MatrixBuf::from_fn(len, 1, |index, _| element(index)))
+        self.declared_on(owner, (len, 1), 0, Codec::plain(), move || {
+            MatrixBuf::from_fn(len, 1, |index, _| element(index))
+        })
     }
 
     /// [`declare_matrix`](Self::declare_matrix) for plain elements.
@@ -58,7 +77,7 @@ impl<'s> Flow<'s, '_> {
         (rows, columns): (usize, usize),
         element: impl FnMut(usize, usize) -> T + Send + 's,
     ) -> Result<Handle<'s, Matrix<T>>, Error> {
-        self.declared_on(owner, (rows, columns), Codec::plain(), move || MatrixBuf::from_fn(rows, columns, element))
+        self.declared_on(owner, (rows, columns), 0, Codec::plain(), move || MatrixBuf::from_fn(rows, columns, element))
     }
 
     /// Declares a matrix as tiles, each a datum of its own. `owners` is given a tile's row and column, and `element` an
@@ -102,7 +121,7 @@ impl<'s> Flow<'s, '_> {
                 shape.0, shape.1
             )));
         }
-        self.register(owner, shape, Codec::plain(), true, || {
+        self.register(owner, shape, Codec::plain(), Provenance::Lent, || {
             let datum = datum.ok_or_else(|| refuse(format!("{owner} owns a datum, and gave None for it")))?;
             let record = NewDatum::borrowed(datum, location);
             match record.shape() {
@@ -117,11 +136,14 @@ impl<'s> Flow<'s, '_> {
         &self,
         owner: Rank,
         shape: (usize, usize),
+        heap_bytes: usize,
         codec: Codec<D::Element>,
         make: impl FnOnce() -> Result<MatrixBuf<D::Element>, Error> + Send + 's,
     ) -> Result<Handle<'s, D>, Error> {
         let location = Location::caller();
-        self.register(owner, shape, codec, false, || Ok(NewDatum::declared(shape, location, make)))
+        self.register(owner, shape, codec, Provenance::Declared { heap_bytes }, || {
+            Ok(NewDatum::declared(shape, location, make))
+        })
     }
 
     /// Gives the flow a datum that has an owner. Only the owner calls `record`. A `D` must be able to have the shape.
@@ -131,17 +153,21 @@ impl<'s> Flow<'s, '_> {
         owner: Rank,
         shape: (usize, usize),
         codec: Codec<D::Element>,
-        is_lent: bool,
+        provenance: Provenance,
         record: impl FnOnce() -> Result<NewDatum<'s, D>, Error>,
     ) -> Result<Handle<'s, D>, Error> {
         let location = Location::caller();
         self.check_rank(owner)?;
-        let handle = if owner == self.rank() {
-            self.add(record()?)
+        let datum = if owner == self.rank() {
+            record()?
         } else {
             // Its memory is made only if this rank comes to own it.
             let blank = codec.blank();
-            self.add(NewDatum::declared(shape, location, move || blank(shape)))
+            NewDatum::declared(shape, location, move || blank(shape))
+        };
+        let (handle, is_lent) = match provenance {
+            Provenance::Lent => (self.add(datum), true),
+            Provenance::Declared { heap_bytes } => (self.add_declared(datum, heap_bytes), false),
         };
         if let Some(ranks) = RankSubmitter::of(self.submitter()) {
             ranks.register(handle, codec, owner, is_lent, location);

@@ -2,6 +2,7 @@
 #![cfg(not(loom))]
 
 mod accesses;
+mod budget;
 mod data;
 mod ending;
 mod failure;
@@ -16,6 +17,7 @@ mod scheduling;
 mod stacks;
 mod stalls;
 mod submatrices;
+mod taking;
 mod unshared;
 mod waiting;
 

@@ -3,6 +3,7 @@
 //! `SEEDS=100000 cargo test --release --test random` looks harder.
 #![cfg(not(loom))]
 
+mod budgets;
 mod devices;
 #[cfg(feature = "mpi")]
 #[path = "../../../comm/tests/launcher/mod.rs"]
@@ -43,8 +44,8 @@ fn seeds() -> u64 {
 
 fn runtimes() -> Vec<Runtime> {
     let builders = [1, 2, 8].map(|workers| Runtime::builder().workers(workers).devices("none"));
-    let variants =
-        builders.map(|builder| [builder.clone(), builder.clone().window(3), builder.window(16).helping(false)]);
+    let variants = builders
+        .map(|builder| [builder.clone(), builder.clone().window(3).budget(0), builder.window(16).helping(false)]);
     variants.into_iter().flatten().map(|builder| builder.build().unwrap()).collect()
 }
 
