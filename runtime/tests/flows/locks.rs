@@ -33,7 +33,7 @@ impl Policy for Partial {
     }
 
     fn pop(&mut self, worker: WorkerId, workers: &policy::Set) -> Option<ReadyTask> {
-        self.0.pop_if(|_| workers.iter().last() == Some(worker) || worker.index() % 2 == 0)
+        self.0.pop_if(|_| workers.iter().last() == Some(worker) || worker.index().is_multiple_of(2))
     }
 }
 
