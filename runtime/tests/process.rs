@@ -4,11 +4,17 @@
 #[allow(dead_code)]
 mod harness;
 
-use std::{cell::Cell, env, fs, panic, process::Command, sync::Arc, thread};
+use std::{
+    cell::Cell,
+    env, fs, panic,
+    process::Command,
+    sync::{Arc, OnceLock, mpsc},
+    thread,
+};
 
 use harness::*;
 use tasklane::{
-    Deletion, ErrorKind, Event, Runtime, WorkerId,
+    Deletion, ErrorKind, Event, Flow, Runtime, WorkerId,
     hypervisor::{Hypervisor, Idle, Limits},
 };
 
@@ -168,6 +174,32 @@ fn a_forked_child_takes_no_lock_that_its_parents_threads_may_hold() {
 }
 
 #[test]
+fn a_new_runtime_in_a_forked_child_takes_no_process_wide_lock_that_the_parent_may_hold() {
+    if !is_alone() {
+        return;
+    }
+    let file = env::temp_dir().join(format!("tasklane-fork-locks-{}.json", std::process::id()));
+    // It can't be opened, so the attempt takes the lock on the list of trace files, and starts no thread.
+    let open_bad_trace = || assert!(Runtime::builder().workers(1).trace(file.join("none")).build().is_err());
+    // Such a drain looks for a cycle, which takes the lock on the list of waits.
+    let list_a_wait = |runtime: &Runtime| {
+        let (flow, default) = (runtime.flow(), runtime.default_context());
+        let drain = move || (0..100).for_each(|_| assert!(default.delete(Deletion::Drain, &default).is_err()));
+        flow.read(flow.declare(drain)).unwrap();
+    };
+    let old = runtime(1);
+    count_to_100(&old);
+    thread::scope(|threads| {
+        let child = || (open_bad_trace(), list_a_wait(&runtime(1))).1;
+        let forker = threads.spawn(move || (0..200).for_each(|_| in_forked_child(child)));
+        while !forker.is_finished() {
+            open_bad_trace();
+            list_a_wait(&old);
+        }
+    });
+}
+
+#[test]
 fn a_child_that_a_task_has_forked_can_start_a_runtime() {
     if is_alone() {
         let outer = runtime(2);
@@ -241,4 +273,39 @@ fn every_thread_of_the_runtime_calls_both_hooks_even_if_they_panic() {
     runtime.scope(|flow| _ = flow.task(()).run(nested)).unwrap();
     drop(runtime);
     assert!(starts.get() >= 2 && stops.get() == starts.get() && !IS_SET_UP.get());
+}
+
+#[test]
+fn the_thread_that_ends_a_flow_for_its_own_task_calls_both_hooks() {
+    let (calls, called) = mpsc::channel();
+    let hook = |name| {
+        let calls = calls.clone();
+        move || _ = (thread::current().name() == Some("tasklane-end")).then(|| calls.send(name))
+    };
+    let runtime =
+        Runtime::builder().workers(1).on_thread_start(hook("start")).on_thread_stop(hook("stop")).build().unwrap();
+    let (flow, (sender, own)) = (runtime.flow(), mpsc::channel::<Flow<'static, 'static>>());
+    flow.task(()).run(move |()| drop(own.recv().unwrap()));
+    sender.send(flow).unwrap();
+    assert_eq!([(); 2].map(|()| called.recv_timeout(FOR_EVER).unwrap()), ["start", "stop"]);
+}
+
+#[test]
+fn a_start_hook_that_waits_for_its_own_runtime_gets_an_error() {
+    static RUNTIME: OnceLock<Runtime> = OnceLock::new();
+    let (sender, outcomes) = mpsc::channel();
+    let hook = move || {
+        let (runtime, (event, _trigger)) = (RUNTIME.wait(), Event::new());
+        let scope = runtime.scope(|flow| {
+            flow.task(()).after_event(&event).run(|()| ());
+            _ = sender.send(runtime.default_context().wait());
+        });
+        _ = sender.send(scope);
+    };
+    let runtime =
+        RUNTIME.get_or_init(|| Runtime::builder().workers(4).helping(false).on_thread_start(hook).build().unwrap());
+    for _ in 0..8 {
+        expect(outcomes.recv_timeout(FOR_EVER).unwrap(), ErrorKind::Deadlock, &["on_thread_start"]);
+    }
+    count_to_100(runtime);
 }

@@ -28,6 +28,7 @@ impl fmt::Display for Label {
 }
 
 /// A source location as `file:line`.
+#[derive(Clone, Copy)]
 pub(crate) struct SourceLine(pub(crate) &'static Location<'static>);
 
 impl fmt::Display for SourceLine {

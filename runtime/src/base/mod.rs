@@ -24,7 +24,7 @@ pub(crate) use self::{
     error::warn,
     label::{Label, SourceLine, TaskCount},
     parker::Parker,
-    process::Process,
+    process::{PerProcess, Process},
     settings::{MAX_WINDOW, MAX_WORKERS, Settings},
     spares::Spares,
     sync::{Mutex, MutexGuard},

@@ -2,8 +2,7 @@
 //!
 //! Users name a [`datum`] by a [`handle`], and [`split`] it into parts. The submitter finds those in a [`tree`]. Workers see a
 //! [`record`], whose memory is its [`source`]'s, and reach its elements with a [`Permit`]. Copies on devices are in [`coherence`].
-//! A declared datum gets its memory by [`making`], and [`making_deadlock`] keeps that from waiting for itself. A
-//! [`ledger`] counts its bytes.
+//! A declared datum gets its memory by [`making`], and a [`ledger`] counts its bytes.
 
 mod coherence;
 mod datum;
@@ -12,7 +11,6 @@ mod held;
 mod kept;
 mod ledger;
 mod making;
-mod making_deadlock;
 mod matrix;
 mod record;
 mod rectangle;
@@ -34,7 +32,6 @@ pub(crate) use self::{
     handle::Key,
     held::Claimed,
     ledger::{Account, Ledger},
-    making_deadlock::{DeadlockWatch, NeededTasks},
     record::{NewDatum, Permit, Record, RecordBox, RecordRef},
     rectangle::Rectangle,
     rectangle_index::{EntryId, RectangleIndex},

@@ -29,13 +29,15 @@ use super::{
     datum::{Datum, Layout},
     handle::{Brand, Handle, ReadOnly, Writable},
     ledger::{Account, Ledger},
-    making::Making,
     matrix::{MatrixBuf, Region},
     rectangle::Rectangle,
     source::{Initialiser, Memory, Ownership, Source},
     tree::DataTree,
 };
-use crate::base::{Deadline, Error, SourceLine, allocation::NoMemory};
+use crate::{
+    base::{Deadline, Error, SourceLine, allocation::NoMemory},
+    schedule::Initialisation,
+};
 
 #[repr(C, align(64))]
 #[expect(missing_debug_implementations, reason = "users never see one")]
@@ -120,7 +122,7 @@ impl Record {
     }
 
     /// The run of its initialiser, if that is under way.
-    pub(crate) fn making(&self) -> Option<Arc<Making>> {
+    pub(crate) fn making(&self) -> Option<Arc<Initialisation>> {
         self.source().making()
     }
 

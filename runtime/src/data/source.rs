@@ -6,7 +6,10 @@ use std::{
 };
 
 use super::{coherence::directory::Directory, ledger::Account, making::Making, matrix::Region};
-use crate::base::{Error, Mutex};
+use crate::{
+    base::{Error, Mutex},
+    schedule::Initialisation,
+};
 
 /// Elements, and whatever keeps them alive.
 pub(super) struct Memory {
@@ -41,7 +44,7 @@ pub(super) struct Source {
     /// A datum that the user has declared has one. It is dropped after the memory.
     account: OnceLock<Account>,
     /// A declared datum has one.
-    making: Option<Arc<Making>>,
+    making: Option<Box<Making>>,
     location: &'static Location<'static>,
 }
 
@@ -136,8 +139,8 @@ impl Source {
     }
 
     /// The run of its initialiser, if that is under way.
-    pub(super) fn making(&self) -> Option<Arc<Making>> {
-        self.making.as_ref().filter(|making| !self.is_made() && making.is_running()).cloned()
+    pub(super) fn making(&self) -> Option<Arc<Initialisation>> {
+        self.making.as_ref().filter(|_| !self.is_made())?.running()
     }
 
     /// Where its elements are. This runs the initialiser, or waits for the thread that is running it.

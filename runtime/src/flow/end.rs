@@ -4,7 +4,7 @@ use std::{mem::ManuallyDrop, ops::Deref, panic::Location, thread, time::Duration
 
 use super::{goal::Awaited, submitter::Submitter};
 use crate::{
-    base::{Deadline, Error, simulation, spawn},
+    base::{Deadline, Error, simulation},
     schedule::running,
 };
 
@@ -79,6 +79,18 @@ impl Submitter {
         self.group.scheduler().return_borrowed_seat();
         outcome
     }
+
+    /// Whether the caller can wait for the end. It can't if it is one of the flow's own tasks, or a task that one of those is
+    /// waiting for. Finding that out takes a wait, and cancels the flow if the wait fails.
+    fn can_end_here(&self) -> bool {
+        if running::is_inside(&self.group) {
+            return false;
+        } else if !self.group.is_foreign_to_calling_task() || self.wait_for_all(Deadline::NEVER).is_ok() {
+            return true;
+        }
+        self.group.cancel();
+        self.wait_for_all(Deadline::NEVER).is_ok()
+    }
 }
 
 /// Ends a flow when it is dropped. It has no lifetimes, so that a scope can lend out a flow for the flow's own `'s`.
@@ -105,19 +117,17 @@ impl Drop for EndOnDrop {
         if thread::panicking() && !submitter.opened_in_panic {
             submitter.group.cancel();
         }
-        let (is_inside, stack_size) =
-            (running::is_inside(&submitter.group), submitter.group.scheduler().settings().stack_size);
-        let has_forked = submitter.group.scheduler().has_forked();
         // If `end` is never called, the flow must leak, since its tasks may still be running.
         let submitter = ManuallyDrop::new(submitter);
-        let end = move || drop(ManuallyDrop::into_inner(submitter).end());
-        if has_forked {
+        let end = |submitter: ManuallyDrop<Submitter>| drop(ManuallyDrop::into_inner(submitter).end());
+        if submitter.group.scheduler().has_forked() {
             // The parent's threads may have left it in any state.
-        } else if is_inside {
-            // One of its own tasks has dropped it, and can't wait for itself.
-            drop(spawn("tasklane-end", stack_size, end));
+        } else if submitter.can_end_here() {
+            end(submitter);
         } else {
-            end();
+            // Only a flow that borrows nothing gets here, so it may outlive the caller.
+            let scheduler = submitter.group.scheduler().clone();
+            drop(scheduler.spawn("tasklane-end", move |_| end(submitter)));
         }
     }
 }

@@ -6,9 +6,8 @@ use tasklane_core::WorkerId;
 
 use super::submitter::Submitter;
 use crate::{
-    data::NeededTasks,
     graph::UnfinishedTask,
-    schedule::{Goal, Placement, Ready, SubmitterGoal},
+    schedule::{Goal, NeededTasks, Placement, Ready, SubmitterGoal},
     task::{Search, Ticket},
 };
 

@@ -96,7 +96,13 @@ impl<'s> Flow<'s, '_> {
             submitter.group.check_poison(&record)?;
             // SAFETY: the conflicting tasks are over, and the claim keeps out new ones.
             let permit = unsafe { Permit::new(&record, mode) };
-            permit.open_by(deadline).map(|()| permit).map_err(|error| error.prefixed("the submitter"))
+            let opened = if record.is_made() {
+                permit.open_by(deadline)
+            } else {
+                // This may run the user's initialiser.
+                submitter.group.scheduler().with_body_stack(|| permit.open_by(deadline))
+            };
+            opened.map(|()| permit).map_err(|error| error.prefixed("the submitter"))
         };
         let permit = open().inspect_err(|_| submitter.end_claim(claim.token()))?;
         submitter.graph.borrow_mut().trace_claim(claim);

@@ -11,15 +11,14 @@ use super::{
 };
 use crate::{
     base::{Deadline, Error, ErrorKind, Instant, Sleeper, Wait, WaitStep, after, block_on, earliest, now, simulation},
-    data::DeadlockWatch,
-    schedule::{Goal, Obstacle, POLL_PERIOD, StallWatch, SubmitterGoal, Waiter, running},
+    schedule::{
+        DeadlockWatch, Goal, LONGEST_SHORTAGE, Obstacle, POLL_PERIOD, StallWatch, SubmitterGoal, Waiter,
+        initialisation, running,
+    },
 };
 
 /// How long a submitter that can't help sleeps in the hope of half the window, before it settles for any room.
 const HOPE: Duration = Duration::from_millis(1);
-
-/// How long a flow may finish no task while threads are refused, before its wait fails.
-const LONGEST_SHORTAGE: Duration = Duration::from_secs(1);
 
 impl Submitter {
     /// Waits, and then takes finished tasks back.
@@ -33,12 +32,13 @@ impl Submitter {
 
     fn block(&self, goal: FlowGoal<'_>, deadline: Deadline) -> Result<(), Error> {
         let (group, is_for_room) = (&self.group, goal.is_for_room());
-        let deadlock_watch =
-            if deadline.can_expire() { None } else { DeadlockWatch::for_tasks(group, || goal.needed_tasks()) };
-        deadlock_watch.iter().try_for_each(DeadlockWatch::check)?;
         if running::is_inside(group) {
             let message =
                 "a task waited for its own flow, which can't finish before it does; wait from outside the task";
+            return Err(Error::new(ErrorKind::Deadlock, message));
+        } else if group.scheduler().is_starting_this_thread() && !deadline.can_expire() && !group.is_cancelled() {
+            let message = "waited for tasks in on_thread_start, whose thread may have been given the worker that they need; \
+                           wait outside that hook";
             return Err(Error::new(ErrorKind::Deadlock, message));
         }
         let mut wait = FlowWait {
@@ -48,7 +48,7 @@ impl Submitter {
             hope: is_for_room.then(|| after(HOPE)).flatten(),
             since: self.router().map(|_| now()),
             stall_watch: StallWatch::new(group),
-            deadlock_watch,
+            deadlock_watch: if deadline.can_expire() { None } else { DeadlockWatch::for_group(group) },
             refusal: None,
             starved: None,
         };
@@ -74,7 +74,6 @@ struct FlowWait<'a> {
     /// When it began. Only a router needs that.
     since: Option<Instant>,
     stall_watch: Option<StallWatch<'a>>,
-    /// Only a wait within an initialiser has one.
     deadlock_watch: Option<DeadlockWatch>,
     /// Why the waiter's last try found no thread for the flow's tasks.
     refusal: Option<Error>,
@@ -92,7 +91,11 @@ impl Wait for FlowWait<'_> {
         if self.goal.is_reached(0, settles) {
             return Ok(WaitStep::Done(()));
         }
-        self.deadlock_watch.iter().try_for_each(DeadlockWatch::check)?;
+        if let Some(watch) = &mut self.deadlock_watch
+            && watch.finds_cycle_at_group(group, || self.goal.needed_tasks())
+        {
+            return self.leave_cycle();
+        }
 
         submitter.review_budget();
 
@@ -120,7 +123,9 @@ impl Wait for FlowWait<'_> {
             }
         }
 
-        let next_poll = must_poll.then(|| group.parker().soft_deadline(after(POLL_PERIOD))).flatten();
+        let next_look = self.deadlock_watch.as_ref().and_then(DeadlockWatch::next_look);
+        let next_poll = if must_poll { after(POLL_PERIOD) } else { next_look };
+        let next_poll = next_poll.and_then(|time| group.parker().soft_deadline(Some(time)));
         simulation::explain_sleep(|| self.describe());
         let SleepAdvice::WakeBy(routers_time) = self.ask_router() else {
             submitter.exceed_window(self.live());
@@ -141,6 +146,26 @@ impl Wait for FlowWait<'_> {
 impl FlowWait<'_> {
     fn live(&self) -> usize {
         self.submitter.graph.borrow().tasks().live()
+    }
+
+    /// Ends a wait that is part of a deadlock. A wait for room gives way, and any other fails.
+    #[cold]
+    fn leave_cycle(&self) -> Result<WaitStep<()>, Error> {
+        // A stand-in may have taken this task's seat into another wait of the cycle, which must not keep it.
+        running::note_seatless();
+        if self.goal.is_for_room() {
+            self.submitter.exceed_window(self.submitter.window());
+            return Ok(WaitStep::Done(()));
+        }
+        Err(match initialisation::innermost() {
+            Some(line) => initialisation::deadlock_error(&format!(
+                "the initialiser of the datum declared at {line} waited for tasks that can't finish until it returns"
+            )),
+            None => Error::new(
+                ErrorKind::Deadlock,
+                "a task waited for a flow whose tasks are waiting for it in turn; wait from outside the task",
+            ),
+        })
     }
 
     /// Whether something that it must act on can happen without waking it.

@@ -92,6 +92,11 @@ impl TaskGroup {
         self.lineage().parent.as_ref()
     }
 
+    /// Whether the caller, who is its submitter, is a task in which it isn't nested. It then borrows nothing from that task.
+    pub(crate) fn is_foreign_to_calling_task(&self) -> bool {
+        self.parent().is_none() && running::with_current_task(|_| ()).is_some()
+    }
+
     /// The task that opened it, if a task did.
     pub(super) fn opener(&self) -> Option<TaskKey> {
         self.lineage().opener

@@ -11,6 +11,7 @@
 //! | Seats | A [`seat`] finds and runs tasks. The [`pool`] has the free ones, and wakes threads for them. |
 //! | Submitters | A [`guest`] keeps its seat on a [`shelf`]. A [`waiter`] runs the tasks that it awaits. |
 //! | Tasks that wait | Each keeps its seat by a [`reservation`], joins the [`listeners`] when idle, and may use a [`stand_in`]. |
+//! | Other waits | Tasks and threads wait for an [`initialisation`]. [`deadlock`] finds cycles among waits of all sorts. |
 //! | Foreign code | A [`loan`] holds seats while code with threads of its own runs. |
 //! | Idle workers | They look again after a [`backoff`], and [`idle`] measures the time. |
 //! | Contexts | A [`context`] has members, [`queues`] with a [`backlog`], and a [`policy`]. |
@@ -24,12 +25,14 @@
 mod backlog;
 mod backoff;
 mod context;
+mod deadlock;
 mod event;
 mod execute;
 mod group;
 mod guest;
 mod hooks;
 mod idle;
+pub(crate) mod initialisation;
 mod lineage;
 mod listeners;
 mod loan;
@@ -71,16 +74,29 @@ pub(crate) use self::{
         registry::{ContextList, HomeGuard, Ties},
         state::ContextState,
     },
+    deadlock::{DeadlockWatch, NeededTasks},
     group::{Hold, Ready, Task, TaskGroup},
     guest::SubmissionPace,
     hooks::{Outstanding, PROGRESS_SPIN, Placement, Placer, ProgressSource, RELEASE, Service, Supervisor, URGENT},
+    initialisation::Initialisation,
     lineage::Parent,
     obstacle::{Obstacle, POLL_PERIOD},
     running::SeatRelease,
     runtime::RuntimeParts,
     stalls::{DueStall, StallRegistration, StallTracker, StallWatch, report_stall},
-    threads::ThreadHooks,
+    threads::{LONGEST_SHORTAGE, ThreadHooks},
     waiter::{Goal, SubmitterGoal, Waiter},
+};
+use self::{
+    context::registry::Registry,
+    guest::Lending,
+    idle::IdleClocks,
+    listeners::Listeners,
+    pool::{Claimant, Pool, WakeEpoch, Want},
+    runtime::WeakRuntime,
+    seat::WorkerState,
+    threads::Threads,
+    topology::Topology,
 };
 pub use self::{
     context::{
@@ -93,17 +109,6 @@ pub use self::{
     per_worker::PerWorker,
     running::current_worker,
     runtime::{Pause, Runtime},
-};
-use self::{
-    context::{cycles::TaskWaits, registry::Registry},
-    guest::Lending,
-    idle::IdleClocks,
-    listeners::Listeners,
-    pool::{Claimant, Pool, WakeEpoch, Want},
-    runtime::WeakRuntime,
-    seat::WorkerState,
-    threads::Threads,
-    topology::Topology,
 };
 use crate::base::{Error, Locals, Mutex, Parker, Process, Recorder, Settings, WorkerLog};
 
@@ -129,7 +134,6 @@ pub(crate) struct Scheduler {
     registry: Registry,
     pool: Pool<Seat>,
     listeners: Listeners<Seat>,
-    task_waits: TaskWaits,
     idle_clocks: IdleClocks,
     lending: Lending,
     threads: Threads,
@@ -174,7 +178,6 @@ impl Scheduler {
             stalls: settings.watchdog.map(|threshold| StallTracker::new(threshold, settings.all_workers())),
             pool,
             listeners: Listeners::new(settings.workers),
-            task_waits: TaskWaits::default(),
             idle_clocks: IdleClocks::new(settings.all_workers()),
             lending,
             threads: Threads::new(hooks),

@@ -10,6 +10,7 @@ use super::{
     Scheduler, Seat,
     context::state::ContextState,
     group::{Task, TaskGroup},
+    initialisation,
     pool::Want,
 };
 use crate::base::{SpanId, WorkerLog};
@@ -46,12 +47,13 @@ thread_local! {
     static DEVICE: Cell<Option<WorkerId>> = const { Cell::new(None) };
 }
 
-/// Looks at this thread's frames, innermost first.
+/// Looks at this thread's frames, innermost first. A forked child is inside none of its parent's tasks.
 #[inline]
 fn with_frames<R>(look: impl for<'a> FnOnce(&mut dyn Iterator<Item = (&'a Frame, &'a TaskGroup)>) -> R) -> R {
     // SAFETY: `with_frame` links a frame only while it is alive, and that call is further up this stack.
     let open = |frame: *const Frame| unsafe { frame.as_ref().map(|frame| (frame, frame.task().owner())) };
-    look(&mut iter::successors(open(INNERMOST.get()), |(frame, _)| open(frame.outer)))
+    let frames = iter::successors(open(INNERMOST.get()), |(frame, _)| open(frame.outer));
+    look(&mut frames.take_while(|(_, group)| !group.scheduler().has_forked()))
 }
 
 #[inline]
@@ -148,6 +150,13 @@ pub(crate) fn current_frame() -> usize {
     INNERMOST.get().addr()
 }
 
+/// The stack that a body is promised if this thread calls it: all of the runtime's stack size, or half of it inside another task.
+#[inline]
+pub(super) fn promised_stack(scheduler: &Scheduler) -> usize {
+    let size = scheduler.settings.stack_size;
+    if current_frame() == 0 { size } else { size / 2 }
+}
+
 /// The task in which a group is nested.
 pub(super) struct ParentTask(*const Task);
 
@@ -192,13 +201,24 @@ pub(crate) fn is_inside(group: &TaskGroup) -> bool {
     })
 }
 
-/// Notes that the calling task has no seat. The tasks that wait for it must then give up theirs, since it may need them.
-pub(super) fn note_seatless() {
+/// Notes that the calling task has no seat. The tasks that wait for it, or for an initialiser that it is in, must then give up
+/// theirs, since it may need them.
+pub(crate) fn note_seatless() {
+    initialisation::note_seatless();
     with_frames(|frames| {
         for (_, group) in frames.take_while(|(frame, _)| !frame.was_seatless.replace(true)) {
             group.note_seatless_task();
         }
     });
+}
+
+/// The id of the scheduler on one of whose seats the calling task is, if the caller is a task and has a seat.
+pub(super) fn seated_in() -> Option<u64> {
+    with_innermost(|frame, group| {
+        let seat = frame.seat.take()?;
+        frame.seat.set(Some(seat));
+        Some(group.scheduler().id)
+    })
 }
 
 /// Takes the calling task's seat, if it is one of this scheduler's. It must be put back before the task goes on.
@@ -241,30 +261,64 @@ pub(super) fn resume(scheduler: &Scheduler, mut seat: Option<Seat>, origin: Work
     }
 }
 
-/// While this lives, the calling task's seat is free for others.
-pub(crate) struct SeatRelease(Option<(Arc<Scheduler>, WorkerId)>);
+/// The seat of a task that waits and runs nothing meanwhile. Dropping this gives the task a seat to go on with.
+pub(super) struct IdleSeat {
+    scheduler: Arc<Scheduler>,
+    origin: WorkerId,
+    /// It is none once it has been given up.
+    seat: Option<Seat>,
+}
 
-impl SeatRelease {
-    pub(crate) fn begin() -> Self {
-        Self(with_innermost(|frame, group| {
+impl IdleSeat {
+    /// Takes the calling task's seat, if it has one.
+    pub(super) fn take() -> Option<Self> {
+        with_innermost(|frame, group| {
             let mut seat = frame.seat.take()?;
             if let Some(log) = seat.log() {
                 log.suspend();
             }
-            let origin = seat.worker();
-            group.scheduler().release(seat);
+            seat.flush(group.scheduler());
+            Some(Self { scheduler: group.scheduler().clone(), origin: seat.worker(), seat: Some(seat) })
+        })
+    }
+
+    pub(super) fn scheduler(&self) -> &Scheduler {
+        &self.scheduler
+    }
+
+    /// The worker that the task began the wait as.
+    pub(super) fn worker(&self) -> WorkerId {
+        self.origin
+    }
+
+    /// Frees the seat for others, unless that has been done.
+    pub(super) fn give_up(&mut self) {
+        if let Some(seat) = self.seat.take() {
+            self.scheduler.release(seat);
             note_seatless();
-            Some((group.scheduler().clone(), origin))
-        }))
+        }
     }
 }
 
-impl Drop for SeatRelease {
+impl Drop for IdleSeat {
     fn drop(&mut self) {
-        if let Some((scheduler, origin)) = &self.0
-            && !scheduler.has_forked()
-        {
-            resume(scheduler, None, *origin);
+        if !self.scheduler.has_forked() {
+            resume(&self.scheduler, self.seat.take(), self.origin);
         }
+    }
+}
+
+/// While this lives, the calling task's seat is free for others.
+pub(crate) struct SeatRelease {
+    _seat: Option<IdleSeat>,
+}
+
+impl SeatRelease {
+    pub(crate) fn begin() -> Self {
+        let mut seat = IdleSeat::take();
+        if let Some(seat) = &mut seat {
+            seat.give_up();
+        }
+        Self { _seat: seat }
     }
 }

@@ -8,6 +8,7 @@ use std::{mem, sync::Arc};
 use super::{
     Seat,
     group::{Ready, TaskGroup},
+    initialisation::Lenders,
     pool::{Claimant, Want},
     reservation::run_within,
     waiter::Goal,
@@ -17,6 +18,7 @@ use crate::base::{Mutex, Parker};
 /// One trip of a reserved seat to a stand-in and back.
 pub(super) struct Errand {
     group: Arc<TaskGroup>,
+    lenders: Lenders,
     /// This lock is taken before the pool's.
     state: Mutex<ErrandState>,
 }
@@ -32,7 +34,11 @@ impl Errand {
     /// Hands the seat to a pool thread, which begins with the task `first`. Gives both back if there is no thread.
     pub(super) fn start(group: &Arc<TaskGroup>, mut seat: Seat, first: Ready) -> Result<Arc<Self>, (Seat, Ready)> {
         let scheduler = group.scheduler();
-        let errand = Arc::new(Self { group: group.clone(), state: Mutex::new(ErrandState::Away) });
+        let errand = Arc::new(Self {
+            group: group.clone(),
+            lenders: Lenders::of_this_thread(),
+            state: Mutex::new(ErrandState::Away),
+        });
         seat.set_errand(errand.clone(), first);
         if let Some(seat) = scheduler.pool.delegate(seat.worker(), seat)
             && let Err(mut seat) = scheduler.threads.spawn_spare(scheduler, seat)
@@ -46,7 +52,8 @@ impl Errand {
     /// The stand-in's part. Its `thread` is idle afterwards.
     pub(super) fn run(&self, seat: Seat, first: Ready, thread: &Arc<Parker<Seat>>) {
         let scheduler = self.group.scheduler();
-        let (seat, _) = run_within(seat, &self.group, Some(first), self, |_| scheduler.settings.spin);
+        let (seat, _) =
+            self.lenders.lend(|| run_within(seat, &self.group, Some(first), self, |_| scheduler.settings.spin));
         scheduler.pool.list_as_idle(thread, seat.worker());
         let mut state = self.state.lock();
         if let ErrandState::Recalled(claimant) = &*state {

@@ -2,6 +2,7 @@
 //! tasks.
 
 use std::{
+    cell::Cell,
     fmt, io, mem,
     sync::{
         Arc,
@@ -10,9 +11,11 @@ use std::{
     time::Duration,
 };
 
-use super::{Scheduler, Seat, pool::SeatWithoutThread};
+use super::{Scheduler, Seat, pool::SeatWithoutThread, running};
 use crate::base::{
-    Error, ErrorKind, Instant, JoinHandle, Mutex, Parker, Settings, after, catch, now, simulation, spawn, warn,
+    Error, ErrorKind, Instant, JoinHandle, Mutex, Parker, Settings, after, catch, now, simulation, spawn,
+    stack::{self, Stack},
+    warn,
 };
 
 /// How long a spare thread stays idle before it ends.
@@ -32,6 +35,35 @@ const MANY_WAITING: usize = 64;
 /// the last two.
 const MOST_THREADS: usize = 12_000;
 
+thread_local! {
+    /// The id of the scheduler whose start hook this thread is in.
+    static STARTING: Cell<Option<u64>> = const { Cell::new(None) };
+}
+
+impl Scheduler {
+    /// Whether the caller is in its start hook. The thread may have been handed a seat, which is then of no use to anyone.
+    pub(crate) fn is_starting_this_thread(&self) -> bool {
+        STARTING.get() == Some(self.id)
+    }
+
+    /// Calls the user's code with as much stack as a body is promised. It is for a caller that may have no seat.
+    pub(crate) fn with_body_stack<R>(&self, code: impl FnOnce() -> Result<R, Error>) -> Result<R, Error> {
+        if stack::has_room(running::promised_stack(self)) {
+            return code();
+        }
+        let (size, spare) = (self.settings.stack_size, self.threads.spare_stack.lock().take());
+        let mut stack = spare.map_or_else(|| Stack::new(size), Ok).map_err(|cause| {
+            let message = format!("can't get a stack of {size} bytes: {cause}; lower stack_size (TASKLANE_STACK_SIZE)");
+            Error::new(ErrorKind::OutOfResources, message)
+        })?;
+        let outcome = stack.run(code);
+        if !self.has_forked() {
+            *self.threads.spare_stack.lock() = Some(stack);
+        }
+        outcome
+    }
+}
+
 /// The user's code for the start and the end of each thread.
 #[derive(Clone, Default)]
 pub(crate) struct ThreadHooks {
@@ -40,13 +72,15 @@ pub(crate) struct ThreadHooks {
 }
 
 impl ThreadHooks {
-    fn around(&self, main: impl FnOnce()) {
+    fn around(&self, scheduler: &Scheduler, main: impl FnOnce()) {
         let call = |name: &str, hook: &Option<Arc<dyn Fn() + Send + Sync>>| {
             if let Some(Err(error)) = hook.as_deref().map(catch) {
                 warn(format_args!("the hook given to {name} {error}; the thread goes on"));
             }
         };
+        STARTING.set(Some(scheduler.id));
         call("on_thread_start", &self.start);
+        STARTING.set(None);
         main();
         call("on_thread_stop", &self.stop);
     }
@@ -66,6 +100,8 @@ pub(crate) struct Threads {
     /// Whether the last spare was refused, so that waiters can't count on one. Then why, and when.
     short: AtomicBool,
     refusal: Mutex<Option<(io::Error, Instant)>>,
+    /// A stack for a thread that has too little, and no seat to take one from.
+    spare_stack: Mutex<Option<Stack>>,
 }
 
 impl Threads {
@@ -76,6 +112,7 @@ impl Threads {
             waiting: AtomicUsize::new(0),
             short: AtomicBool::new(false),
             refusal: Mutex::default(),
+            spare_stack: Mutex::default(),
         }
     }
 
@@ -187,7 +224,7 @@ impl Threads {
         let mut handles = self.handles.lock();
         // A thread keeps its stack until its handle is dropped. Among many, looking for those that have ended is done seldom.
         if handles.len() < MANY_WAITING
-            || handles.len() % MANY_WAITING == 0
+            || handles.len().is_multiple_of(MANY_WAITING)
             || handles.len() == MOST_THREADS
             || self.are_short()
         {
@@ -196,7 +233,7 @@ impl Threads {
         if handles.len() == MOST_THREADS {
             return Err(io::Error::other(format!("a runtime has {MOST_THREADS} threads at most")));
         }
-        let main = move || shared.threads.hooks.around(|| main(shared.clone()));
+        let main = move || shared.threads.hooks.around(&shared, || main(shared.clone()));
         // A spare may be started by a thread of another rank, or of none.
         handles.push(scheduler.locals.enter(|| spawn(name, scheduler.settings.stack_size, main))?);
         Ok(())

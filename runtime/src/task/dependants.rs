@@ -5,7 +5,7 @@ use rustc_hash::FxHashSet;
 use super::{block::Task, job::Owner, state::TaskKind};
 
 /// The contexts of some unfinished tasks, and of all the user's tasks that follow those, directly or not.
-#[derive(Default)]
+#[derive(Default, PartialEq)]
 pub(crate) struct Dependants {
     /// These two are addresses, to compare and not to follow.
     tasks: FxHashSet<usize>,

@@ -172,3 +172,40 @@ fn a_task_of_an_initialisers_own_flow_that_reads_the_datum_gets_an_error() {
         expect(outcome.recv_timeout(FOR_EVER).unwrap(), ErrorKind::Deadlock, &["declared at", "initialisers.rs"]);
     }
 }
+
+#[test]
+fn the_only_worker_is_given_up_to_an_initialiser_that_the_submitter_runs() {
+    with_reachable_flow(runtime(1), |flow| {
+        let (runtime, [first_begun, second_begun]) =
+            (flow.runtime().clone(), [(); 2].map(|()| Arc::new(Tally::default())));
+        let (begins_first, begins_second) = (first_begun.clone(), second_begun.clone());
+        // The task has started by the time that it finds the second datum being made.
+        let first = flow.declare(move || (begins_first.add(), second_begun.reach(1)).1);
+        let second = flow.declare(move || {
+            begins_second.add();
+            runtime.scope(|inner| _ = inner.task(()).run(|()| ()))
+        });
+        flow.task((first.read(), second.read())).run(|_| ());
+        first_begun.reach(1);
+        flow.read(second).unwrap().clone().unwrap();
+        flow.wait().unwrap();
+    });
+}
+
+#[test]
+fn a_task_on_an_initialisers_own_seat_gives_that_back_while_it_waits_for_the_datum() {
+    let (runtime, (sender, outcome)) = (runtime(1), mpsc::channel());
+    let (outer, (flows, inner), begun) = (SharedFlow::new(&runtime), mpsc::channel(), Arc::new(Tally::default()));
+    let (reached, begins) = (outer.clone(), begun.clone());
+    outer.make(false, sender, move || {
+        let flow = runtime.flow();
+        flow.task(()).try_run(move |()| Ok((begins.add(), reached.read()?).1));
+        while begun.get() == 0 {
+            expect(flow.wait_timeout(BRIEFLY), ErrorKind::TimedOut, &[]);
+        }
+        flows.send(flow).unwrap();
+        Ok(())
+    });
+    outcome.recv_timeout(FOR_EVER).unwrap().unwrap();
+    inner.recv().unwrap().wait_timeout(FOR_EVER).unwrap();
+}

@@ -10,7 +10,7 @@ use tasklane::{
     policy::{self, Builtin, Policy, ReadyTask},
 };
 
-use crate::{FOR_EVER, Tally, runtime};
+use crate::{BRIEFLY, FOR_EVER, Tally, runtime};
 
 /// Fails instead of hanging.
 fn ends(program: impl FnOnce() + Send + 'static) {
@@ -173,4 +173,77 @@ fn the_watchdog_leaves_the_submitter_its_tasks() {
         runtime.scope(|flow| _ = flow.task(()).run(move |()| assert_eq!(thread::current().id(), thread))).unwrap();
     };
     runtime.scope(|flow| _ = flow.task(()).run(outer)).unwrap();
+}
+
+#[test]
+fn a_task_keeps_its_seat_while_another_worker_makes_the_datum_that_it_reads() {
+    ends(|| {
+        for helping in [true, false] {
+            let runtime = Runtime::builder().workers(2).helping(helping).build().unwrap();
+            let (lock, [making, reading], (intrusion, intruded)) =
+                (Mutex::new(()), [(); 2].map(|()| Tally::default()), mpsc::channel());
+            let initialiser = || {
+                making.add();
+                reading.reach(2);
+                // Its own seat is enough for this.
+                runtime.scope(|inner| _ = inner.task(()).run(|()| ())).unwrap();
+            };
+            let holder = |()| {
+                let _guard = lock.lock().unwrap();
+                let outcome = runtime.try_scope(|flow| {
+                    // Both seats are taken, so no other task can start unless the reader gives its own up.
+                    let x = flow.declare(move || (initialiser(), intruded.recv_timeout(20 * BRIEFLY).is_ok()).1);
+                    flow.task(x.read()).run(|_| ());
+                    making.reach(1);
+                    reading.meet(2);
+                    Ok(*flow.read(x)?)
+                });
+                assert!(!outcome.unwrap());
+            };
+            let outcome = runtime.scope(|flow| {
+                flow.set_helping(false);
+                flow.task(()).run(holder);
+                making.reach(1);
+                (0..4).for_each(|_| _ = flow.task(()).run(|()| drop((intrusion.send(()), lock.lock()))));
+                reading.add();
+            });
+            outcome.unwrap();
+        }
+    });
+}
+
+#[test]
+fn it_gives_its_seat_up_to_an_initialiser_that_needs_it() {
+    ends(|| {
+        for awaits_event in [true, false] {
+            let (runtime, making, meeting) = (runtime(2), Tally::default(), Tally::default());
+            let (other, (event, trigger)) = (runtime.context("other").all_workers().build().unwrap(), Event::new());
+            let initialiser = || {
+                making.meet(2);
+                if awaits_event {
+                    runtime.scope(|inner| _ = inner.task(()).after_event(&event).run(|()| ())).unwrap();
+                } else {
+                    other.wait().unwrap();
+                }
+            };
+            let reader = |()| {
+                let outcome = runtime.try_scope(|flow| {
+                    let x = flow.declare(initialiser);
+                    flow.task(x.read()).run(|_| ());
+                    making.reach(1);
+                    flow.read(x).map(drop)
+                });
+                outcome.unwrap();
+            };
+            let outcome = runtime.scope(|flow| {
+                flow.task(()).run(reader);
+                making.reach(1);
+                // These two need both seats.
+                flow.task(()).context(&other).run(|()| meeting.meet(2));
+                flow.task(()).context(&other).run(|()| (meeting.meet(2), trigger.complete()).1);
+                making.add();
+            });
+            outcome.unwrap();
+        }
+    });
 }

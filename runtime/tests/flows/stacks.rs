@@ -90,3 +90,13 @@ fn the_users_error_and_a_canceller_come_out_of_a_deep_recursion() {
         assert!(canceller.lock().unwrap().take().is_some());
     });
 }
+
+#[test]
+fn an_initialiser_that_a_guard_runs_has_the_stack_of_a_body() {
+    let runtime = Runtime::builder().workers(1).stack_size(4 << 20).build().unwrap();
+    on_small_thread(|| {
+        let flow = runtime.flow();
+        flow.read(flow.declare(use_stack::<{ 4 << 20 }>)).unwrap();
+        flow.take(flow.declare(use_stack::<{ 4 << 20 }>)).unwrap();
+    });
+}

@@ -8,12 +8,11 @@ use std::{
     fs::File,
     io::{self, BufWriter, Read, Seek, SeekFrom, Write},
     path::{self, PathBuf},
-    sync::{Mutex, PoisonError},
 };
 
 use serde::Deserialize;
 
-use crate::base::{Error, ErrorKind};
+use crate::base::{Error, ErrorKind, PerProcess};
 
 /// The version of the format. `tasklane report` reads every version up to this.
 const VERSION: u32 = 1;
@@ -36,14 +35,23 @@ pub(crate) struct TraceFile {
     origin: i64,
 }
 
+/// Unlocks its file when it is dropped. Closing the file would not, if a child that was forked meanwhile has it open too.
+struct LockedFile(File);
+
+impl Drop for LockedFile {
+    fn drop(&mut self) {
+        _ = self.0.unlock();
+    }
+}
+
 impl TraceFile {
     pub(super) fn open(path: PathBuf, origin: i64) -> Result<Self, Error> {
-        static EMPTIED: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+        static EMPTIED: PerProcess<Vec<PathBuf>> = PerProcess::new(|parents| parents.cloned().unwrap_or_default());
         let this = Self { path: path::absolute(&path).unwrap_or(path), origin };
-        let mut emptied = EMPTIED.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut emptied = EMPTIED.lock();
         if !emptied.contains(&this.path) {
             this.lock()
-                .and_then(|mut file| this.reset(&mut file))
+                .and_then(|mut locked| this.reset(&mut locked.0))
                 .map_err(|error| this.explain(ErrorKind::InvalidSetting, &error))?;
             emptied.push(this.path.clone());
         }
@@ -54,12 +62,12 @@ impl TraceFile {
         Error::new(kind, format!("can't write the trace to {}: {error}", self.path.display()))
     }
 
-    fn lock(&self) -> io::Result<File> {
+    fn lock(&self) -> io::Result<LockedFile> {
         let file = File::options().read(true).write(true).create(true).truncate(false).open(&self.path)?;
         if !file.metadata()?.is_file() {
             return Err(io::Error::other("it isn't a regular file"));
         }
-        file.lock().map(|()| file)
+        file.lock().map(|()| LockedFile(file))
     }
 
     fn reset(&self, file: &mut File) -> io::Result<FileHeader> {
@@ -72,14 +80,15 @@ impl TraceFile {
     /// `write` is given the number of its part, and the file's origin. After a failure the file is as it was.
     pub(super) fn append(self, write: impl FnOnce(&mut dyn Write, u32, i64) -> io::Result<()>) -> Result<(), Error> {
         let append = || {
-            let (mut file, mut text) = (self.lock()?, String::new());
-            _ = (&file).take(HEADER_LEN as u64).read_to_string(&mut text);
+            let (mut locked, mut text) = (self.lock()?, String::new());
+            let file = &mut locked.0;
+            _ = (&*file).take(HEADER_LEN as u64).read_to_string(&mut text);
             // The user may have moved the file away since the last runtime.
             let header = serde_json::from_str(&format!("{}}}", text.trim_end_matches([' ', ','])));
-            let mut header: FileHeader = header.or_else(|_| self.reset(&mut file))?;
+            let mut header: FileHeader = header.or_else(|_| self.reset(file))?;
             header.parts += 1;
             let (end, mut out) =
-                (file.seek(SeekFrom::End(-(CLOSING.len() as i64)))?, BufWriter::with_capacity(1 << 16, &file));
+                (file.seek(SeekFrom::End(-(CLOSING.len() as i64)))?, BufWriter::with_capacity(1 << 16, &*file));
             let written = write(&mut out, header.parts, header.origin)
                 .and_then(|()| write!(out, "{CLOSING}"))
                 .and_then(|()| out.flush());
@@ -87,7 +96,7 @@ impl TraceFile {
             if written.is_err() {
                 file.set_len(end).and_then(|()| file.seek(SeekFrom::End(0))).and_then(|_| write!(file, "{CLOSING}"))?;
             }
-            written.and_then(|()| header.write(&mut file))
+            written.and_then(|()| header.write(file))
         };
         append().map_err(|error| self.explain(ErrorKind::OutOfResources, &error))
     }

@@ -45,8 +45,7 @@ impl ContextState {
     fn try_close(&self, scheduler: &Scheduler, deletion: Deletion, inheritor: &ContextState) -> Result<(), Error> {
         let refuse = |kind, fault| Err(Error::new(kind, format!("can't delete context {:?}: {fault}", self.name())));
         scheduler.check_process()?;
-        let blocked = self.self_deadlock(scheduler).or_else(|| scheduler.task_waits.enter(self).err());
-        scheduler.task_waits.leave();
+        let blocked = if deletion == Deletion::Drain { self.foresee_deadlock(scheduler) } else { None };
         scheduler.registry.inspect(scheduler, &[self, inheritor], || {
             if self.id() == scheduler.default.id() {
                 return refuse(ErrorKind::InvalidArgument, "it is the default; remove its workers instead");

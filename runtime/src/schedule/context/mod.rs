@@ -4,13 +4,12 @@
 //! and may attach an [`observer`].
 //!
 //! The scheduler's side of a context is its [`state`], which includes the [`counts`] of its tasks. The [`registry`]
-//! lists the contexts and moves workers between them. [`wait`] waits for all of a context's tasks, [`cycles`]
-//! finds the waits that can't end, and [`deletion`] ends it.
+//! lists the contexts and moves workers between them. [`wait`] waits for all of a context's tasks, and [`deletion`]
+//! ends it.
 
 pub(super) mod builder;
 pub(super) mod counts;
 pub(super) mod current;
-pub(super) mod cycles;
 mod deletion;
 pub(super) mod observer;
 pub(super) mod registry;

@@ -20,9 +20,11 @@ use super::state::ContextState;
 use crate::{
     base::{Deadline, Error, ErrorKind, Instant, Mutex, Parker, Wait, WaitStep, after, block_on, now},
     schedule::{
-        Scheduler,
+        Scheduler, Seat,
+        deadlock::DeadlockWatch,
         group::Ready,
         hooks::Placement,
+        initialisation,
         obstacle::{Obstacle, POLL_PERIOD},
         running::{self, SeatRelease},
         threads::LONGEST_SHORTAGE,
@@ -32,19 +34,19 @@ use crate::{
 /// The threads that wait for all of a context's tasks.
 #[derive(Default)]
 pub(crate) struct ContextWaiters {
-    parkers: Mutex<Vec<Arc<Parker<()>>>>,
+    parkers: Mutex<Vec<Arc<Parker<Seat>>>>,
     /// Their number, which can be read without the lock.
     len: AtomicUsize,
 }
 
 impl ContextWaiters {
-    fn add(&self, parker: &Arc<Parker<()>>) {
+    fn add(&self, parker: &Arc<Parker<Seat>>) {
         self.parkers.lock().push(parker.clone());
         self.len.fetch_add(1, Relaxed);
         fence(SeqCst);
     }
 
-    fn remove(&self, parker: &Arc<Parker<()>>) {
+    fn remove(&self, parker: &Arc<Parker<Seat>>) {
         self.len.fetch_sub(1, Relaxed);
         self.parkers.lock().retain(|other| !Arc::ptr_eq(other, parker));
     }
@@ -71,22 +73,52 @@ impl ContextState {
         self.waiters().add(&parker);
 
         let deadline = Deadline::after(limit);
+        let deadlock_watch = if deadline.can_expire() { None } else { DeadlockWatch::new() };
         let mut wait =
-            ContextWait { scheduler, context: self, deadline, parker: &parker, period: POLL_PERIOD, starved: None };
+            ContextWait { scheduler, context: self, deadline, parker: &parker, deadlock_watch, starved: None };
         let outcome = block_on(&mut wait, &*parker, deadline);
-        scheduler.task_waits.leave();
+        drop(wait);
         self.waiters().remove(&parker);
         outcome
     }
 
+    /// The error that a wait with no time limit would meet at once, if there is one.
+    pub(super) fn foresee_deadlock(&self, scheduler: &Scheduler) -> Option<Error> {
+        let in_cycle = || self.check_for_cycle(&mut DeadlockWatch::new()?, &Arc::new(Parker::new())).err();
+        self.self_deadlock(scheduler).or_else(in_cycle)
+    }
+
+    /// Fails if its tasks need something that the calling thread's wait holds up.
+    fn check_for_cycle(&self, watch: &mut DeadlockWatch, parker: &Arc<Parker<Seat>>) -> Result<(), Error> {
+        running::any_enclosing_task(|task| {
+            task.owner().supervisor().note_context_wait(task);
+            false
+        });
+        if !watch.finds_cycle_at_context(self, parker) {
+            return Ok(());
+        }
+        let fault = format!("waited for context {:?}, whose tasks depend on it", self.name());
+        Err(match initialisation::innermost() {
+            Some(line) => {
+                initialisation::deadlock_error(&format!("the initialiser of the datum declared at {line} {fault}"))
+            }
+            None => {
+                let cure = "wait from outside the task, or order the tasks by their data";
+                Error::new(ErrorKind::Deadlock, format!("a task {fault}; {cure}"))
+            }
+        })
+    }
+
     /// The error for a wait that this very thread keeps from ending.
-    pub(super) fn self_deadlock(&self, scheduler: &Scheduler) -> Option<Error> {
+    fn self_deadlock(&self, scheduler: &Scheduler) -> Option<Error> {
         let needs_cores = || self.has_no_devices() || self.queues().backlogs().any(|backlog| backlog.any(is_for_cores));
         let is_lent = |tie| scheduler.obstacle(self, tie) == Some(Obstacle::Lent) && needs_cores();
         let cause = if scheduler.is_paused_by_this_thread() {
             "paused the runtime; resume it first"
         } else if is_lent(None) || scheduler.workers().any(|worker| self.has_ties(worker) && is_lent(Some(worker))) {
             "lent its workers; let lend() return first"
+        } else if scheduler.is_starting_this_thread() {
+            "yet to return from on_thread_start, and may have been given a worker; wait outside that hook"
         } else {
             return None;
         };
@@ -118,9 +150,8 @@ struct ContextWait<'a> {
     scheduler: &'a Scheduler,
     context: &'a ContextState,
     deadline: Deadline,
-    parker: &'a Parker<()>,
-    /// How long a task sleeps before it looks for a deadlock again. It doubles up to a second.
-    period: Duration,
+    parker: &'a Arc<Parker<Seat>>,
+    deadlock_watch: Option<DeadlockWatch>,
     /// While threads are short: how many tasks have finished, and since when that has been so.
     starved: Option<(u64, Instant)>,
 }
@@ -153,13 +184,14 @@ impl Wait for ContextWait<'_> {
         } else if let Some(deadlock) = self.context.self_deadlock(self.scheduler) {
             return Err(deadlock);
         }
-        self.scheduler.task_waits.enter(self.context)?;
-        // Nothing tells a thread that has lent workers when a task comes to need them, nor a task when another comes to follow it.
+        if let Some(watch) = &mut self.deadlock_watch {
+            self.context.check_for_cycle(watch, self.parker)?;
+        }
+        // Nothing tells a thread that has lent workers when a task comes to need them.
         Ok(WaitStep::Pending(if lacks_threads || self.scheduler.is_lent_by_this_thread() {
             after(POLL_PERIOD)
-        } else if running::current_frame() != 0 {
-            self.period = Duration::from_secs(1).min(2 * self.period);
-            self.parker.soft_deadline(after(self.period))
+        } else if let Some(watch) = &self.deadlock_watch {
+            self.parker.soft_deadline(watch.next_look())
         } else {
             None
         }))

@@ -173,8 +173,8 @@ impl WorkerState {
         self.errand.take()
     }
 
-    /// Calls `work`, which runs tasks, with as much stack as their bodies are promised: all of the runtime's stack size, or
-    /// half of it inside another task. Returns none for an outcome if there is no memory for that.
+    /// Calls `work`, which runs tasks, with as much stack as their bodies are promised. Returns none for an outcome if there
+    /// is no memory for that.
     #[inline]
     pub(super) fn with_stack<R>(
         mut self: Box<Self>,
@@ -183,7 +183,7 @@ impl WorkerState {
     ) -> (Seat, Option<R>) {
         let size = scheduler.settings.stack_size;
         let outcome;
-        if stack::has_room(if running::current_frame() == 0 { size } else { size / 2 }) {
+        if stack::has_room(running::promised_stack(scheduler)) {
             (self, outcome) = work(self);
         } else if let Some(mut stack) = self.spare_stack.take().or_else(|| Stack::new(size).ok()) {
             (self, outcome) = stack.run(|| work(self));
