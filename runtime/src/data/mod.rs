@@ -1,8 +1,8 @@
 //! Where a datum lies, which of its parts overlap, and which memories hold it.
 //!
 //! Users name a [`datum`] by a [`handle`], and [`split`] it into parts. The submitter finds those in a [`tree`]. Workers see a
-//! [`record`], whose memory is its [`source`]'s, and reach its elements with a [`Permit`]. Copies on devices are in [`coherence`].
-//! A declared datum gets its memory by [`making`], and a [`ledger`] counts its bytes.
+//! [`record`], whose memory is its [`source`]'s, and reach its elements with a [`Permit`]. Copies on devices are in
+//! [`coherence`]. A declared datum gets its memory by [`making`], and a [`ledger`] counts its bytes.
 
 mod coherence;
 mod datum;
