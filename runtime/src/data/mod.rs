@@ -1,9 +1,8 @@
 //! Where a datum lies, which of its parts overlap, and which memories hold it.
 //!
 //! Users name a [`datum`] by a [`handle`], and [`split`] it into parts. The submitter finds those in a [`tree`]. Workers see a
-//! [`record`], whose memory is its [`source`]'s, and reach its elements with a [`Permit`]. Copies on devices are in [`coherence`].
-//! A declared datum gets its memory by [`making`], and [`making_deadlock`] keeps that from waiting for itself. A
-//! [`ledger`] counts its bytes.
+//! [`record`], whose memory is its [`source`]'s, and reach its elements with a [`Permit`]. Copies on devices are in
+//! [`coherence`]. A declared datum gets its memory by [`making`], and a [`ledger`] counts its bytes.
 
 mod coherence;
 mod datum;
@@ -12,7 +11,6 @@ mod held;
 mod kept;
 mod ledger;
 mod making;
-mod making_deadlock;
 mod matrix;
 mod record;
 mod rectangle;
@@ -35,7 +33,6 @@ pub(crate) use self::{
     handle::Key,
     held::Claimed,
     ledger::{Account, Ledger},
-    making_deadlock::{DeadlockWatch, NeededTasks},
     record::{NewDatum, Permit, Record, RecordBox, RecordRef},
     rectangle::Rectangle,
     rectangle_index::{EntryId, RectangleIndex},
