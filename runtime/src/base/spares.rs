@@ -15,8 +15,11 @@ pub(crate) struct Spares<T> {
     workers: usize,
     shared: Mutex<SharedList<T>>,
     /// It is set under the shared list's lock, and takes over that list's values.
-    separate: OnceLock<Box<[CachePadded<Mutex<Vec<T>>>]>>,
+    separate: OnceLock<SeparateLists<T>>,
 }
+
+/// By worker.
+type SeparateLists<T> = Box<[CachePadded<Mutex<Vec<T>>>]>;
 
 struct SharedList<T> {
     /// Each has the index of its worker.
@@ -55,8 +58,8 @@ impl<T> Spares<T> {
         }
     }
 
-    fn spread(&self, values: Vec<(usize, T)>) -> Box<[CachePadded<Mutex<Vec<T>>>]> {
-        let lists: Box<[CachePadded<Mutex<Vec<T>>>]> = (0..self.workers).map(|_| CachePadded::default()).collect();
+    fn spread(&self, values: Vec<(usize, T)>) -> SeparateLists<T> {
+        let lists: SeparateLists<T> = (0..self.workers).map(|_| CachePadded::default()).collect();
         values.into_iter().for_each(|(index, value)| lists[index].lock().push(value));
         lists
     }
