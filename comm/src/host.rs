@@ -1,8 +1,13 @@
 //! What a rank's communicators share: its way of waiting, and the work that nobody waits for.
 
-use alloc::{boxed::Box, collections::VecDeque, sync::Arc};
+use alloc::{
+    boxed::Box,
+    collections::{BTreeMap, VecDeque},
+    sync::Arc,
+    vec::Vec,
+};
 use core::{
-    fmt,
+    fmt, mem,
     panic::Location,
     sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::Relaxed},
     time::Duration,
@@ -10,7 +15,7 @@ use core::{
 
 use crate::{
     Error,
-    backend::{Idle, Process},
+    backend::{Idle, Operation, Process},
     error::error,
 };
 
@@ -49,6 +54,18 @@ pub(crate) trait Stage: Send + Sync {
     /// Within `work`, polls take no time.
     fn quietly(&self, work: &mut dyn FnMut());
 
+    /// A number that tells a transfer from the others under way.
+    ///
+    /// # Safety
+    /// One of this process's transports or windows started the transfer.
+    unsafe fn transfer_number(&self, operation: &Operation) -> usize;
+
+    /// Asks to hear of the end of an *orphan*, which is a transfer that nobody waits for.
+    fn follow_orphan(&self, number: usize);
+
+    /// The orphans that have ended since the last call. It is `None` once the job has ended, and all of them with it.
+    fn take_finished_orphans(&self) -> Option<Vec<usize>>;
+
     /// Stands in for the progress thread: calls `turn` whenever a poll could find something, until the rank ends.
     fn attend(&self, turn: Box<dyn FnMut() + Send>) -> Result<(), Error>;
 }
@@ -63,6 +80,10 @@ pub(crate) struct Host {
     /// Someone has polled since the progress thread last looked.
     pub is_attended: AtomicBool,
     chores: Mutex<VecDeque<Chore>>,
+    /// On a stage, the chores of the transfers that have yet to end, by their numbers. A simulated wait tries all other
+    /// chores at each look, so these are kept apart.
+    orphans: Mutex<BTreeMap<usize, Chore>>,
+    /// Counts both kinds, and those that are being tried.
     chore_count: AtomicUsize,
     /// The first failure that had no caller to go to.
     unreported: Mutex<Option<Error>>,
@@ -88,6 +109,7 @@ impl Host {
             retries: AtomicU32::new(0),
             is_attended: AtomicBool::new(false),
             chores: Mutex::default(),
+            orphans: Mutex::default(),
             chore_count: AtomicUsize::new(0),
             unreported: Mutex::default(),
             #[cfg(feature = "std")]
@@ -110,6 +132,32 @@ impl Host {
         self.chores.lock().push_back(Box::new(chore));
     }
 
+    /// [`defer`](Self::defer) for a chore that only waits for a transfer. On a stage it comes with the transfer's
+    /// [number](Stage::transfer_number), and isn't tried until that has ended.
+    pub(crate) fn defer_orphan(
+        &self,
+        number: Option<usize>,
+        chore: impl FnMut() -> Result<bool, Error> + Send + 'static,
+    ) {
+        let Some((stage, number)) = self.stage.as_ref().zip(number) else { return self.defer(chore) };
+        self.sweep();
+        self.chore_count.fetch_add(1, Relaxed);
+        self.orphans.lock().insert(number, Box::new(chore));
+        stage.follow_orphan(number);
+    }
+
+    /// Puts the orphans that have ended among the chores to try.
+    fn collect_orphans(&self, stage: &dyn Stage) {
+        if self.orphans.lock().is_empty() {
+            return;
+        }
+        let (finished, mut orphans) = (stage.take_finished_orphans(), self.orphans.lock());
+        match finished {
+            Some(numbers) => self.chores.lock().extend(numbers.iter().filter_map(|number| orphans.remove(number))),
+            None => self.chores.lock().extend(mem::take(&mut *orphans).into_values()),
+        }
+    }
+
     #[inline]
     pub(crate) fn sweep(&self) {
         if self.chore_count.load(Relaxed) > 0 {
@@ -120,7 +168,10 @@ impl Host {
     /// Tries chores in turn, until all have had a try or `patience` of them were unfinished.
     pub(crate) fn do_chores(&self, patience: usize) {
         match &self.stage {
-            Some(stage) => stage.quietly(&mut || self.try_chores(patience)),
+            Some(stage) => {
+                self.collect_orphans(&**stage);
+                stage.quietly(&mut || self.try_chores(patience));
+            }
             None => self.try_chores(patience),
         }
     }
@@ -135,12 +186,13 @@ impl Host {
         }
         #[cfg(feature = "std")]
         let _in_chore = crate::progress::InChore::enter();
-        for _ in 0..self.chore_count.load(Relaxed) {
+        let count = self.chores.lock().len();
+        for _ in 0..count {
             let Some(mut chore) = self.chores.lock().pop_front() else { return };
             let over = Over(&self.chore_count);
             match chore() {
                 Ok(false) => {
-                    core::mem::forget(over);
+                    mem::forget(over);
                     self.chores.lock().push_back(chore);
                     patience -= 1;
                     if patience == 0 {

@@ -45,6 +45,8 @@ mod launch;
 mod local;
 #[cfg(feature = "std")]
 mod locals;
+#[cfg(feature = "std")]
+mod matching;
 mod message;
 #[cfg(feature = "mpi")]
 mod mpi;

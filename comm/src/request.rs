@@ -234,6 +234,8 @@ impl<B: Buffer> Request<B> {
         let Err(mut operation) = core::mem::replace(&mut self.outcome, Ok(Ok(Envelope::default()))) else { return };
         let (issuer, mut buffer) = (self.issuer.clone(), ManuallyDrop::new(self.buffer.take()));
         let unwanted = matches!(self.awaited, Awaited::Receive(_));
+        // SAFETY: a request's issuer belongs to the process of its host.
+        let number = self.host.stage.as_ref().map(|stage| unsafe { stage.transfer_number(&operation) });
         let mut chore = move || {
             // SAFETY: it is the issuer's, and a chore that has finished isn't called again.
             let result = unsafe {
@@ -247,7 +249,7 @@ impl<B: Buffer> Request<B> {
             if report { result.map(|_| true) } else { Ok(true) }
         };
         match chore() {
-            Ok(false) => self.host.defer(chore),
+            Ok(false) => self.host.defer_orphan(number, chore),
             Ok(true) => {}
             Err(error) => self.host.report(error),
         }

@@ -3,16 +3,14 @@
 //! 1. A send and a receive meet under the lock of the receiver's mailbox, where the later one copies the data and ends both.
 //! 2. So a transfer is either listed in a mailbox or over, and taking it off the list is enough to withdraw it.
 
-use alloc::{
-    boxed::Box,
-    collections::{BTreeMap, VecDeque},
-    sync::Arc,
-    vec::Vec,
-};
+use alloc::{boxed::Box, collections::BTreeMap, sync::Arc, vec::Vec};
 use core::{
     any::Any,
     ptr,
-    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    sync::atomic::{
+        AtomicU64, AtomicUsize,
+        Ordering::{Acquire, Relaxed, Release},
+    },
 };
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
@@ -22,6 +20,7 @@ use crate::{
     allocation::copy_of,
     backend::{Channel, Memory, Operation, Operations, Pattern, Started, Transport},
     error::error,
+    matching::{MatchQueue, Serial},
 };
 
 /// Shorter messages are copied, so that their senders go on.
@@ -48,8 +47,8 @@ struct Unborn {
 
 #[derive(Default)]
 struct Mailbox {
-    unmatched: VecDeque<(Envelope, Payload)>,
-    posted: VecDeque<(Pattern, *mut [u8], Arc<Transfer>)>,
+    unmatched: MatchQueue<Envelope, Payload>,
+    posted: MatchQueue<Pattern, (*mut [u8], Arc<Transfer>)>,
 }
 
 // SAFETY: the memory behind the pointers is the transfer's until it is over, and belongs to no thread.
@@ -64,13 +63,21 @@ enum Payload {
 struct Transfer {
     outcome: OnceLock<Result<Envelope, Error>>,
     mailbox: (Rank, Channel),
+    /// Where it is in that mailbox, unless it is over.
+    listing: Listing,
     /// Whom it waits for, if that is one rank.
     peer: Option<Rank>,
 }
 
+#[derive(Clone, Copy)]
+enum Listing {
+    Unmatched(Serial),
+    Posted(Serial),
+}
+
 impl Transfer {
-    fn new(mailbox: (Rank, Channel), peer: Option<Rank>) -> Arc<Self> {
-        Arc::new(Self { outcome: OnceLock::new(), mailbox, peer })
+    fn new(mailbox: (Rank, Channel), listing: Listing, peer: Option<Rank>) -> Arc<Self> {
+        Arc::new(Self { outcome: OnceLock::new(), mailbox, listing, peer })
     }
 
     fn into_operation(self: Arc<Self>) -> Operation {
@@ -95,15 +102,15 @@ impl Transfer {
 }
 
 impl Mailbox {
-    fn find(&self, pattern: Pattern) -> Option<usize> {
-        self.unmatched.iter().position(|(envelope, _)| pattern.accepts(envelope))
+    fn find(&mut self, pattern: Pattern) -> Option<Envelope> {
+        self.unmatched.find(pattern).map(|(_, envelope, _)| envelope)
     }
 
     /// # Safety
     /// As for `Transport::receive`.
     unsafe fn receive(&mut self, me: Rank, pattern: Pattern, into: *mut [u8]) -> Operation {
-        let transfer = Transfer::new((me, pattern.channel), pattern.from);
-        match self.find(pattern).and_then(|index| self.unmatched.remove(index)) {
+        let transfer = Transfer::new((me, pattern.channel), Listing::Posted(self.posted.next_serial()), pattern.from);
+        match self.unmatched.take(pattern) {
             // SAFETY: by the contract.
             Some((envelope, Payload::Copied(data))) => unsafe { transfer.deliver(envelope, &*data, into) },
             Some((envelope, Payload::Lent(data, send))) => {
@@ -111,7 +118,7 @@ impl Mailbox {
                 unsafe { transfer.deliver(envelope, data, into) };
                 _ = send.outcome.set(Ok(envelope));
             }
-            None => self.posted.push_back((pattern, into, transfer.clone())),
+            None => _ = self.posted.push(pattern, (into, transfer.clone())),
         }
         transfer.into_operation()
     }
@@ -131,20 +138,30 @@ pub(super) struct End {
     group: Arc<Group>,
     me: Rank,
     children: AtomicU64,
+    /// All the other members below this one are known to have returned.
+    returned_below: AtomicUsize,
 }
 
 impl End {
     pub(super) fn new(group: Arc<Group>, me: Rank) -> Self {
-        Self { group, me, children: AtomicU64::new(0) }
+        Self { group, me, children: AtomicU64::new(0), returned_below: AtomicUsize::new(0) }
+    }
+
+    fn have_others_returned(&self) -> bool {
+        let Group { job, members, .. } = &*self.group;
+        let is_running = |&member: &usize| member != self.me.0 && !job.has_returned(members[member]);
+        // Another thread that relies on this one's looks must also see what those ranks sent.
+        let running = (self.returned_below.load(Acquire)..members.len()).find(is_running);
+        self.returned_below.store(running.unwrap_or(members.len()), Release);
+        running.is_none()
     }
 
     /// Fails if there is no point in waiting for `peer`, or for any other rank.
     fn expect(&self, peer: Option<Rank>) -> Result<(), Error> {
         let Group { job, members, .. } = &*self.group;
-        let me = members[self.me.0];
         let gone = match peer {
             Some(peer) => job.has_returned(members[peer.0]),
-            None => members.len() > 1 && members.iter().all(|&member| member == me || job.has_returned(member)),
+            None => members.len() > 1 && self.have_others_returned(),
         };
         job.check()?;
         match (gone, peer) {
@@ -159,10 +176,10 @@ impl End {
     fn withdraw(&self, transfer: &Transfer, reason: Error) {
         let mut mailbox = self.group.mailbox(transfer.mailbox);
         if transfer.outcome.get().is_none() {
-            mailbox.posted.retain(|(_, _, other)| !ptr::eq(&**other, transfer));
-            mailbox
-                .unmatched
-                .retain(|(_, payload)| !matches!(payload, Payload::Lent(_, other) if ptr::eq(&**other, transfer)));
+            match transfer.listing {
+                Listing::Unmatched(serial) => drop(mailbox.unmatched.remove(serial)),
+                Listing::Posted(serial) => drop(mailbox.posted.remove(serial)),
+            }
             _ = transfer.outcome.set(Err(reason));
         }
     }
@@ -211,8 +228,7 @@ unsafe impl Transport for End {
     unsafe fn send(&self, channel: Channel, to: Rank, tag: u32, data: *const [u8]) -> Started {
         self.group.job.check()?;
         let (envelope, mut mailbox) = (Envelope::new(self.me, tag, data.len()), self.group.mailbox((to, channel)));
-        let posted = mailbox.posted.iter().position(|(pattern, ..)| pattern.accepts(&envelope));
-        if let Some((_, into, receive)) = posted.and_then(|index| mailbox.posted.remove(index)) {
+        if let Some((_, (into, receive))) = mailbox.posted.take(envelope) {
             // SAFETY: by the contract, and rule 2 for the receive.
             unsafe { receive.deliver(envelope, data, into) };
             return Ok(None);
@@ -220,11 +236,11 @@ unsafe impl Transport for End {
         if data.len() < EAGER {
             // SAFETY: by the contract.
             let copy = copy_of(unsafe { &*data }, format_args!("a message that {to} has yet to receive"))?;
-            mailbox.unmatched.push_back((envelope, Payload::Copied(copy.into())));
+            mailbox.unmatched.push(envelope, Payload::Copied(copy.into()));
             return Ok(None);
         }
-        let transfer = Transfer::new((to, channel), Some(to));
-        mailbox.unmatched.push_back((envelope, Payload::Lent(data, transfer.clone())));
+        let transfer = Transfer::new((to, channel), Listing::Unmatched(mailbox.unmatched.next_serial()), Some(to));
+        mailbox.unmatched.push(envelope, Payload::Lent(data, transfer.clone()));
         Ok(Some(transfer.into_operation()))
     }
 
@@ -234,14 +250,14 @@ unsafe impl Transport for End {
     }
 
     fn probe(&self, pattern: Pattern) -> Result<Option<Envelope>, Error> {
-        let (hope, mailbox) = (self.expect(pattern.from), self.group.mailbox((self.me, pattern.channel)));
-        mailbox.find(pattern).map_or(hope.map(|()| None), |index| Ok(Some(mailbox.unmatched[index].0)))
+        let (hope, mut mailbox) = (self.expect(pattern.from), self.group.mailbox((self.me, pattern.channel)));
+        mailbox.find(pattern).map_or(hope.map(|()| None), |envelope| Ok(Some(envelope)))
     }
 
     unsafe fn claim(&self, pattern: Pattern, room: &mut dyn FnMut(usize) -> Result<*mut [u8], Error>) -> Started {
         let (hope, mut mailbox) = (self.expect(pattern.from), self.group.mailbox((self.me, pattern.channel)));
-        let Some(index) = mailbox.find(pattern) else { return hope.map(|()| None) };
-        let into = room(mailbox.unmatched[index].0.bytes)?;
+        let Some(envelope) = mailbox.find(pattern) else { return hope.map(|()| None) };
+        let into = room(envelope.bytes)?;
         // SAFETY: by the contract.
         Ok(Some(unsafe { mailbox.receive(self.me, pattern, into) }))
     }

@@ -1,10 +1,16 @@
 //! Where one rank's receives meet the sends to it, by MPI's rules.
 
-use std::{collections::VecDeque, vec::Vec};
+use std::{iter, vec::Vec};
 
-use rustc_hash::FxHashSet;
+use crate::{
+    Envelope, Rank,
+    backend::Pattern,
+    matching::{MatchQueue, Serial},
+};
 
-use crate::{Envelope, backend::Pattern};
+/// A wildcard's choice among up to this many senders is fair. Among more it is only random, since a fair one would have
+/// to list them all.
+const FAIR_SENDERS: usize = 32;
 
 /// Settles what MPI leaves open. With the seed 0, the earliest always wins.
 pub(super) struct Dice(Option<fastrand::Rng>);
@@ -26,31 +32,49 @@ impl Dice {
 
 /// No send here matches a receive here.
 pub(super) struct Mailbox<S, R> {
-    pub(super) sends: VecDeque<(Envelope, S)>,
-    pub(super) receives: VecDeque<(Pattern, R)>,
+    pub(super) sends: MatchQueue<Envelope, S>,
+    pub(super) receives: MatchQueue<Pattern, R>,
 }
 
 impl<S, R> Default for Mailbox<S, R> {
     fn default() -> Self {
-        Self { sends: VecDeque::new(), receives: VecDeque::new() }
+        Self { sends: MatchQueue::default(), receives: MatchQueue::default() }
     }
 }
 
 impl<S, R> Mailbox<S, R> {
     /// Takes the oldest receive that accepts the message.
     pub(super) fn take_receive(&mut self, envelope: &Envelope) -> Option<R> {
-        let index = self.receives.iter().position(|(pattern, _)| pattern.accepts(envelope))?;
-        self.receives.remove(index).map(|(_, receive)| receive)
+        self.receives.take(*envelope).map(|(_, receive)| receive)
     }
 
-    /// The place of a send that a receive may match: the oldest that it accepts, of any one sender.
-    pub(super) fn find_send(&self, pattern: Pattern, dice: &mut Dice) -> Option<usize> {
-        let mut accepted = self.sends.iter().enumerate().filter(|(_, (envelope, _))| pattern.accepts(envelope));
-        if pattern.from.is_some() || dice.0.is_none() {
-            return accepted.next().map(|(index, _)| index);
+    /// A send that a receive may match: the oldest that it accepts, of any one sender.
+    pub(super) fn find_send(&mut self, pattern: Pattern, dice: &mut Dice) -> Option<(Serial, Envelope)> {
+        let from = if pattern.from.is_none() && dice.0.is_some() {
+            Some(self.choose_sender(pattern.tag, dice)?)
+        } else {
+            pattern.from
+        };
+        self.sends.find(Pattern { from, ..pattern }).map(|(serial, envelope, _)| (serial, envelope))
+    }
+
+    /// One of the ranks that have sent a message with this tag, or with any if there is none.
+    fn choose_sender(&mut self, tag: Option<u32>, dice: &mut Dice) -> Option<Rank> {
+        let mut first_sender_from = |lowest: usize| {
+            let ((found, sender), oldest) = self.sends.first_from((tag, Some(Rank(lowest))))?;
+            (found == tag).then_some((oldest, sender?))
+        };
+        let senders = iter::successors(first_sender_from(0), |&(_, sender)| first_sender_from(sender.0 + 1));
+        let mut senders = Vec::from_iter(senders.take(FAIR_SENDERS + 1));
+        if let Some(&(_, beyond)) = senders.get(FAIR_SENDERS) {
+            // Takes the first sender from a random rank on. The range is doubled until it has all the senders.
+            let mut end = beyond.0;
+            while first_sender_from(end).is_some() {
+                end *= 2;
+            }
+            return Some(first_sender_from(dice.choose(end)).unwrap_or(senders[0]).1);
         }
-        let mut senders = FxHashSet::default();
-        let firsts: Vec<_> = accepted.filter(|(_, (envelope, _))| senders.insert(envelope.from)).collect();
-        firsts.get(dice.choose(firsts.len())).map(|&(index, _)| index)
+        senders.sort_unstable();
+        senders.get(dice.choose(senders.len())).map(|&(_, sender)| sender)
     }
 }

@@ -374,3 +374,23 @@ fn a_failure_is_returned_although_another_rank_computes_for_ever_or_a_chore_pani
     });
     assert_fails(late, ErrorKind::RankFailed, "rank 0 panicked after its function");
 }
+
+#[test]
+fn each_detached_send_gives_up_its_buffer_when_it_has_arrived() {
+    let report = cluster(2).run(2, |comm| {
+        let data = Arc::<[u8]>::from(vec![0; 100_000]);
+        if comm.rank() == Rank(0) {
+            (0..50).try_for_each(|tag| comm.send_detached(Rank(1), tag, data.clone()))?;
+        }
+        for tag in (0..50).rev() {
+            comm.barrier()?;
+            if comm.rank() == Rank(1) {
+                comm.receive_vec::<u8>(Rank(0), tag)?;
+            }
+            comm.barrier().and_then(|()| comm.poll())?;
+            assert!(comm.rank() == Rank(1) || Arc::strong_count(&data) == 1 + tag as usize);
+        }
+        Ok(())
+    });
+    assert!(report.unwrap().leftovers.is_empty());
+}

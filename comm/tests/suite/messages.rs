@@ -50,6 +50,32 @@ pub fn wildcards_and_probes_keep_each_senders_order(comm: &Comm) -> Outcome {
     Ok(())
 }
 
+pub fn many_messages_and_receives_wait_and_match_in_any_order(comm: &Comm) -> Outcome {
+    const TAGS: u32 = 50;
+    let (left, right) = neighbours(comm);
+    let send_all = || (0..2 * TAGS).try_for_each(|number| comm.send_detached(right, number % TAGS, vec![number]));
+    send_all()?;
+    for tag in (0..TAGS).rev() {
+        assert_eq!(comm.receive_vec::<u32>(ANY_RANK, tag)?.0, [tag]);
+    }
+    for number in TAGS..2 * TAGS {
+        assert_eq!(comm.receive_vec::<u32>(left, ANY_TAG)?.0, [number]);
+    }
+
+    // Each tag has three receives, of which the second is withdrawn.
+    let post = || (0..TAGS).rev().map(|tag| comm.start_receive(left, tag, vec![0u32])).collect::<Result<Vec<_>, _>>();
+    comm.barrier()?;
+    let (mut receives, withdrawn, later) = (post()?, post()?, post()?);
+    drop(withdrawn);
+    comm.barrier()?;
+    send_all()?;
+    receives.splice(..0, later);
+    for (number, receive) in (0..).zip(receives.into_iter().rev()) {
+        assert_eq!(receive.wait()?.0, [number]);
+    }
+    Ok(())
+}
+
 pub fn requests_return_their_buffers(comm: &Comm) -> Outcome {
     let (left, right) = neighbours(comm);
     let mut receive = comm.start_receive(ANY_RANK, ANY_TAG, vec![0u32; LONG])?;

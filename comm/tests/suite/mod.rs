@@ -16,6 +16,7 @@ macro_rules! for_each_case {
         $apply! {
             messages::a_ring_carries_empty_odd_and_long_messages,
             messages::wildcards_and_probes_keep_each_senders_order,
+            messages::many_messages_and_receives_wait_and_match_in_any_order,
             messages::requests_return_their_buffers,
             messages::detached_sends_arrive,
             messages::dropped_and_forgotten_requests_are_harmless,

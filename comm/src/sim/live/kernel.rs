@@ -119,6 +119,8 @@ pub(super) struct RankState {
     pub(super) cores: usize,
     /// It has chores of the user's, which may be waiting for anything.
     pub(super) has_chores: bool,
+    /// The requests that nobody waits for, which have ended since its host last asked.
+    pub(super) finished_orphans: Vec<usize>,
     pub(super) has_guests: bool,
     pub(super) has_returned: bool,
     pub(super) is_over: bool,

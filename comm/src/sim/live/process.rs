@@ -1,15 +1,16 @@
 //! How a simulated rank passes the time. A wait sleeps until there is news, so it costs nothing however long it is.
 
-use core::{fmt, panic::Location, time::Duration};
-use std::{boxed::Box, sync::Arc, thread};
+use core::{fmt, mem, panic::Location, time::Duration};
+use std::{boxed::Box, sync::Arc, thread, vec::Vec};
 
 use super::{
     actor::{self, Actor},
     kernel::{Kernel, Locked, RankId, Role, Wait},
+    transport::{self, request_of},
 };
 use crate::{
     Error,
-    backend::{Idle, Process},
+    backend::{Idle, Operation, Process},
     error::error,
     host::Stage,
     sim::report::duration,
@@ -137,6 +138,26 @@ impl Stage for Resident {
 
     fn expect_chores(&self) {
         self.kernel.lock().ranks[self.rank].has_chores |= !actor::is_quiet();
+    }
+
+    unsafe fn transfer_number(&self, operation: &Operation) -> usize {
+        // SAFETY: by the contract, this simulation started the transfer.
+        unsafe { request_of(operation) }
+    }
+
+    fn follow_orphan(&self, number: usize) {
+        let mut state = self.kernel.lock();
+        // After a failure, another thread may have tested the transfer already.
+        let Some(request) = state.post.requests.get_mut(number) else { return };
+        request.is_orphan = true;
+        if request.stage == transport::Stage::Over {
+            state.ranks[self.rank].finished_orphans.push(number);
+        }
+    }
+
+    fn take_finished_orphans(&self) -> Option<Vec<usize>> {
+        let mut state = self.kernel.lock();
+        self.check(&state).ok().map(|()| mem::take(&mut state.ranks[self.rank].finished_orphans))
     }
 
     fn attend(&self, mut turn: Box<dyn FnMut() + Send>) -> Result<(), Error> {

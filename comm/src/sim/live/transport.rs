@@ -26,6 +26,7 @@ use crate::{
     backend::{Channel, Memory, Operation, Operations, Pattern, Started, Transport},
     error::error,
     local::window::Parts,
+    matching::Serial,
     sim::{engine::Path, mailbox::Mailbox},
 };
 
@@ -54,13 +55,19 @@ pub(super) struct Request {
     place: Option<&'static Location<'static>>,
     /// What it receives, or whom it sends to. An access to a window has neither.
     purpose: Option<Result<Pattern, Rank>>,
+    /// Whether nobody waits for it, so that its end goes on its rank's list.
+    pub(super) is_orphan: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Stage {
-    Posted(Address),
-    Queued(Lane),
-    /// Its memory has been done with.
+    /// A send that is in a mailbox.
+    Offered(Address, Serial),
+    /// A receive that is in a mailbox.
+    Posted(Address, Serial),
+    /// An access to a window, with its number in its lane.
+    Queued(Lane, u64),
+    /// Its memory has been done with. A send or a receive also starts so, until it is put in a mailbox.
     Travelling,
     Over,
 }
@@ -85,7 +92,8 @@ impl Post {
     }
 
     pub(super) fn request(&mut self, owner: RankId, stage: Stage, purpose: Option<Result<Pattern, Rank>>) -> usize {
-        self.requests.insert(Request { owner, stage, outcome: Ok(Envelope::default()), place: actor::place(), purpose })
+        let (outcome, place) = (Ok(Envelope::default()), actor::place());
+        self.requests.insert(Request { owner, stage, outcome, place, purpose, is_orphan: false })
     }
 
     fn with_mailbox<R>(
@@ -108,6 +116,13 @@ pub(super) fn operation(request: usize) -> Operation {
     operation
 }
 
+/// # Safety
+/// The operation came from [`operation`].
+pub(super) unsafe fn request_of(operation: &Operation) -> usize {
+    // SAFETY: by the contract.
+    unsafe { operation.0[0].assume_init() }
+}
+
 impl State {
     pub(super) fn path(&self, from: RankId, to: RankId) -> Result<Path, Error> {
         let (from, to) = (&self.ranks[from], &self.ranks[to]);
@@ -117,7 +132,9 @@ impl State {
 
     pub(super) fn complete(&mut self, request: usize) {
         self.post.requests[request].stage = Stage::Over;
-        self.tell(self.post.requests[request].owner);
+        let Request { owner, is_orphan, .. } = self.post.requests[request];
+        self.ranks[owner].finished_orphans.extend(is_orphan.then_some(request));
+        self.tell(owner);
     }
 
     /// # Safety
@@ -137,11 +154,15 @@ impl State {
     /// Rule 2.
     fn withdraw(&mut self, id: usize, reason: Error) {
         match self.post.requests[id].stage {
-            Stage::Posted(address) => self.post.with_mailbox(address, |mailbox| {
-                mailbox.receives.retain(|&(_, (other, _))| other != id);
-                mailbox.sends.retain(|(_, offer)| !matches!(offer.payload, Payload::Lent(_, other) if other == id));
-            }),
-            Stage::Queued(lane) => self.post.lanes.get_mut(&lane).into_iter().for_each(|queue| queue.withdraw(id)),
+            Stage::Offered(address, serial) => {
+                self.post.with_mailbox(address, |mailbox| drop(mailbox.sends.remove(serial)))
+            }
+            Stage::Posted(address, serial) => {
+                self.post.with_mailbox(address, |mailbox| _ = mailbox.receives.remove(serial))
+            }
+            Stage::Queued(lane, number) => {
+                self.post.lanes.get_mut(&lane).expect("a lane lasts as long as its accesses").withdraw(number);
+            }
             Stage::Travelling | Stage::Over => return,
         }
         self.post.requests[id].outcome = Err(reason);
@@ -155,7 +176,7 @@ impl State {
         };
         let mut lines = Vec::new();
         for (&(_, to, channel), mailbox) in &self.post.mailboxes {
-            for (Envelope { tag, .. }, Offer { weight, sender, place, .. }) in &mailbox.sends {
+            for (Envelope { tag, .. }, Offer { weight, sender, place, .. }) in mailbox.sends.iter() {
                 let what = if channel == Channel::Messages as u8 {
                     format!("with tag {tag}")
                 } else {
@@ -171,7 +192,7 @@ impl State {
         for (_, &Request { owner, stage, place, purpose, .. }) in self.post.requests.iter().filter(|_| with_requests) {
             let what = match purpose {
                 Some(Ok(pattern)) => format!("to receive {pattern}"),
-                Some(Err(to)) if !matches!(stage, Stage::Posted(_)) => format!("to send to {to}"),
+                Some(Err(to)) if !matches!(stage, Stage::Offered(..)) => format!("to send to {to}"),
                 _ => continue,
             };
             lines.push((owner, format!("{} never finished its request{} {what}", self.ranks[owner].name, at(place))));
@@ -185,7 +206,7 @@ impl State {
 unsafe impl Operations for Resident {
     unsafe fn test(&self, operation: &mut Operation) -> Option<Result<Envelope, Error>> {
         // SAFETY: by the contract, `operation` made it.
-        let (id, mut state) = (unsafe { operation.0[0].assume_init() }, self.kernel.lock());
+        let (id, mut state) = (unsafe { request_of(operation) }, self.kernel.lock());
         if let Err(error) = self.check(&state) {
             state.withdraw(id, error.clone());
             if state.post.requests[id].stage == Stage::Travelling {
@@ -198,7 +219,7 @@ unsafe impl Operations for Resident {
 
     unsafe fn cancel(&self, operation: &mut Operation) {
         // SAFETY: as above.
-        let id = unsafe { operation.0[0].assume_init() };
+        let id = unsafe { request_of(operation) };
         self.kernel.lock().withdraw(id, Error::new(ErrorKind::Cancelled, "the transfer was withdrawn"));
     }
 }
@@ -225,21 +246,24 @@ impl End {
         (self.group.id, self.group.members[rank.0], channel as u8)
     }
 
-    /// The place in this rank's mailbox of a send that the pattern may match, and its envelope.
-    fn find(&self, state: &mut State, pattern: Pattern) -> Option<(usize, Envelope)> {
-        let mailbox = state.post.mailboxes.get(&self.address(self.me, pattern.channel))?;
-        mailbox.find_send(pattern, &mut state.dice).map(|index| (index, mailbox.sends[index].0))
+    /// A send in this rank's mailbox that the pattern may match.
+    fn find(&self, state: &mut State, pattern: Pattern) -> Option<(Serial, Envelope)> {
+        state.post.mailboxes.get_mut(&self.address(self.me, pattern.channel))?.find_send(pattern, &mut state.dice)
     }
 
     /// # Safety
     /// As for `Transport::receive`.
-    unsafe fn post(&self, state: &mut State, pattern: Pattern, found: Option<usize>, into: *mut [u8]) -> Operation {
+    unsafe fn post(&self, state: &mut State, pattern: Pattern, found: Option<Serial>, into: *mut [u8]) -> Operation {
         let address = self.address(self.me, pattern.channel);
-        let request = state.post.request(self.process.rank, Stage::Posted(address), Some(Ok(pattern)));
+        let request = state.post.request(self.process.rank, Stage::Travelling, Some(Ok(pattern)));
         match state.post.with_mailbox(address, |mailbox| mailbox.sends.remove(found?)) {
             // SAFETY: by the contract, and rule 2 for the send.
             Some((envelope, offer)) => unsafe { state.meet(envelope, offer, (request, into)) },
-            None => state.post.with_mailbox(address, |mailbox| mailbox.receives.push_back((pattern, (request, into)))),
+            None => {
+                let serial =
+                    state.post.with_mailbox(address, |mailbox| mailbox.receives.push(pattern, (request, into)));
+                state.post.requests[request].stage = Stage::Posted(address, serial);
+            }
         }
         operation(request)
     }
@@ -284,7 +308,7 @@ unsafe impl Transport for End {
             (self.process.rank, self.address(to, channel), Envelope::new(self.me, tag, data.len()));
         let path = state.path(sender, address.1)?;
         let is_detached = weight < self.process.kernel.simulation.network.detach_below;
-        let request = (!is_detached).then(|| state.post.request(sender, Stage::Posted(address), Some(Err(to))));
+        let request = (!is_detached).then(|| state.post.request(sender, Stage::Travelling, Some(Err(to))));
         let payload = match request {
             Some(request) => Payload::Lent(data, request),
             // SAFETY: by the contract.
@@ -299,7 +323,10 @@ unsafe impl Transport for End {
             // SAFETY: by the contract, and rule 2 for the receive.
             Some(receive) => unsafe { state.meet(envelope, offer, receive) },
             None => {
-                state.post.with_mailbox(address, |mailbox| mailbox.sends.push_back((envelope, offer)));
+                let serial = state.post.with_mailbox(address, |mailbox| mailbox.sends.push(envelope, offer));
+                if let Some(request) = request {
+                    state.post.requests[request].stage = Stage::Offered(address, serial);
+                }
                 state.tell(address.1);
             }
         }
@@ -308,7 +335,7 @@ unsafe impl Transport for End {
 
     unsafe fn receive(&self, pattern: Pattern, into: *mut [u8], _attended: bool) -> Result<Operation, Error> {
         let mut state = self.process.enter();
-        let found = self.find(&mut state, pattern).map(|(index, _)| index);
+        let found = self.find(&mut state, pattern).map(|(serial, _)| serial);
         // SAFETY: by the contract.
         Ok(unsafe { self.post(&mut state, pattern, found, into) })
     }
@@ -319,9 +346,9 @@ unsafe impl Transport for End {
 
     unsafe fn claim(&self, pattern: Pattern, room: &mut dyn FnMut(usize) -> Result<*mut [u8], Error>) -> Started {
         let mut state = self.process.enter();
-        let Some((index, envelope)) = self.find(&mut state, pattern) else { return Ok(None) };
+        let Some((serial, envelope)) = self.find(&mut state, pattern) else { return Ok(None) };
         // SAFETY: by the contract.
-        Ok(Some(unsafe { self.post(&mut state, pattern, Some(index), room(envelope.bytes)?) }))
+        Ok(Some(unsafe { self.post(&mut state, pattern, Some(serial), room(envelope.bytes)?) }))
     }
 
     fn split(&self, members: &[Rank]) -> Result<Option<Arc<dyn Transport>>, Error> {

@@ -57,8 +57,9 @@ impl Queue {
         })
     }
 
-    pub(super) fn withdraw(&mut self, request: usize) {
-        self.accesses.iter_mut().for_each(|access| _ = access.answer.take_if(|&mut (other, _)| other == request));
+    /// The access still takes effect, but gets no answer.
+    pub(super) fn withdraw(&mut self, number: u64) {
+        self.accesses[(number - self.first) as usize].answer = None;
     }
 }
 
@@ -126,14 +127,14 @@ impl End {
         let is_look =
             |(data, op): &Write| matches!(op, Some((_, Op::Sum | Op::Max))) && data.iter().all(|&byte| byte == 0);
         let (changes, bytes) = write.as_ref().map_or((false, 0), |write| (!is_look(write), write.0.len() as u64));
-        let answer = into.map(|into| (state.post.request(origin, Stage::Queued(lane), None), into));
+        let number = state.post.lanes.get(&lane).map_or(0, |queue| queue.first + queue.accesses.len() as u64);
+        let answer = into.map(|into| (state.post.request(origin, Stage::Queued(lane, number), None), into));
 
         let fresh = || Queue { parts: self.parts.clone(), back, first: 0, accesses: VecDeque::new() };
         let queue = state.post.lanes.entry(lane).or_insert_with(fresh);
-        let arrival = Event::Reached(lane, queue.first + queue.accesses.len() as u64);
         let is_busy = changes || write.is_none();
         queue.accesses.push_back(Access { at, write, answer, changes, has_come: false });
-        state.travel(there.as_ref(), bytes, arrival);
+        state.travel(there.as_ref(), bytes, Event::Reached(lane, number));
         if is_busy {
             state.begin();
         }
@@ -175,11 +176,10 @@ unsafe impl Memory for End {
 
     fn flush(&self, to: Option<Rank>) -> Result<(), Error> {
         let (targets, mut idle) = (to.map_or(0..self.group.members.len(), |to| to.0..to.0 + 1), Idle::default());
-        let is_open = |state: &State| {
-            targets.clone().any(|to| state.post.lanes.contains_key(&(self.id, self.process.rank, Rank(to))))
-        };
-        while is_open(&self.process.kernel.lock()) {
-            self.process.pause(&mut idle, &"its accesses to a window to arrive")?;
+        for lane in targets.map(|to| (self.id, self.process.rank, Rank(to))) {
+            while self.process.kernel.lock().post.lanes.contains_key(&lane) {
+                self.process.pause(&mut idle, &"its accesses to a window to arrive")?;
+            }
         }
         Ok(())
     }

@@ -54,7 +54,7 @@ const FORMS: &[&str] = &[
 ];
 
 /// `None` is a wildcard.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Address {
     pub(super) from: Option<u32>,
     pub(super) to: u32,

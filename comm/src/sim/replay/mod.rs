@@ -4,7 +4,7 @@ mod action;
 mod collective;
 mod trace;
 
-use std::{collections::VecDeque, format, string::String, sync::Arc, vec::Vec};
+use std::{collections::BTreeSet, format, string::String, sync::Arc, vec::Vec};
 
 use slab::Slab;
 
@@ -26,6 +26,7 @@ use crate::{
     allocation::check_available,
     backend::{Channel, Pattern},
     error::error,
+    matching::{Keyed, MatchQueue},
 };
 
 /// So many actions go by between reports of progress.
@@ -89,6 +90,15 @@ struct Offer<'a> {
     line: &'a Line,
 }
 
+/// A `wait` or a `test` names its request exactly, wildcards included.
+impl Keyed for Address {
+    type Key = Self;
+
+    fn keys(self) -> impl Iterator<Item = Self> {
+        [self].into_iter()
+    }
+}
+
 #[derive(Default)]
 struct Player<'a> {
     lines: &'a [Line],
@@ -98,9 +108,9 @@ struct Player<'a> {
     /// The rest of a collective call.
     steps: Option<Steps<'a>>,
     /// The requests of `isend` and `irecv` that haven't been waited for. A detached send has none.
-    open: VecDeque<(Address, Option<usize>)>,
+    open: MatchQueue<Address, Option<usize>>,
     /// Those that a `test` found over. The traced run may have found otherwise, and so go on to wait.
-    tested: Vec<Address>,
+    tested: BTreeSet<Address>,
     /// How many of its requests are awaited and not done.
     awaited: usize,
     mailboxes: [Mailbox<Offer<'a>, (usize, &'a Line)>; 2],
@@ -229,7 +239,7 @@ impl<'a> Replay<'a> {
     }
 
     fn keep(&mut self, me: usize, address: Address, request: Option<usize>, blocks: bool) {
-        if blocks { self.wait_for(request) } else { self.players[me].open.push_back((address, request)) }
+        if blocks { self.wait_for(request) } else { _ = self.players[me].open.push(address, request) }
     }
 
     fn wait_for(&mut self, request: Option<usize>) {
@@ -245,7 +255,7 @@ impl<'a> Replay<'a> {
 
     fn wait_for_all(&mut self, me: usize) -> Then {
         self.players[me].tested.clear();
-        while let Some((_, request)) = self.players[me].open.pop_front() {
+        while let Some((_, request)) = self.players[me].open.pop() {
             self.wait_for(request);
         }
         if self.players[me].awaited == 0 { Then::GoOn } else { Then::Stop }
@@ -254,15 +264,14 @@ impl<'a> Replay<'a> {
     /// `wait` and `test`.
     fn look_for(&mut self, me: usize, address: Address, line: &Line) -> Result<(), Error> {
         let (player, is_test) = (&mut self.players[me], matches!(line.action, Action::Test(_)));
-        let Some(index) = player.open.iter().position(|&(other, _)| other == address) else {
+        let Some((serial, _, &request)) = player.open.find(address) else {
             let cause = format_args!("rank {me} has no open `isend` or `irecv` with this source, destination and tag");
             return player.tested.contains(&address).then_some(()).ok_or_else(|| self.trace.fault(line, cause));
         };
-        let request = player.open[index].1;
         if !is_test || request.is_none_or(|id| self.requests[id].is_done) {
-            player.open.remove(index);
-            if is_test && !player.tested.contains(&address) {
-                player.tested.push(address);
+            player.open.remove(serial);
+            if is_test {
+                player.tested.insert(address);
             }
             self.wait_for(request);
         }
@@ -280,7 +289,7 @@ impl<'a> Replay<'a> {
         let mailbox = &mut self.players[to].mailboxes[channel as usize];
         match mailbox.take_receive(&envelope) {
             Some((receive, _)) => self.transfer(envelope, offer, to, receive)?,
-            None => mailbox.sends.push_back((envelope, offer)),
+            None => _ = mailbox.sends.push(envelope, offer),
         }
         Ok(request)
     }
@@ -288,9 +297,9 @@ impl<'a> Replay<'a> {
     fn receive(&mut self, me: usize, pattern: Pattern) -> Result<usize, Error> {
         let (request, line) = (self.request(me), self.players[me].line());
         let mailbox = &mut self.players[me].mailboxes[pattern.channel as usize];
-        match mailbox.find_send(pattern, &mut self.dice).and_then(|index| mailbox.sends.remove(index)) {
+        match mailbox.find_send(pattern, &mut self.dice).and_then(|(serial, _)| mailbox.sends.remove(serial)) {
             Some((envelope, offer)) => self.transfer(envelope, offer, me, request)?,
-            None => mailbox.receives.push_back((pattern, (request, line))),
+            None => _ = mailbox.receives.push(pattern, (request, line)),
         }
         Ok(request)
     }
@@ -315,16 +324,16 @@ impl<'a> Replay<'a> {
             (_, None) => "with any tag".into(),
         };
         for (me, player) in (0..).map(Rank).zip(&self.players) {
-            for &(Pattern { from, tag, .. }, (request, line)) in
-                player.mailboxes.iter().flat_map(|mailbox| &mailbox.receives)
+            for (&Pattern { from, tag, .. }, &(request, line)) in
+                player.mailboxes.iter().flat_map(|mailbox| mailbox.receives.iter())
             {
                 let (sender, fate) =
                     from.map_or(("any rank".into(), String::new()), |from| (format!("{from}"), fate(from)));
                 let wait = format!("waits for a message from {sender} {}{fate}", what(line, tag));
                 waits.extend(self.requests[request].is_awaited.then_some((me, wait)));
             }
-            for &(Envelope { from, tag, bytes }, Offer { request, line }) in
-                player.mailboxes.iter().flat_map(|mailbox| &mailbox.sends)
+            for (&Envelope { from, tag, bytes }, &Offer { request, line }) in
+                player.mailboxes.iter().flat_map(|mailbox| mailbox.sends.iter())
             {
                 let (message, place) = (format!("{bytes} bytes {}", what(line, Some(tag))), self.trace.place(line));
                 match request.filter(|&id| self.requests[id].is_awaited) {
