@@ -1,4 +1,4 @@
-use std::{fs, path::Path};
+use std::{collections::BTreeSet, fs, path::Path};
 
 use tasklane_comm::{
     Error, ErrorKind,
@@ -69,6 +69,29 @@ fn a_test_never_blocks_and_a_wait_may_follow_it() {
                  1 irecv 0 0 10\n1 compute 11\n1 test 0 1 0\n1 wait 0 1 0";
     let report = replay(&slow(2), trace).unwrap();
     assert_eq!([report.ranks[0].finish, report.ranks[0].waiting(), report.seconds], [10.0, 6.0, 11.0]);
+}
+
+#[test]
+fn transfers_on_one_route_share_it_equally_as_they_come_and_go() {
+    // Two transfers have 8 and 18 bytes left when the third joins them. They end after 3 × 1, 2 × 7 and 10 more seconds.
+    let sender = "0 isend 1 0 10\n0 isend 1 1 20\n0 sleep 4\n0 isend 1 2 1\n";
+    let receiver = "1 irecv 0 0 10\n1 irecv 0 1 20\n1 irecv 0 2 1\n";
+    for (tag, end) in [(2, 7.0), (0, 21.0), (1, 31.0)] {
+        let trace = format!("{sender}{receiver}1 wait 0 1 {tag}\n1 sleep 100");
+        assert_near(replay(&slow(2), &trace).unwrap().seconds, 100.0 + end);
+    }
+}
+
+#[test]
+fn a_wildcard_may_take_any_of_many_senders_first() {
+    const SENDERS: usize = 40;
+    let lines = (1..=SENDERS).map(|rank| format!("{rank} send 0 0 1\n0 sleep 1\n0 recv -333 0 1\n"));
+    let (trace, mut firsts) = (String::from_iter(lines), BTreeSet::new());
+    for seed in 1..400 {
+        let report = replay(&slow(SENDERS + 1).seed(seed), &trace).unwrap();
+        firsts.extend(report.ranks.iter().position(|rank| rank.finish < 2.5));
+    }
+    assert_eq!(firsts.len(), SENDERS);
 }
 
 #[test]

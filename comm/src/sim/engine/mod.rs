@@ -2,13 +2,18 @@
 //! is started with a token, which comes back when it is over.
 
 mod agenda;
+mod bundle;
 mod sharing;
 
 use std::{boxed::Box, collections::BTreeMap, string::String, vec::Vec};
 
+use rustc_hash::FxHashMap;
+use slab::Slab;
+
 pub(super) use self::agenda::Handle;
 use self::{
     agenda::Agenda,
+    bundle::Bundle,
     sharing::{Demand, Loads, Sharing},
 };
 use super::{
@@ -23,20 +28,18 @@ pub(super) const PRECISION: f64 = 1e-9;
 enum Event<T> {
     Over(T),
     /// A transfer has waited out its latency.
-    Flowing(Box<(Demand, Transfer<T>)>),
+    Flowing(Box<Transfer<T>>),
+    /// The next transfer of a bundle has moved all its bytes.
     Drained(usize),
     Computed(HostId),
 }
 
 struct Transfer<T> {
     token: T,
-    /// Bytes for each unit of its share.
-    factor: f64,
-    /// In bytes a second, since `since`, when it had `left` to go.
-    rate: f64,
-    since: f64,
-    left: f64,
-    end: Option<Handle>,
+    hosts: [HostId; 2],
+    demand: Demand,
+    /// The seconds that it would take at a share of 1.
+    work: f64,
 }
 
 /// A host's computations, which all advance at one rate.
@@ -51,7 +54,11 @@ struct Processor<T> {
 }
 
 /// The way from one host to another, known to exist.
-pub(super) struct Path([Route; 2]);
+pub(super) struct Path {
+    hosts: [HostId; 2],
+    /// There and back.
+    routes: [Route; 2],
+}
 
 pub(super) struct Engine<T> {
     pub(super) now: f64,
@@ -60,7 +67,11 @@ pub(super) struct Engine<T> {
     agenda: Agenda<Event<T>>,
     sharing: Sharing,
     /// By their numbers in `sharing`.
-    transfers: Vec<Option<Transfer<T>>>,
+    bundles: Vec<Option<Bundle>>,
+    /// The numbers of the bundles, by their hosts.
+    flows: FxHashMap<[HostId; 2], usize>,
+    /// The tokens of the transfers in the bundles.
+    moving: Slab<T>,
     processors: Vec<Processor<T>>,
 }
 
@@ -73,7 +84,9 @@ impl<T> Engine<T> {
             network: network.clone(),
             agenda: Agenda::new(),
             sharing: Sharing::new(&platform.0.wires),
-            transfers: Vec::new(),
+            bundles: Vec::new(),
+            flows: FxHashMap::default(),
+            moving: Slab::new(),
             processors: platform.0.hosts.iter().map(processor).collect(),
         }
     }
@@ -111,14 +124,15 @@ impl<T> Engine<T> {
     }
 
     pub(super) fn path(&self, from: HostId, to: HostId) -> Result<Path, String> {
-        self.platform.0.round_trip(from, to).map(Path)
+        self.platform.0.round_trip(from, to).map(|routes| Path { hosts: [from, to], routes })
     }
 
     pub(super) fn transfer(&mut self, path: &Path, payload: u64, token: T) {
         self.transfer_after(0.0, path, payload, token);
     }
 
-    pub(super) fn transfer_after(&mut self, seconds: f64, Path([there, back]): &Path, payload: u64, token: T) {
+    pub(super) fn transfer_after(&mut self, seconds: f64, path: &Path, payload: u64, token: T) {
+        let &Path { hosts, routes: [ref there, ref back] } = path;
         let (wires, network) = (&self.platform.0.wires, &self.network);
         let size = payload.saturating_add(network.header);
         let (latency_factor, factor) = network.factors_for(size);
@@ -140,8 +154,8 @@ impl<T> Engine<T> {
         if loads.is_empty() {
             self.after(delay + left / (cap * factor), token);
         } else {
-            let transfer = Transfer { token, factor, rate: 0.0, since: 0.0, left, end: None };
-            self.agenda.insert(self.now + delay, Event::Flowing(Box::new((Demand { loads, weight, cap }, transfer))));
+            let transfer = Transfer { token, hosts, demand: Demand { loads, weight, cap }, work: left / factor };
+            self.agenda.insert(self.now + delay, Event::Flowing(Box::new(transfer)));
         }
     }
 
@@ -166,15 +180,14 @@ impl<T> Engine<T> {
     fn happen(&mut self, event: Event<T>, over: &mut Vec<T>) {
         match event {
             Event::Over(token) => over.push(token),
-            Event::Flowing(parts) => {
-                let (demand, transfer) = *parts;
-                let flow = self.sharing.add(demand);
-                self.transfers.resize_with(self.transfers.len().max(flow + 1), || None);
-                self.transfers[flow] = Some(transfer);
-            }
+            Event::Flowing(transfer) => self.start_moving(*transfer),
             Event::Drained(flow) => {
-                self.sharing.remove(flow);
-                over.extend(self.transfers[flow].take().map(|transfer| transfer.token));
+                let bundle = self.bundles[flow].as_mut().expect("a flow has its bundle");
+                bundle.finish(self.now, |transfer| over.push(self.moving.remove(transfer)));
+                self.sharing.set_count(flow, bundle.len());
+                if let Some(empty) = self.bundles[flow].take_if(|bundle| bundle.len() == 0) {
+                    self.flows.remove(&empty.hosts);
+                }
             }
             Event::Computed(host) => self.change_load(host, |processor| {
                 processor.next = None;
@@ -183,18 +196,22 @@ impl<T> Engine<T> {
         }
     }
 
+    fn start_moving(&mut self, Transfer { token, hosts, demand, work }: Transfer<T>) {
+        let flow = *self.flows.entry(hosts).or_insert_with(|| self.sharing.add(demand));
+        self.bundles.resize_with(self.bundles.len().max(flow + 1), || None);
+        let bundle = self.bundles[flow].get_or_insert_with(|| Bundle::new(hosts));
+        bundle.add(self.now, work, self.moving.insert(token));
+        self.sharing.set_count(flow, bundle.len());
+    }
+
     fn share_out(&mut self) {
-        let Self { now, agenda, sharing, transfers, .. } = self;
+        let Self { now, agenda, sharing, bundles, .. } = self;
         sharing.solve(|flow, share| {
-            let transfer = transfers[flow].as_mut().expect("a flow has its transfer");
-            let rate = share * transfer.factor;
-            if rate != transfer.rate {
-                transfer.left = (transfer.left - transfer.rate * (*now - transfer.since)).max(0.0);
-                (transfer.rate, transfer.since) = (rate, *now);
-                match (transfer.end, *now + transfer.left / rate) {
-                    (Some(event), end) => agenda.reschedule(event, end),
-                    (None, end) => transfer.end = Some(agenda.insert(end, Event::Drained(flow))),
-                }
+            let bundle = bundles[flow].as_mut().expect("a flow has its bundle");
+            match (bundle.set_share(*now, share), bundle.next) {
+                (Some(end), Some(event)) => agenda.reschedule(event, end),
+                (Some(end), None) => bundle.next = Some(agenda.insert(end, Event::Drained(flow))),
+                (None, _) => {}
             }
         });
     }

@@ -1,5 +1,7 @@
 //! Weighted max-min fairness among the transfers that are moving bytes.
 //!
+//! A flow stands for any number of transfers on one route. Each of them gets the flow's share, and loads the wires with it.
+//!
 //! A flow's share is its *level* over its weight. All levels rise together from zero, and a flow freezes when it reaches its cap
 //! or a wire that it loads fills. Flows that have no wire in common, even by way of others, can't affect each other, so only
 //! the components that a change touches are solved again.
@@ -31,7 +33,7 @@ struct Flow {
 #[derive(Default)]
 struct Capacity {
     bandwidth: f64,
-    /// Each flow, with its load at a level of 1.
+    /// Each flow, with the load of one of its transfers at a level of 1.
     users: Vec<(u32, f64)>,
     is_reached: bool,
 }
@@ -52,6 +54,8 @@ pub(super) struct Sharing {
     capacities: Vec<Capacity>,
     flows: Slab<Flow>,
     levels: Vec<f64>,
+    /// How many transfers each flow stands for.
+    counts: Vec<f64>,
     /// The wires that have gained or lost a flow, and during a solve, all that those lead to.
     reached: Vec<WireId>,
     ended: Vec<u32>,
@@ -64,29 +68,33 @@ impl Sharing {
         Self { capacities: capacities.collect(), ..Self::default() }
     }
 
-    /// The demand loads at least one wire.
+    /// Adds a flow, which must then be given a count. The demand loads at least one wire.
     pub(super) fn add(&mut self, Demand { loads, weight, cap }: Demand) -> usize {
         let can_bind = loads.iter().all(|&(wire, load)| cap * load < self.capacities[wire as usize].bandwidth);
         let highest = if can_bind { cap * weight } else { f64::INFINITY };
         let flow = self.flows.insert(Flow { wires: loads.iter().map(|&(wire, _)| wire).collect(), weight, highest });
         self.levels.resize(self.levels.len().max(flow + 1), 0.0);
+        self.counts.resize(self.levels.len(), 0.0);
         self.levels[flow] = 0.0;
         for (wire, load) in loads {
             self.capacities[wire as usize].users.push((flow as u32, load / weight));
         }
-        reach(&self.flows[flow], &mut self.capacities, &mut self.reached);
         flow
     }
 
-    pub(super) fn remove(&mut self, flow: usize) {
-        self.levels[flow] = GONE;
-        self.ended.push(flow as u32);
+    /// Says how many transfers a flow stands for. With none, it ends.
+    pub(super) fn set_count(&mut self, flow: usize, count: usize) {
+        self.counts[flow] = count as f64;
+        if count == 0 {
+            self.levels[flow] = GONE;
+            self.ended.push(flow as u32);
+        }
         reach(&self.flows[flow], &mut self.capacities, &mut self.reached);
     }
 
     /// Tells `share` of each flow that the changes since the last call could have affected.
     pub(super) fn solve(&mut self, mut share: impl FnMut(usize, f64)) {
-        let Self { capacities, flows, levels, reached, ended, limits } = self;
+        let Self { capacities, flows, levels, counts, reached, ended, limits } = self;
         for &wire in &*reached {
             capacities[wire as usize].users.retain(|&(flow, _)| levels[flow as usize] != GONE);
         }
@@ -96,7 +104,7 @@ impl Sharing {
         while let Some(&wire) = reached.get(next) {
             let (users, mut load) = (core::mem::take(&mut capacities[wire as usize].users), 0.0);
             for &(id, its_load) in &users {
-                load += its_load;
+                load += its_load * counts[id as usize];
                 if core::mem::replace(&mut levels[id as usize], RISING) != RISING {
                     let flow = &flows[id as usize];
                     rising += 1;
@@ -118,7 +126,7 @@ impl Sharing {
                 Limit::Cap(id) => (bound, &[(id, 0.0)][..]),
                 Limit::Wire(wire) => {
                     let capacity = &capacities[wire as usize];
-                    let Some(level) = capacity.fills_at(levels) else { continue };
+                    let Some(level) = capacity.fills_at(levels, counts) else { continue };
                     (level.max(bound), &capacity.users[..])
                 }
             };
@@ -146,9 +154,10 @@ fn reach(flow: &Flow, capacities: &mut [Capacity], reached: &mut Vec<WireId>) {
 
 impl Capacity {
     /// None if all its users are frozen. It is summed afresh, since weights can differ by more than a subtraction survives.
-    fn fills_at(&self, levels: &[f64]) -> Option<f64> {
+    fn fills_at(&self, levels: &[f64], counts: &[f64]) -> Option<f64> {
         let (mut left, mut rising) = (self.bandwidth, 0.0);
         for &(flow, load) in &self.users {
+            let load = load * counts[flow as usize];
             match levels[flow as usize] {
                 RISING => rising += load,
                 level => left -= level * load,
