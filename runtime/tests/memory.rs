@@ -95,6 +95,16 @@ fn memory_does_not_grow_with_the_tasks_submitted() {
     for slow in [None, Some(Rank(1))] {
         Local::new(2).run(move |comm| Ok(Runtime::on(comm)?.scope_on(comm, |flow| stream(flow, slow))?)).unwrap();
     }
+
+    // Nor with the tasks that a distributed flow skips.
+    Local::new(1).run(|comm| Ok(Runtime::builder().window(256).build()?.scope_on(comm, skip_many)?)).unwrap();
+}
+
+fn skip_many(flow: &Flow<'_, '_>) -> Result<(), Error> {
+    let spoilt = flow.declare_on(Rank(0), || 0u64)?;
+    allocations(|_| _ = flow.task(spoilt.update()).try_run(|_| Err("as planned".into())));
+    assert_eq!(flow.wait().unwrap_err().other_failures(), 0);
+    Ok(())
 }
 
 fn stream(flow: &Flow<'_, '_>, slow: Option<Rank>) -> Result<(), Error> {

@@ -6,13 +6,13 @@
 
 use std::mem;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use tasklane_core::AccessMode;
 
-use super::supervisor::FlowSupervisor;
+use super::{router::SEQUENCE_STRIDE, sequence_set::SequenceSet, supervisor::FlowSupervisor};
 use crate::{
     base::{Error, ErrorKind},
-    data::{EntryId, Record, RectangleIndex},
+    data::{EntryId, Record, Rectangle, RectangleIndex},
     graph::touches,
     schedule::{Placement, Task, TaskGroup},
     task::{Fate, Job},
@@ -24,11 +24,20 @@ pub(super) struct Failure {
     error: Error,
 }
 
+/// A rectangle of a datum that a failure has poisoned, with the sequence number of the task that failed.
+pub(crate) struct PoisonedPart {
+    pub(crate) rectangle: Rectangle,
+    pub(crate) sequence: u64,
+    pub(crate) cause: Error,
+}
+
 /// The poison on one datum and its parts.
 #[derive(Default)]
 struct Poison {
     /// By record.
     entries: FxHashMap<usize, EntryId>,
+    /// The rectangles whose poison came with the datum from another rank, and so has no record.
+    inherited: FxHashSet<Rectangle>,
     /// The earlier a cause was submitted, the more it weighs.
     causes: RectangleIndex<Failure>,
 }
@@ -49,8 +58,8 @@ pub(crate) struct FailureLog {
     poison: FxHashMap<usize, Poison>,
     /// By record.
     taints: FxHashMap<usize, Failure>,
-    /// A bit for each task that failed or was skipped, by sequence number, for explicit successors yet to come.
-    lost: FxHashMap<u64, u64>,
+    /// The tasks that failed or were skipped, by [`lost_key`], for explicit successors yet to come.
+    lost: SequenceSet,
 }
 
 impl FailureLog {
@@ -61,7 +70,7 @@ impl FailureLog {
             Failure { sequence: task.sequence(), error: if is_own { error.in_task(task.label()) } else { error } };
         task.owner().note_failure();
         self.failures += u64::from(is_own);
-        self.lose(task.sequence(), job, &failure);
+        self.lose(task, job, &failure);
         let is_first = is_own && self.first.as_ref().is_none_or(|first| failure.sequence < first.sequence);
         if is_first { self.first.replace(failure) } else { Some(failure) }
     }
@@ -77,7 +86,7 @@ impl FailureLog {
             let skipped = || Error::new(ErrorKind::Skipped, "was skipped, because a task that it comes after failed");
             let own = || Failure { sequence: task.sequence(), error: skipped().in_task(task.label()) };
             let Some(cause) = cause.or_else(|| task.has_fate(Fate::PredecessorFailed).then(own)) else { return false };
-            self.lose(task.sequence(), Some(job), &cause);
+            self.lose(task, Some(job), &cause);
         }
         self.skipped += 1;
         true
@@ -89,14 +98,14 @@ impl FailureLog {
     }
 
     fn poison(&mut self, record: &Record, cause: Failure) {
-        let Poison { entries, causes } = self.poison.entry(record.root().key()).or_default();
+        let Poison { entries, causes, .. } = self.poison.entry(record.root().key()).or_default();
         entries
             .entry(record.key())
             .or_insert_with(|| causes.insert(record.rectangle().clone(), !cause.sequence, cause));
     }
 
-    fn lose(&mut self, sequence: u64, job: Option<&dyn Job<TaskGroup>>, cause: &Failure) {
-        *self.lost.entry(sequence / 64).or_default() |= 1 << (sequence % 64);
+    fn lose(&mut self, task: &Task, job: Option<&dyn Job<TaskGroup>>, cause: &Failure) {
+        self.lost.insert(lost_key(task.owner(), task.sequence()));
         let Some(job) = job else { return };
         touches(job, |record, mode| match mode {
             AccessMode::Commute | AccessMode::Reduce => {
@@ -114,11 +123,7 @@ impl FailureLog {
 impl TaskGroup {
     /// Whether a task that has finished failed or was skipped.
     pub(crate) fn has_lost(&self, sequence: u64) -> bool {
-        !self.is_healthy()
-            && FlowSupervisor::failures_of(self)
-                .lost
-                .get(&(sequence / 64))
-                .is_some_and(|bits| bits >> (sequence % 64) & 1 == 1)
+        !self.is_healthy() && FlowSupervisor::failures_of(self).lost.contains(lost_key(self, sequence))
     }
 
     /// Turns a closing group's taint into poison.
@@ -151,6 +156,36 @@ impl TaskGroup {
         cause.map(|cause| cause.error.clone()).or_else(|| self.is_cancelled().then(cancelled))
     }
 
+    /// All the poison on the elements of a root. Cancelling counts against the whole of it.
+    pub(crate) fn poison_within(&self, root: &Record) -> Vec<PoisonedPart> {
+        let mut parts = Vec::new();
+        if !self.is_healthy()
+            && let Some(Poison { causes, .. }) = FlowSupervisor::failures_of(self).poison.get(&root.key())
+        {
+            parts.extend(causes.overlapping(root.rectangle(), 0).map(|(entry, failure)| PoisonedPart {
+                rectangle: causes.rectangle(entry).clone(),
+                sequence: failure.sequence,
+                cause: failure.error.clone(),
+            }));
+        }
+        if self.is_cancelled() {
+            parts.push(PoisonedPart { rectangle: root.rectangle().clone(), sequence: u64::MAX, cause: cancelled() });
+        }
+        parts
+    }
+
+    /// Poisons the parts of a root that were poisoned on another rank. The caller is a task that writes the root.
+    pub(crate) fn inherit_poison(&self, root: &Record, parts: Vec<PoisonedPart>) {
+        let mut log = FlowSupervisor::failures_of(self);
+        self.note_failure();
+        let Poison { inherited, causes, .. } = log.poison.entry(root.key()).or_default();
+        for PoisonedPart { rectangle, sequence, cause } in parts {
+            if inherited.insert(rectangle.clone()) {
+                causes.insert(rectangle, !sequence, Failure { sequence, error: cause });
+            }
+        }
+    }
+
     /// Drops the poison of a datum that is being freed, whose key another may then have.
     pub(super) fn forget_poison(&self, root: &Record) {
         if !self.is_healthy() {
@@ -181,6 +216,11 @@ impl TaskGroup {
         let first = first.map(|first| (first.sequence, first.error));
         (first.or_else(|| is_cancelled.then(|| (u64::MAX, cancelled()))), failures, skipped)
     }
+}
+
+/// Turns a sequence number into one that is consecutive for the program's consecutive tasks, also in a distributed flow.
+fn lost_key(group: &TaskGroup, sequence: u64) -> u64 {
+    if group.progress().is_some() { sequence.rotate_right(SEQUENCE_STRIDE.ilog2()) } else { sequence }
 }
 
 fn cancelled() -> Error {

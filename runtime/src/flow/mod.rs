@@ -19,6 +19,7 @@ mod parts;
 mod register;
 mod router;
 mod scope;
+mod sequence_set;
 mod stall;
 mod submit;
 mod submitter;
@@ -37,7 +38,8 @@ pub use self::{
 };
 pub(crate) use self::{
     extras::Extras,
-    router::{DataStep, Route, RoutedTask, Router, SleepAdvice, SleepingWait, VisitAccesses},
+    failure::PoisonedPart,
+    router::{DataStep, Route, RoutedTask, Router, SEQUENCE_STRIDE, SleepAdvice, SleepingWait, VisitAccesses},
     submit::Submission,
     submitter::{Remote, Submitter},
 };

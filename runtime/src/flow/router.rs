@@ -11,6 +11,10 @@ use crate::{
     graph::Reducer,
 };
 
+/// A router advances the sequence numbers by this for each task of the program, so that they can be compared between
+/// ranks. The runtime's own tasks take the numbers in between.
+pub(crate) const SEQUENCE_STRIDE: u64 = 1 << 16;
+
 /// Sees each step of a flow's program before the flow takes it. A plain flow has none.
 pub(crate) trait Router: Any + Send {
     /// Decides where a task runs. If that is here, it may replace the task's keys by those of local copies.

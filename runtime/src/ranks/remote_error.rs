@@ -1,9 +1,15 @@
 //! Errors in the form in which they go to other ranks.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 use tasklane_comm::Rank;
 
-use crate::base::{Error, ErrorKind};
+use crate::{
+    base::{Error, ErrorKind},
+    data::Rectangle,
+    flow::PoisonedPart,
+};
 
 /// An [`Error`] without its source, which can't be serialised.
 #[derive(Clone, Serialize, Deserialize)]
@@ -49,6 +55,35 @@ impl RemoteError {
     pub(super) fn decode(bytes: &[u8]) -> Error {
         serde_json::from_slice(bytes).map_or_else(Error::other, Self::into_error)
     }
+}
+
+/// A [`PoisonedPart`] in the form in which it goes to the datum's new owner.
+#[derive(Serialize, Deserialize)]
+struct RemotePoison {
+    rows: Range<usize>,
+    columns: Range<usize>,
+    sequence: u64,
+    cause: RemoteError,
+}
+
+/// `rank` is the sender.
+pub(super) fn encode_poison(parts: Vec<PoisonedPart>, rank: Rank) -> Vec<u8> {
+    let remote = |PoisonedPart { rectangle: Rectangle { rows, columns }, sequence, cause }| RemotePoison {
+        rows,
+        columns,
+        sequence,
+        cause: RemoteError::of(&cause.on_rank(rank)),
+    };
+    serde_json::to_vec(&Vec::from_iter(parts.into_iter().map(remote))).expect("it is only numbers and text")
+}
+
+pub(super) fn decode_poison(bytes: &[u8]) -> Result<Vec<PoisonedPart>, Error> {
+    let local = |RemotePoison { rows, columns, sequence, cause }| PoisonedPart {
+        rectangle: Rectangle { rows, columns },
+        sequence,
+        cause: cause.into_error().inherited(),
+    };
+    Ok(serde_json::from_slice::<Vec<_>>(bytes).map_err(Error::other)?.into_iter().map(local).collect())
 }
 
 /// The error for ranks that have not run the same program. `place` says where that showed.

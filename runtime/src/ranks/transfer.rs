@@ -9,16 +9,17 @@ use tasklane_comm::Rank;
 use super::{
     buffer::{OpenDatum, TransferDatum},
     link::entry::{TransferId, kind},
-    remote_error::{RemoteError, diverged},
+    remote_error::{RemoteError, decode_poison, diverged, encode_poison},
 };
 use crate::{
     base::{Error, ErrorKind, contain},
+    data::Record,
     schedule::TaskGroup,
 };
 
 /// What is sent of a datum. When it gets a new owner, its bytes and its poison are sent separately, since it must
 /// survive a failure, and only a part of it may be poisoned.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 pub(crate) enum Contents {
     /// Its bytes, or else any poison that overlaps it.
     Value,
@@ -26,6 +27,14 @@ pub(crate) enum Contents {
     Bytes,
     /// Only the poison of this very node, if it has any.
     Poison,
+    /// Only the poison of a root and of all its parts that have elements.
+    PoisonWithin,
+}
+
+impl Contents {
+    pub(super) fn has_bytes(self) -> bool {
+        matches!(self, Self::Value | Self::Bytes)
+    }
 }
 
 /// The sender's end of one transfer.
@@ -55,6 +64,7 @@ impl Sending {
         }
         match contents {
             Contents::Poison => self.status(group, group.poison_of(datum.record()).as_ref()),
+            Contents::PoisonWithin => self.poisoned_parts(group, datum.record()),
             Contents::Value if let Err(cause) = group.check_poison(datum.record()) => self.status(group, Some(&cause)),
             Contents::Value | Contents::Bytes => {
                 contain(|| self.elements(group, datum)).inspect_err(|cause| self.status(group, Some(cause)))?;
@@ -68,6 +78,16 @@ impl Sending {
         let fault = failure.map(|cause| RemoteError::of(&cause.clone().on_rank(group.rank())).encode());
         let (kind, fault) = fault.map_or((kind::NO_FAILURE, Vec::new()), |fault| (kind::POISON, fault));
         group.link().send(group, self.to, self.id, kind, fault.len(), |stream| stream.extend(fault));
+    }
+
+    /// Sends all the poison within a root, or says that there is none.
+    fn poisoned_parts(self, group: &TaskGroup, root: &Record) {
+        let parts = group.poison_within(root);
+        if parts.is_empty() {
+            return self.status(group, None);
+        }
+        let list = encode_poison(parts, group.rank());
+        group.link().send(group, self.to, self.id, kind::POISONED_PARTS, list.len(), |stream| stream.extend(list));
     }
 
     fn elements(self, group: &TaskGroup, datum: TransferDatum<'_>) -> Result<(), Error> {
@@ -108,6 +128,9 @@ pub(crate) fn receive(
     let datum = match into {
         _ if entry.kind == kind::POISON => return Err(RemoteError::decode(&contents).inherited()),
         _ if entry.kind == kind::NO_FAILURE => return Ok(()),
+        Some(root) if entry.kind == kind::POISONED_PARTS => {
+            return decode_poison(&contents).map(|parts| group.inherit_poison(root.record(), parts));
+        }
         Some(datum)
             if is_offer == datum.is_large() && (datum.is_packed() || entry.len == datum.record().bytes() as u64) =>
         {

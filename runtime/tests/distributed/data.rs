@@ -49,6 +49,35 @@ pub fn a_version_goes_to_a_rank_once(comm: &Comm) -> Outcome {
     Ok(())
 }
 
+pub fn a_write_outdates_just_the_copies_that_overlap_it(comm: &Comm) -> Outcome {
+    Ok(builder().build()?.scope_on(comm, |flow| {
+        let x = flow.declare_slice_on(Rank(0), 402, |_| 0u8)?;
+        let halos = (0..100).map(|block| flow.chunk(x, 4 * block..4 * block + 6)).collect::<Result<Vec<_>, _>>()?;
+        // The first round makes the copies. The whole is among them.
+        for (written, transfers) in [(0..0, 101), (41..45, 4), (42..44, 2), (7..7, 0), (0..402, 101)] {
+            let before = flow.traffic().transfers;
+            flow.task(flow.chunk(x, written)?.update()).run(|_| ());
+            halos.iter().chain([&x]).try_for_each(|&datum| flow.fetch(datum, Rank(1)))?;
+            flow.wait()?;
+            assert_eq!(flow.traffic().transfers - before, if flow.rank() == Rank(0) { transfers } else { 0 });
+        }
+        Ok(())
+    })?)
+}
+
+/// Only in the simulator is the number of messages exact.
+pub fn a_change_of_owner_takes_few_messages_however_many_parts_there_are(comm: &Comm) -> Outcome {
+    Ok(builder().build()?.scope_on(comm, |flow| {
+        let x = flow.declare_slice_on(Rank(0), 5000, |_| 0u8)?;
+        let parts = flow.chunks(x, Split::Every(1))?;
+        flow.task(parts[7].update()).try_run(|_| Err("spoilt".into()));
+        flow.set_owner(x, Rank(1))?;
+        assert!(flow.read(parts[7]).is_err() && flow.read(parts[8]).is_ok() && flow.wait().is_err());
+        assert!(!comm.is_simulated() || flow.traffic().messages < 10, "{:?}", flow.traffic());
+        Ok(())
+    })?)
+}
+
 pub fn copies_are_evicted_alike_at_both_ends(comm: &Comm) -> Outcome {
     for (room, expected) in [(4, 4), (2, 12), (0, 12)] {
         // The lower setting counts.

@@ -3,6 +3,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use tasklane::{
     BoxError, Error, ErrorKind, Event, Flow, Pack, Reduction, Split,
     comm::{Comm, Rank},
+    each,
 };
 
 use crate::{
@@ -257,6 +258,20 @@ pub fn a_timed_out_wait_must_be_finished_before_the_flow_goes_on(comm: &Comm) ->
         } else {
             outcome?;
         }
+    }
+    Ok(())
+}
+
+pub fn parts_that_overlap_are_found_among_many_copies(comm: &Comm) -> Outcome {
+    for (extra, words) in [(50..52, "which overlap"), (9..9, "pass it once")] {
+        let outcome = builder().build()?.scope_on(comm, |flow| {
+            let x = flow.declare_slice_on(Rank(0), 100, |_| 0u8)?;
+            let ranges = (0..100).map(|at| at..at + 1).chain([9..9, extra]);
+            let parts = ranges.map(|range| flow.chunk(x, range)).collect::<Result<Vec<_>, _>>()?;
+            flow.task(each(parts.iter().map(|part| part.update()))).on_rank(Rank(1)).run(|_| unreachable!());
+            Ok(())
+        });
+        everywhere(comm, outcome, ErrorKind::Aliased, &[words]);
     }
     Ok(())
 }

@@ -69,6 +69,8 @@ macro_rules! cases {
 cases! {
     3 data::tasks_run_where_their_data_are_and_only_owners_allocate,
     3 data::a_version_goes_to_a_rank_once,
+    2 data::a_write_outdates_just_the_copies_that_overlap_it,
+    2 data::a_change_of_owner_takes_few_messages_however_many_parts_there_are,
     2 data::copies_are_evicted_alike_at_both_ends,
     3 data::a_task_writes_data_of_several_owners,
     2 data::packed_values_travel_and_are_reduced,
@@ -84,6 +86,7 @@ cases! {
     2 failure::tasks_in_another_order_are_located,
     3 failure::ranks_that_wait_for_each_other_are_told_so,
     2 failure::a_limit_that_never_runs_out_does_not_hide_a_divergence,
+    2 failure::parts_that_overlap_are_found_among_many_copies,
     2 failure::a_datum_that_changes_hands_survives_a_failure,
     2 failure::a_cancelled_rank_hands_over_no_value_that_it_has_failed_to_write,
     2 failure::a_guard_that_cancelling_fails_on_the_owner_outdates_the_copies,
@@ -118,6 +121,19 @@ macro_rules! long_cases {
 long_cases! {
     a_late_receiver_holds_back_300_000_transfers,
     tags_are_reused_while_an_early_transfer_is_pending,
+}
+
+/// The simulated time counts the rounds of messages, since latency is all that takes any.
+#[cfg(feature = "sim")]
+#[test]
+fn closing_a_flow_takes_no_exchange_between_each_pair_of_ranks() {
+    use tasklane::comm::sim::{Cluster, Link, Platform, Simulation};
+    let cluster = Cluster::new("node-", 128, 1e9, Link::duplex(1e12, std::time::Duration::from_millis(1)));
+    let simulation = Simulation::new(&Platform::builder().cluster(cluster).build().unwrap());
+    let empty_flow = |comm: &Comm| Ok(builder().build()?.scope_on(comm, |_| Ok(()))?);
+    let [few, many] = [8, 128].map(|ranks| simulation.run(ranks, empty_flow).unwrap().seconds);
+    // The coordinator takes the reports one by one, in 4 ms each. All the other rounds follow the logarithm.
+    assert!(many < 2.5 * few + 128.0 * 0.004, "{few} s grew to {many} s");
 }
 
 #[test]

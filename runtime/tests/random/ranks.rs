@@ -1,8 +1,10 @@
 //! The same programs, with their data dealt out to ranks.
 
+use std::ops::Range;
+
 use fastrand::Rng;
 use tasklane::{
-    Builder, MatrixBuf, Runtime,
+    Builder, Error, Flow, MatrixBuf, Reduction, Runtime,
     comm::{BoxError, Comm, Local, Rank},
 };
 
@@ -93,6 +95,101 @@ fn no_rank_reads_a_wrong_value_after_another_has_cancelled() {
         Ok(totals)
     });
     assert!(job.unwrap().into_iter().flatten().all(|total| total > 0));
+}
+
+/// What a slice holds after the steps so far, and what their failures have poisoned.
+#[derive(Default)]
+struct SliceModel {
+    values: Vec<u64>,
+    poisoned: Vec<Range<usize>>,
+}
+
+impl SliceModel {
+    /// An empty range is poisoned only by a task that names that very range.
+    fn is_poisoned(&self, range: &Range<usize>) -> bool {
+        self.poisoned.iter().any(|other| other == range || other.start.max(range.start) < other.end.min(range.end))
+    }
+
+    /// Adds to a range, or poisons it. Returns whether the task failed or was skipped.
+    fn add(&mut self, range: &Range<usize>, term: u64, is_doomed: bool) -> bool {
+        let is_lost = is_doomed || self.is_poisoned(range);
+        if is_lost {
+            self.poisoned.push(range.clone());
+        } else {
+            self.values[range.clone()].iter_mut().for_each(|value| *value += term);
+        }
+        is_lost
+    }
+}
+
+/// Ranges of one slice are changed, reduced and read on any rank, while tasks fail and the slice changes hands. Every
+/// read must give the sequential value, or fail just if its range is poisoned.
+fn check_ranges(flow: &Flow<'_, '_>, seed: u64) -> Result<(), Error> {
+    const LEN: usize = 40;
+    let (mut rng, mut model) = (Rng::with_seed(seed), SliceModel { values: vec![0; LEN], ..SliceModel::default() });
+    let (whole, sum) = (flow.declare_slice_on(Rank(0), LEN, |_| 0_u64)?, Reduction::new(|| 0, |a, b| *a += b));
+    let (mut parts, mut updates, mut guards) = (vec![(0..LEN, whole)], Vec::new(), Vec::new());
+    for term in 1..300 {
+        let ((range, part), rank) = (parts[rng.usize(..parts.len())].clone(), Rank(rng.usize(..flow.rank_count())));
+        let expected = (!model.is_poisoned(&range)).then(|| model.values[range.clone()].to_vec());
+        let add = move |values: &mut [u64]| values.iter_mut().for_each(|value| *value += term);
+        match rng.u8(..20) {
+            0..2 => {
+                let start = rng.usize(..LEN - 6);
+                let range = start..start + rng.usize(..6);
+                parts.push((range.clone(), flow.chunk(whole, range)?));
+            }
+            2..7 => {
+                // A task can't change a copy that a guard holds.
+                guards.retain(|_| rank != flow.rank());
+                let (fails, after) = (rng.u8(..12) == 0, rng.choice(&updates).filter(|_| rng.u8(..4) == 0).copied());
+                let task = after.iter().fold(flow.task(part.update()), |task, &(earlier, _)| task.after(earlier));
+                let task = task.on_rank(rank).try_run(move |values| {
+                    if fails {
+                        return Err("as planned".into());
+                    }
+                    add(values);
+                    Ok(())
+                });
+                updates.push((task, model.add(&range, term, fails || after.is_some_and(|(_, is_lost)| is_lost))));
+            }
+            7..10 => {
+                flow.task(part.reduce(&sum)).on_rank(rank).run(add);
+                model.add(&range, term, false);
+            }
+            10..14 => assert_eq!(flow.read(part).ok().map(|values| values.to_vec()), expected, "seed {seed}"),
+            14..17 if rank != flow.owner(whole)? => {
+                let read = flow.read_on(rank, part);
+                assert!(rank != flow.rank() || read.is_ok() == expected.is_some(), "seed {seed}");
+                guards.extend(read.ok().flatten().zip(expected));
+            }
+            17..19 => flow.set_owner(whole, rank)?,
+            19 => {
+                assert_eq!(flow.wait().is_ok(), model.poisoned.is_empty(), "seed {seed}");
+                model.poisoned.clear();
+                updates.clear();
+            }
+            _ => {}
+        }
+        assert!(guards.iter().all(|(guard, expected)| guard[..] == expected[..]), "seed {seed}");
+    }
+    assert_eq!(flow.wait().is_ok(), model.poisoned.is_empty(), "seed {seed}");
+    assert_eq!(*flow.read(whole)?, model.values, "seed {seed}");
+    Ok(())
+}
+
+#[test]
+fn ranges_keep_their_values_and_their_poison_as_they_change_hands() {
+    let job = Local::new(3).run(|comm| {
+        for (case, builder) in (0..).zip(builders()) {
+            let runtime = builder.build()?;
+            for seed in case * seeds()..case * seeds() + seeds() / 2 {
+                runtime.scope_on(comm, |flow| check_ranges(flow, seed))?;
+            }
+        }
+        Ok(())
+    });
+    job.unwrap();
 }
 
 fn builders() -> [Builder; 3] {

@@ -4,30 +4,36 @@
 //! outdates it, in the same order. So they decide alike whether to send it again and when to evict it, without a
 //! message.
 //!
-//! A [`survey`] is the quick look that every task gets. A step of the program that needs more gets a [`plan`].
+//! A [`survey`] is the quick look that every task gets. A step of the program that needs more gets a [`plan`]. It
+//! keeps a record of each [`copy`], and of each [`partial`] result of a reduction.
 
+mod copy;
+mod partial;
 pub(super) mod plan;
 pub(super) mod survey;
 
 use std::{
-    collections::{BTreeSet, VecDeque},
+    collections::{BTreeMap, VecDeque},
     hash::{BuildHasher, Hash},
     panic::Location,
     time::Duration,
 };
 
-use smallvec::SmallVec;
 use tasklane_comm::{Comm, Rank};
 
+use self::{
+    copy::{Copies, CopyCache},
+    partial::{Partial, Partials},
+};
 use super::{
-    codec::{Codec, Codecs, SharedReducer},
+    codec::{Codec, Codecs},
     link::CREDIT,
     report::{PeerSummary, Report},
 };
 use crate::{
     base::{Error, SourceLine, allocation},
-    data::{Datum, Handle, Key, NodeId, no_memory_for_parts},
-    graph::{FlowData, Graph},
+    data::{Datum, Handle, Key, NodeId, RectangleIndex, no_memory_for_parts},
+    graph::FlowData,
     task::Ticket,
 };
 
@@ -50,8 +56,12 @@ pub(crate) struct Distribution {
     tasks: u64,
     /// How many data it has registered, and a digest of them.
     data: [u64; 2],
-    /// The roots that have partial results, in the order of registration.
-    reducing: BTreeSet<(u64, NodeId)>,
+    /// The partial results of the roots that have any, by the root's [number](RootInfo::number).
+    reducing: BTreeMap<u64, Partials>,
+    /// How often a copy has got a value.
+    clock: u64,
+    /// The clock when every copy last became out of date.
+    all_outdated_at: u64,
     /// What is left to do once the current task has been submitted.
     deferred: Vec<DeferredStep>,
     /// The digest of the current task, for its deferred steps.
@@ -60,8 +70,8 @@ pub(crate) struct Distribution {
     steps: u64,
     /// Whether any task has waited for an event.
     has_events: bool,
-    /// Copies that are no longer wanted, but that a guard still holds.
-    held_copies: Vec<NodeId>,
+    /// Copies that are no longer wanted, but that a guard held when they were last looked at.
+    held_copies: VecDeque<NodeId>,
 }
 
 /// A distributed datum or a part of one.
@@ -70,50 +80,32 @@ pub(crate) struct Place {
     root: NodeId,
     /// A number that names it on every rank.
     id: u64,
-    owner: Rank,
-    /// Whether its root, or a part of that, has had a copy or a partial result that concerns this rank. If so, this
-    /// rank must also look at the tasks that others run on it.
-    is_watched: bool,
-    copies: SmallVec<[RemoteCopy; 1]>,
+    copies: Copies,
     /// Only a root has this.
-    root_info: Option<Box<RootInfo>>,
+    whole: Option<Whole>,
 }
 
-/// What a whole datum has in common with its parts.
+/// What a whole datum has in common with its parts. The fields that every task looks at aren't in the box.
+pub(crate) struct Whole {
+    owner: Rank,
+    /// Whether it or a part has had a copy or a partial result that concerns this rank. If so, this rank must also look
+    /// at the tasks that others run on it.
+    is_watched: bool,
+    info: Box<RootInfo>,
+}
+
+/// The rest of what is known about a whole datum.
 pub(crate) struct RootInfo {
     /// Its place in the order of registration.
     number: u64,
-
     location: &'static Location<'static>,
     /// The rank that lent the datum to the flow, and must have it back at the end.
     lender: Option<Rank>,
     has_parts: bool,
-    partials: Vec<Partial>,
-}
-
-/// A copy that another rank holds of this rank's datum, or that this rank holds of another's.
-pub(crate) struct RemoteCopy {
-    /// The holder if this rank is the owner, and otherwise the owner.
-    peer: Rank,
-    /// Whether it is up to date. One that isn't keeps its memory for the next version.
-    is_current: bool,
-    /// Whether it has been used again since it was last at the front of its cache's queue.
-    is_reused: bool,
-    /// The last step that used it. That step can't evict it.
-    used_by: u64,
-    /// It tells this copy from earlier ones of the same node in the cache's queue.
-    serial: u64,
-    /// The local datum that is the copy, if this rank is the holder.
-    node: Option<NodeId>,
-}
-
-/// A partial result: what one rank's `reduce` tasks have added to a datum, and the owner has yet to merge.
-pub(crate) struct Partial {
-    target: NodeId,
-    rank: Rank,
-    reducer: SharedReducer,
-    /// The local datum that holds it, if this is that rank.
-    node: Option<NodeId>,
+    /// The parts that have no elements, in the order in which they were made. No access to the whole covers them.
+    empty_parts: Vec<NodeId>,
+    /// The parts that have copies.
+    copied_parts: RectangleIndex<NodeId>,
 }
 
 /// What has to be planned after a task has been submitted.
@@ -151,16 +143,6 @@ impl Peer {
     }
 }
 
-/// The copies that one rank holds of another's data, in the order of eviction.
-#[derive(Default)]
-pub(crate) struct CopyCache {
-    /// The copies' nodes and serial numbers, oldest first. Some of the copies may have been dropped.
-    queue: VecDeque<(NodeId, u64)>,
-    count: usize,
-    bytes: u128,
-    last_serial: u64,
-}
-
 impl Distribution {
     pub(super) fn new(comm: Comm, cap: usize) -> Self {
         let peer = |_| Peer {
@@ -184,9 +166,11 @@ impl Distribution {
             task_digest: 0,
             steps: 0,
             has_events: false,
-            held_copies: Vec::new(),
+            held_copies: VecDeque::new(),
             data: [0; 2],
-            reducing: BTreeSet::new(),
+            reducing: BTreeMap::new(),
+            clock: 0,
+            all_outdated_at: 0,
             deferred: Vec::new(),
         }
     }
@@ -202,7 +186,7 @@ impl Distribution {
 
     /// Returns the node and the owner of a distributed datum.
     pub(super) fn locate(&self, key: Key) -> Option<(NodeId, Rank)> {
-        self.find(key).map(|(node, place)| (node, place.owner))
+        self.find(key).map(|(node, place)| (node, self.whole(place).owner))
     }
 
     /// Whether the task that is being submitted has left steps for afterwards.
@@ -213,16 +197,6 @@ impl Distribution {
     /// Two counts, one of which changes when the program submits a task or moves a datum to or from this rank.
     pub(super) fn position(&self) -> (u64, u64) {
         (self.tasks, self.peers.iter().map(|peer| peer.count).sum())
-    }
-
-    /// Whether a guard holds this rank's copy of the root, or of a part of it.
-    pub(super) fn holds_copy(&mut self, graph: &Graph, root: NodeId) -> bool {
-        let is_held = |member| {
-            self.get(member).is_some_and(|place| {
-                place.copies.iter().filter_map(|copy| copy.node).any(|copy| graph.is_claimed(copy))
-            })
-        };
-        graph.has_claims() && graph.data().family(root).into_iter().any(is_held)
     }
 
     /// Returns `None` for a datum that each rank has for itself, and for a stale key.
@@ -240,9 +214,23 @@ impl Distribution {
         self.get(node).expect("only distributed nodes are planned for")
     }
 
-    fn root_info(&mut self, node: NodeId) -> &mut RootInfo {
+    #[inline(always)]
+    fn whole<'a>(&'a self, place: &'a Place) -> &'a Whole {
+        let of_root = || self.places[place.root.number() as usize].as_ref()?.whole.as_ref();
+        place.whole.as_ref().or_else(of_root).expect("a root has one")
+    }
+
+    fn whole_mut(&mut self, node: NodeId) -> &mut Whole {
         let root = self.place(node).root;
-        self.place(root).root_info.as_mut().expect("a root has one")
+        self.place(root).whole.as_mut().expect("a root has one")
+    }
+
+    fn owner(&mut self, node: NodeId) -> Rank {
+        self.whole_mut(node).owner
+    }
+
+    fn root_info(&mut self, node: NodeId) -> &mut RootInfo {
+        &mut self.whole_mut(node).info
     }
 
     fn insert(&mut self, place: Place) {
@@ -263,7 +251,6 @@ impl Distribution {
         datum: Handle<'_, D>,
         codec: Codec<D::Element>,
         owner: Rank,
-
         is_lent: bool,
         location: &'static Location<'static>,
     ) {
@@ -272,17 +259,16 @@ impl Distribution {
         let (root, [number, digest]) = (NodeId::of(key), self.data);
         let id = mix(number, (tree.record(root).shape(), tree.record(root).element_size()));
         self.data = [number + 1, mix(digest, (id, owner))];
-        let root_info =
-            RootInfo { number, location, lender: is_lent.then_some(owner), has_parts: false, partials: Vec::new() };
-        self.insert(Place {
-            key,
-            root,
-            id,
-            owner,
-            is_watched: false,
-            copies: SmallVec::new(),
-            root_info: Some(Box::new(root_info)),
+        let info = Box::new(RootInfo {
+            number,
+            location,
+            lender: is_lent.then_some(owner),
+            has_parts: false,
+            empty_parts: Vec::new(),
+            copied_parts: RectangleIndex::default(),
         });
+        let whole = Some(Whole { owner, is_watched: false, info });
+        self.insert(Place { key, root, id, copies: Copies::default(), whole });
     }
 
     /// Makes room for the parts that a datum is about to get, so that [`split`](Self::split) can't fail.
@@ -294,23 +280,17 @@ impl Distribution {
         allocation::reserve(&mut self.places, more).map_err(no_memory_for_parts(parts))
     }
 
-    /// Gives the parts of a distributed datum its owner.
+    /// Records the new parts of a distributed datum.
     pub(super) fn split(&mut self, tree: &FlowData, whole: NodeId, parts: &[NodeId]) {
-        let Some(&mut Place { root, id, owner, is_watched, .. }) = self.get(whole) else { return };
+        let Some(&mut Place { root, id, .. }) = self.get(whole) else { return };
         self.root_info(root).has_parts = true;
         for &part in parts {
             let (key, rectangle) = (tree.key(part), tree.record(part).rectangle());
-            if self.find(key).is_none() {
-                let id = mix(id, (&rectangle.rows, &rectangle.columns));
-                self.insert(Place { key, root, id, owner, is_watched, copies: SmallVec::new(), root_info: None });
+            let id = mix(id, (&rectangle.rows, &rectangle.columns));
+            self.insert(Place { key, root, id, copies: Copies::default(), whole: None });
+            if rectangle.is_empty() {
+                self.root_info(root).empty_parts.push(part);
             }
-        }
-    }
-
-    /// Marks the node's root and all its parts as [watched](Place::is_watched).
-    fn watch(&mut self, tree: &FlowData, node: NodeId) {
-        if !self.place(node).is_watched {
-            tree.family(self.place(node).root).into_iter().for_each(|member| self.place(member).is_watched = true);
         }
     }
 
@@ -318,22 +298,18 @@ impl Distribution {
     /// registration.
     fn away_from_lenders(&self) -> Vec<(u64, NodeId, Rank)> {
         let if_away = |place: &Place| {
-            let root_info = place.root_info.as_ref()?;
-            Some((root_info.number, place.root, root_info.lender.filter(|&lender| lender != place.owner)?))
+            let Whole { owner, info, .. } = place.whole.as_ref()?;
+            Some((info.number, place.root, info.lender.filter(|lender| lender != owner)?))
         };
         let mut away: Vec<_> = self.places.iter().flatten().filter_map(if_away).collect();
         away.sort_unstable();
         away
     }
 
-    /// Marks every copy as out of date, since after a failure it may hold anything.
-    pub(super) fn outdate_all(&mut self) {
-        self.places.iter_mut().flatten().flat_map(|place| &mut place.copies).for_each(|copy| copy.is_current = false);
-    }
-
     /// Drops all that refers to the user's types. The flow's end must call this, since a reducer may borrow.
     pub(super) fn clear(&mut self) {
         self.places.clear();
+        self.reducing.clear();
         self.deferred.clear();
     }
 

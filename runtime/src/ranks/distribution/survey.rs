@@ -3,11 +3,8 @@
 use tasklane_comm::Rank;
 use tasklane_core::AccessMode;
 
-use super::Distribution;
-use crate::data::Key;
-
-/// Sequence numbers advance by this for each task of the program, so that they can be compared between ranks.
-const SEQUENCE_STRIDE: u64 = 1 << 16;
+use super::{Distribution, Whole};
+use crate::{data::Key, flow::SEQUENCE_STRIDE};
 
 /// What one pass over a task's accesses shows.
 #[derive(Default)]
@@ -49,15 +46,15 @@ impl Distribution {
                 survey.changes_local |= mode.writes();
                 continue;
             };
-            let [changed, read, reduced] = &mut survey.owners;
+            let (&Whole { owner, is_watched, .. }, [changed, read, reduced]) = (self.whole(place), &mut survey.owners);
             match mode {
-                AccessMode::Reduce => *reduced = reduced.or(Some(place.owner)),
-                AccessMode::Read => *read = read.or(Some(place.owner)),
-                _ => *changed = changed.or(Some(place.owner)),
+                AccessMode::Reduce => *reduced = reduced.or(Some(owner)),
+                AccessMode::Read => *read = read.or(Some(owner)),
+                _ => *changed = changed.or(Some(owner)),
             }
-            let must_record = place.is_watched && (mode.writes() || !self.reducing.is_empty());
-            survey.is_concerned |= place.owner == me || must_record;
-            survey.needs_plan |= place.owner != me || must_record || mode == AccessMode::Reduce;
+            let must_record = is_watched && (mode.writes() || !self.reducing.is_empty());
+            survey.is_concerned |= owner == me || must_record;
+            survey.needs_plan |= owner != me || must_record || mode == AccessMode::Reduce;
         }
         survey
     }

@@ -7,6 +7,7 @@
 use std::{mem, sync::atomic::Ordering::Relaxed, time::Duration};
 
 use tasklane_comm as comm;
+use tasklane_comm::{ANY_RANK, Comm};
 
 use super::{Link, LinkGuard, control::ControlMessage, entry::kind, release_hold, unless_discarded};
 use crate::{
@@ -44,24 +45,37 @@ impl Link {
             return Ok(());
         }
         let (comm, batch, peers) = (state.comm.with_time_limit(limit), state.batch.take(), mem::take(&mut state.peers));
-        let mut received: Vec<_> = peers.iter().map(|peer| peer.batches_received).collect();
-        let large_receives = mem::take(&mut state.large_receives);
+        let (large_receives, [sent, mut received]) = (mem::take(&mut state.large_receives), state.batches);
         drop(state);
         let drain = || -> Result<(), comm::Error> {
-            let sent = comm.all_to_all(&Vec::from_iter(peers.iter().map(|peer| peer.batches_sent)))?;
-            if let Some((from, receive)) = batch {
+            if let Some((_, receive)) = batch {
                 unless_discarded(receive.wait())?;
-                received[from.0] += 1;
+                received += 1;
             }
             large_receives.into_iter().try_for_each(|(_, _, receive)| unless_discarded(receive.wait()).map(drop))?;
-            for from in comm.ranks() {
-                for _ in received[from.0]..sent[from.0] {
-                    unless_discarded(comm.receive::<u8>(from, 0, &mut []))?;
-                }
-            }
+            discard_batches(&comm, sent, received)?;
             comm.clone().close()
         };
-        Ok(drain()?)
+        let outcome = drain();
+        // The channels have the sends that were never acknowledged, whose receivers have taken them by now.
+        drop(peers);
+        Ok(outcome?)
+    }
+}
+
+/// Receives and discards batches until the ranks together have received as many as they have sent. It is collective, and
+/// no rank sends any more.
+fn discard_batches(comm: &Comm, sent: u64, mut received: u64) -> Result<(), comm::Error> {
+    loop {
+        let mut totals = [sent, received];
+        comm.all_reduce(&mut totals, u64::wrapping_add)?;
+        if totals[0] == totals[1] {
+            return Ok(());
+        }
+        while let Some(envelope) = comm.try_probe(ANY_RANK, 0)? {
+            unless_discarded(comm.receive::<u8>(envelope.from, 0, &mut []))?;
+            received += 1;
+        }
     }
 }
 

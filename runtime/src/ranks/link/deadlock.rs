@@ -5,7 +5,7 @@
 //! sent has been received. Then there was a moment between the rounds at which no rank could move and no message was on
 //! its way.
 
-use std::{mem, time::Duration};
+use std::{collections::BTreeMap, mem, time::Duration};
 
 use serde::{Deserialize, Serialize};
 use tasklane_comm::Rank;
@@ -39,7 +39,7 @@ pub(super) struct DeadlockSearch {
     is_asked: bool,
     may_exceed_window: bool,
     /// The answers so far, while a round is open. Only the coordinator uses this field and those below.
-    round: Option<Vec<Option<Answer>>>,
+    round: Option<BTreeMap<Rank, Answer>>,
     last_round: Vec<Answer>,
     last_asked: Instant,
 }
@@ -83,7 +83,7 @@ impl Link {
             guard.describe_awaited().unwrap_or("has finished its tasks, and is in a wait or at the flow's end".into());
         let answer = Answer { counts: guard.state.counts, mark, awaits_events, awaited };
         if would_ask {
-            guard.state.deadlock.round = Some(vec![None; guard.state.comm.size()]);
+            guard.state.deadlock.round = Some(BTreeMap::new());
             guard.broadcast_control(&ControlMessage::Question);
         }
         guard.state.deadlock.is_asked = false;
@@ -101,12 +101,12 @@ impl LinkGuard<'_> {
     }
 
     pub(super) fn receive_answer(&mut self, from: Rank, answer: Answer) {
-        let open = &mut self.state.deadlock.round;
+        let (ranks, open) = (self.state.comm.size(), &mut self.state.deadlock.round);
         if let Some(round) = open {
-            round[from.0] = Some(answer);
+            round.insert(from, answer);
         }
-        if let Some(round) = open.take_if(|round| round.iter().all(Option::is_some)) {
-            self.finish_round(round.into_iter().flatten().collect());
+        if let Some(round) = open.take_if(|round| round.len() == ranks) {
+            self.finish_round(round.into_values().collect());
         }
     }
 

@@ -17,7 +17,7 @@ pub(super) fn is_long(contents_len: usize) -> bool {
     ENTRY_BYTES + contents_len > LONGEST_SHARED_BATCH
 }
 
-/// The kinds of entry. The first four are transfers.
+/// The kinds of entry. All but `RECEIVED`, `GRANT` and `CONTROL` are transfers.
 pub(crate) mod kind {
     /// The datum follows.
     pub(crate) const INLINE: u32 = 0;
@@ -33,6 +33,8 @@ pub(crate) mod kind {
     pub(crate) const GRANT: u32 = 5;
     /// A control message follows, as JSON.
     pub(crate) const CONTROL: u32 = 6;
+    /// The poisoned parts of a datum that changes hands follow, each with its failure.
+    pub(crate) const POISONED_PARTS: u32 = 7;
 }
 
 /// Identifies a transfer. Both ends work it out for themselves, and must agree on it.

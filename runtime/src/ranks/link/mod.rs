@@ -74,6 +74,8 @@ pub(crate) struct Link {
     created: Instant,
     /// When to pump next, in nanoseconds since `created`.
     due: AtomicU64,
+    /// How many large transfers the last pump found unfinished.
+    unfinished: AtomicU64,
 }
 
 pub(crate) struct LinkState {
@@ -92,6 +94,8 @@ pub(crate) struct LinkState {
     finishing_sends: Vec<Request<TransferBuffer>>,
     /// How many entries have been sent and received, apart from those of the search for a deadlock.
     counts: [u64; 2],
+    /// How many batches have been sent, and how many received.
+    batches: [u64; 2],
     traffic: Traffic,
     /// Why the flow was aborted, if it was.
     abort: Option<Error>,
@@ -106,8 +110,6 @@ pub(crate) struct LinkState {
 struct Channel {
     /// The entries that have yet to be sent.
     outbox: Outbox,
-    batches_sent: u64,
-    batches_received: u64,
     /// This rank's sends have been granted below this number plus [`CREDIT`].
     allowed: u64,
     /// The sends that are waiting for a grant, with their numbers.
@@ -148,6 +150,7 @@ impl Link {
             large_receives: Vec::new(),
             finishing_sends: Vec::new(),
             counts: [0; 2],
+            batches: [0; 2],
             traffic: Traffic::default(),
             abort: None,
             is_closed: false,
@@ -161,6 +164,7 @@ impl Link {
             is_dirty: AtomicBool::new(false),
             created: now(),
             due: AtomicU64::new(0),
+            unfinished: AtomicU64::new(0),
         }
     }
 

@@ -20,6 +20,10 @@ use crate::{
 /// How often a worker that has tasks looks for messages. A look costs a few tenths of a microsecond.
 const PERIOD_NANOS: u64 = 8_000;
 
+/// A pump tests every large transfer that is under way. So the period is at least this long for each, which keeps their
+/// number out of the cost of a task.
+const NANOS_PER_TRANSFER: u64 = 500;
+
 /// The most batches that one pump receives, so that it ends however fast they come.
 const BATCHES_AT_ONCE: usize = 16;
 
@@ -29,7 +33,7 @@ impl Link {
     pub(in crate::ranks) fn pump_if_due(&self, group: &TaskGroup, more_is_coming: bool) {
         let clock = (now() - self.created).as_nanos() as u64;
         if clock >= self.due.load(Relaxed) {
-            self.due.store(clock + PERIOD_NANOS, Relaxed);
+            self.due.store(clock + PERIOD_NANOS.max(self.unfinished.load(Relaxed) * NANOS_PER_TRANSFER), Relaxed);
             self.pump_with(group, LinkGuard::pump);
         } else if !more_is_coming && self.is_dirty.load(Relaxed) {
             self.pump_with(group, LinkGuard::flush);
@@ -83,7 +87,7 @@ impl LinkGuard<'_> {
         for to in state.dirty.drain(..) {
             let peer = &mut state.peers[to.0];
             for batch in peer.outbox.take() {
-                peer.batches_sent += 1;
+                state.batches[0] += 1;
                 state.traffic.messages += 1;
                 state.comm.send_detached(to, 0, batch)?;
             }
@@ -113,6 +117,8 @@ impl LinkGuard<'_> {
         self.state
             .finishing_sends
             .retain_mut(|send| !send.poll().map_err(|error| outcome = Err(error)).unwrap_or(false));
+        let unfinished = self.state.large_receives.len() + self.state.finishing_sends.len();
+        self.link.unfinished.store(unfinished as u64, Relaxed);
         outcome.and_then(|()| self.flush())
     }
 
@@ -128,7 +134,7 @@ impl LinkGuard<'_> {
         let is_over = unless_discarded(receive.poll())? != Some(false);
         let Some((from, receive)) = state.batch.take_if(|_| is_over) else { return Ok(None) };
         let received = unless_discarded(receive.wait())?;
-        state.peers[from.0].batches_received += 1;
+        state.batches[1] += 1;
         // A batch that was discarded had one entry, which its sender has counted.
         state.counts[1] += u64::from(received.is_none());
         Ok(Some((received.map(|(bytes, _)| bytes).unwrap_or_default(), from)))

@@ -21,11 +21,15 @@ pub(super) struct VerdictState {
     received: Option<(bool, Option<RemoteError>)>,
     /// The reports so far, by rank. It is empty except on the coordinator.
     reports: Vec<Option<Report>>,
+    /// How many reports there are, and how many of those are from the flow's end.
+    report_count: usize,
+    last_count: usize,
 }
 
 impl VerdictState {
     pub(super) fn new(comm: &Comm) -> Self {
-        Self { received: None, reports: vec![None; if comm.rank() == COORDINATOR { comm.size() } else { 0 }] }
+        let reports = vec![None; if comm.rank() == COORDINATOR { comm.size() } else { 0 }];
+        Self { received: None, reports, report_count: 0, last_count: 0 }
     }
 
     /// Whether a verdict has come that the submitter has yet to take.
@@ -73,23 +77,32 @@ impl LinkGuard<'_> {
     }
 
     pub(super) fn receive_report(&mut self, from: Rank, report: Report) {
-        let reports = &mut self.state.verdict.reports;
-        reports[from.0] = Some(report);
-        if reports.iter().all(Option::is_some) {
+        let VerdictState { reports, report_count, last_count, .. } = &mut self.state.verdict;
+        *last_count += usize::from(report.is_last);
+        match reports[from.0].replace(report) {
+            Some(earlier) => *last_count -= usize::from(earlier.is_last),
+            None => *report_count += 1,
+        }
+        if *report_count == reports.len() {
             self.decide_verdict();
         }
     }
 
     /// Runs on the coordinator, once it has a report from every rank.
     fn decide_verdict(&mut self) {
+        let is_last = self.state.verdict.last_count == self.state.comm.size();
+        // After an abort only the flow's end has a verdict, and each rank that was in a wait reports again.
+        let must_wait = |guard: &Self| guard.state.abort.is_some() && !is_last;
+        if must_wait(self) {
+            return;
+        }
         let reports: Vec<_> = self.state.verdict.reports.iter().flatten().cloned().collect();
         if self.state.abort.is_none()
             && let Some(difference) = find_divergence(&reports)
         {
             self.abort(diverged(difference));
         }
-        let is_last = reports.iter().all(|report| report.is_last);
-        if self.state.abort.is_some() && !is_last {
+        if must_wait(self) {
             return;
         }
         let (failures, skipped) =
@@ -98,6 +111,7 @@ impl LinkGuard<'_> {
         let first = first.map(|(_, fault)| fault.with_counts(failures.saturating_sub(1), skipped));
         let fault = first.or_else(|| self.state.abort.as_ref().map(RemoteError::of));
         self.state.verdict.reports.fill(None);
+        (self.state.verdict.report_count, self.state.verdict.last_count) = (0, 0);
         self.broadcast_control(&ControlMessage::Verdict { is_last, fault });
     }
 }

@@ -77,6 +77,7 @@ impl RankSubmitter<'_> {
     /// Merges every partial result. At the flow's end it also returns borrowed data to their lenders.
     fn plan_wait(&self, is_last: bool) -> Result<(), Error> {
         self.plan_and_flush(&Label::named("wait", Location::caller()), 0, |planner| {
+            planner.release_held_copies();
             planner.merge_all_partials()?;
             if is_last { planner.return_borrowed() } else { Ok(()) }
         })

@@ -52,6 +52,14 @@ impl<'a> Planner<'a> {
             .map(|(_, other)| other)
     }
 
+    /// The ranks that get something from `source`, which is for one rank or (with `None`) for all. Of all the ranks,
+    /// it leaves out those whose transfers don't concern this one.
+    fn recipients(&self, source: Rank, to: Option<Rank>) -> impl Iterator<Item = Rank> + use<> {
+        let me = self.distribution.me;
+        let only = to.or((source != me).then_some(me));
+        only.map_or(0..self.distribution.peers.len(), |only| only.0..only.0 + 1).map(Rank)
+    }
+
     /// Declares a blank local datum of the node's type and shape.
     fn add_blank(&mut self, node: NodeId) -> NodeId {
         let location = self.distribution.root_info(node).location;

@@ -7,10 +7,10 @@ use super::Planner;
 use crate::{
     base::Error,
     data::NodeId,
-    graph::{Graph, Reducer},
+    graph::Reducer,
     ranks::{
         codec::AccessReducer,
-        distribution::{DeferredStep, Partial},
+        distribution::{DeferredStep, partial::Partial},
     },
 };
 
@@ -20,7 +20,7 @@ impl Planner<'_> {
     /// A rank keeps one partial result for a run of tasks of an unordered reduction. Each task of an ordered one has
     /// its own, even on the owner. So what is merged, and in what order, doesn't depend on where the tasks ran.
     pub(super) fn accumulator(&mut self, node: NodeId, rank: Rank, reducer: AccessReducer<'_>) -> Option<NodeId> {
-        let (me, owner) = (self.distribution.me, self.distribution.place(node).owner);
+        let (me, owner) = (self.distribution.me, self.distribution.owner(node));
         if let Some(peer) = self.other(rank, owner) {
             self.distribution.peers[peer.0].record_use(self.digest, self.label.location);
         }
@@ -30,8 +30,8 @@ impl Planner<'_> {
         } else if rank == owner && !is_ordered {
             return Some(node);
         }
-        let partials = &self.distribution.root_info(node).partials;
-        if let Some(partial) = partials.iter().find(|partial| (partial.target, partial.rank) == (node, rank)) {
+        let number = self.distribution.root_info(node).number;
+        if let Some(partial) = self.distribution.reducing.get(&number).and_then(|partials| partials.get(node, rank)) {
             return partial.node;
         }
         let (reducer, location) = (reducer.share(), self.label.location);
@@ -43,11 +43,9 @@ impl Planner<'_> {
             }
             self.distribution.deferred.push(DeferredStep::Merge(partial));
         } else {
-            self.distribution.watch(self.graph.data(), node);
-            let (root, root_info) = (self.distribution.place(node).root, self.distribution.root_info(node));
-            root_info.partials.push(partial);
-            let number = root_info.number;
-            self.distribution.reducing.insert((number, root));
+            self.distribution.whole_mut(node).is_watched = true;
+            let rectangle = self.graph.data().record(node).rectangle();
+            self.distribution.reducing.entry(number).or_default().insert(rectangle, partial);
         }
         at
     }
@@ -57,39 +55,37 @@ impl Planner<'_> {
         if self.distribution.reducing.is_empty() {
             return Ok(());
         }
-        let root = self.distribution.place(node).root;
-        self.merge_partials(root, |graph, partial| {
-            let is_alike = partial.target == node && reducer.is_some_and(|reducer| partial.reducer.is_same_as(reducer));
-            !is_alike && graph.data().record(partial.target).overlaps(graph.data().record(node))
-        })
+        let number = self.distribution.root_info(node).number;
+        let Some(partials) = self.distribution.reducing.get_mut(&number) else { return Ok(()) };
+        let due = partials.take_before(node, self.graph.data().record(node).rectangle(), reducer);
+        if partials.is_empty() {
+            self.distribution.reducing.remove(&number);
+        }
+        self.merge_in_order(due)
     }
 
     /// Merges the partial results of every datum.
     pub(in crate::ranks) fn merge_all_partials(&mut self) -> Result<(), Error> {
-        while let Some(&(_, root)) = self.distribution.reducing.first() {
-            self.merge_partials(root, |_, _| true)?;
+        while let Some((_, partials)) = self.distribution.reducing.pop_first() {
+            self.merge_in_order(partials.take_all())?;
         }
         Ok(())
     }
 
-    /// Merges those of a root's partial results that are due.
-    pub(super) fn merge_partials(
-        &mut self,
-        root: NodeId,
-        is_due: impl Fn(&Graph, &Partial) -> bool,
-    ) -> Result<(), Error> {
-        let root_info = self.distribution.root_info(root);
-        let due: Vec<_> = root_info.partials.extract_if(.., |partial| is_due(self.graph, partial)).collect();
-        if root_info.partials.is_empty() {
-            let number = root_info.number;
-            self.distribution.reducing.remove(&(number, root));
-        }
-        due.into_iter().try_for_each(|partial| self.merge_partial(partial))
+    /// Merges the partial results of a root and of its parts.
+    pub(super) fn merge_partials_of(&mut self, root: NodeId) -> Result<(), Error> {
+        let number = self.distribution.root_info(root).number;
+        let Some(partials) = self.distribution.reducing.remove(&number) else { return Ok(()) };
+        self.merge_in_order(partials.take_all())
+    }
+
+    fn merge_in_order(&mut self, partials: Vec<Partial>) -> Result<(), Error> {
+        partials.into_iter().try_for_each(|partial| self.merge_partial(partial))
     }
 
     /// Sends a partial result to its datum's owner, which merges it.
     pub(super) fn merge_partial(&mut self, Partial { target, rank, reducer, node }: Partial) -> Result<(), Error> {
-        let owner = self.distribution.place(target).owner;
+        let owner = self.distribution.owner(target);
         let part = node.unwrap_or_else(|| self.add_blank(target));
         self.transfer(target, (rank, owner), part)?;
         if owner == self.distribution.me {

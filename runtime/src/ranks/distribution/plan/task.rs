@@ -9,8 +9,9 @@ use tasklane_core::AccessMode;
 use super::Planner;
 use crate::{
     base::{Error, ErrorKind},
-    data::{Key, NodeId},
+    data::{Key, RectangleIndex},
     flow::{Extras, TaskId, VisitAccesses},
+    graph::NodeUse,
     ranks::{
         codec::AccessReducer,
         distribution::{DeferredStep, mix, survey::Survey},
@@ -60,9 +61,8 @@ impl Planner<'_> {
                 return Err(Error::new(ErrorKind::InvalidArgument, fault));
             }
         };
-        let runners = runner.map_or(0..self.distribution.peers.len(), |runner| runner.0..runner.0 + 1).map(Rank);
 
-        let mut uses = SmallVec::<[(NodeId, AccessMode); 8]>::new();
+        let mut uses = SmallVec::<[NodeUse; 8]>::new();
         accesses(&mut |&mut key, mode, _| {
             if let Some((node, place)) = self.distribution.find(key) {
                 self.digest = mix(self.digest, (place.id, mode.writes()));
@@ -82,7 +82,7 @@ impl Planner<'_> {
                 // its datum's elements, which outlives the flow's data. What is shared of it is kept only by tasks and
                 // by the distribution, which the flow's end clears.
                 let reducer = reducer.map(|reducer| unsafe { AccessReducer::new(*key, reducer) });
-                outcome = self.access(key, mode, reducer, runners.clone());
+                outcome = self.access(key, mode, reducer, runner);
             }
         });
         outcome?;
@@ -92,27 +92,27 @@ impl Planner<'_> {
             for task in tasks.extract_if(.., is_remote).collect::<Vec<_>>() {
                 let from = Rank(task.rank() as usize);
                 tasks.extend((from == self.distribution.me).then_some(task));
-                runners.clone().try_for_each(|to| self.signal(task, (from, to)).map(|end| tasks.extend(end)))?;
+                self.recipients(from, runner)
+                    .try_for_each(|to| self.signal(task, (from, to)).map(|end| tasks.extend(end)))?;
             }
         }
         Ok(runner)
     }
 
-    /// Plans one access for each rank that runs the task, and replaces its key by that of this rank's copy.
+    /// Plans one access for the task's rank, or for all if it has none. It replaces the key by that of this rank's copy.
     fn access(
         &mut self,
         key: &mut Key,
         mode: AccessMode,
         reducer: Option<AccessReducer<'_>>,
-        runners: impl Iterator<Item = Rank>,
+        runner: Option<Rank>,
     ) -> Result<(), Error> {
-        let Some((node, place)) = self.distribution.find(*key) else { return Ok(()) };
-        let owner = place.owner;
+        let Some((node, owner)) = self.distribution.locate(*key) else { return Ok(()) };
         self.merge_partials_before(node, reducer.map(AccessReducer::get))?;
         if mode.writes() {
             self.distribution.deferred.push(DeferredStep::Outdate(node));
         }
-        for runner in runners {
+        for runner in self.recipients(owner, runner) {
             let here = match reducer {
                 Some(reducer) => self.accumulator(node, runner, reducer),
                 None => self.fetch(node, runner)?,
@@ -128,21 +128,42 @@ impl Planner<'_> {
     }
 
     /// Refuses a task whose data overlap. The binder can't do that, since it will see copies, which never overlap.
-    fn check_aliasing(&mut self, uses: &[(NodeId, AccessMode)]) -> Result<(), Error> {
-        for (index, &(node, mode)) in uses.iter().enumerate() {
-            if mode == AccessMode::Reduce
-                || mode.writes() && self.distribution.me.0 != self.distribution.place(node).owner.0
-            {
-                let record = self.graph.data().record(node);
-                let clashes = |&(at, &(other, _)): &(usize, &(NodeId, _))| {
-                    at != index && self.graph.data().record(other).overlaps(record)
-                };
-                if let Some((_, &other)) = uses.iter().enumerate().find(clashes) {
-                    return Err(self.graph.explain_aliasing([(node, mode), other]));
-                }
+    fn check_aliasing(&mut self, uses: &[NodeUse]) -> Result<(), Error> {
+        let mut by_root: SmallVec<[_; 8]> =
+            uses.iter().map(|&(node, mode)| (self.distribution.place(node).root, (node, mode))).collect();
+        by_root.sort_by_key(|&(root, (node, _))| (root, node));
+        for family in by_root.chunk_by(|a, b| a.0 == b.0).filter(|family| family.len() > 1) {
+            let is_remote = self.distribution.owner(family[0].0) != self.distribution.me;
+            let needs_check = |mode: AccessMode| mode == AccessMode::Reduce || mode.writes() && is_remote;
+            if let Some(pair) = self.find_overlap(family.iter().map(|&(_, access)| access).collect(), needs_check) {
+                return Err(self.graph.explain_aliasing(pair));
             }
         }
         Ok(())
+    }
+
+    /// Finds an access whose mode needs the check, and another that overlaps it. They are of one root, and are sorted
+    /// by node.
+    fn find_overlap(
+        &self,
+        uses: SmallVec<[NodeUse; 8]>,
+        needs_check: impl Fn(AccessMode) -> bool,
+    ) -> Option<[NodeUse; 2]> {
+        let mut checked = uses.iter().filter(|&&(_, mode)| needs_check(mode)).peekable();
+        checked.peek()?;
+        // A node that is named twice is looked for first, since the index doesn't find an empty part.
+        let is_repeat = |[a, b]: &[NodeUse; 2]| a.0 == b.0 && needs_check(a.1);
+        if let Some(pair) = uses.array_windows().flat_map(|&[a, b]| [[a, b], [b, a]]).find(is_repeat) {
+            return Some(pair);
+        }
+        let (rectangle, mut index) = (|node| self.graph.data().record(node).rectangle(), RectangleIndex::default());
+        for &access in &uses {
+            index.insert(rectangle(access.0).clone(), 0, access);
+        }
+        checked.find_map(|&access| {
+            let (_, &other) = index.overlapping(rectangle(access.0), 0).find(|(_, other)| other.0 != access.0)?;
+            Some([access, other])
+        })
     }
 
     fn check_rank(&self, rank: Rank) -> Result<Rank, Error> {
@@ -158,15 +179,11 @@ impl Planner<'_> {
                 DeferredStep::Outdate(node) => self.outdate(node),
                 DeferredStep::Merge(partial) => self.merge_partial(partial)?,
                 DeferredStep::WriteBack(node, writer) => {
-                    let owner = self.distribution.place(node).owner;
-                    let peer = self.other(owner, writer);
-                    let Some(copy) =
-                        self.distribution.place(node).copies.iter_mut().find(|copy| Some(copy.peer) == peer)
-                    else {
-                        continue;
-                    };
-                    copy.is_current = true;
+                    let owner = self.distribution.owner(node);
+                    let Some(peer) = self.other(owner, writer) else { continue };
+                    let Some(copy) = self.distribution.copy(node, peer) else { continue };
                     let at = copy.node.unwrap_or(node);
+                    self.distribution.make_current(node, peer);
                     self.transfer(node, (writer, owner), at)?;
                 }
             }

@@ -44,7 +44,7 @@ impl Planner<'_> {
             (self.distribution.place(node).id, self.distribution.root_info(node), peer == to);
         let (datum, origin) = (root_info.number as u32, Some(root_info.location));
         let id = self.next_transfer_id(peer, is_sender, place_id, datum);
-        let bytes = if contents == Contents::Poison { 0 } else { self.graph.data().record(here).bytes() };
+        let bytes = if contents.has_bytes() { self.graph.data().record(here).bytes() } else { 0 };
         let Distribution { codecs, peers, has_events, .. } = &*self.distribution;
         let is_large = bytes > SMALL && !codecs.is_packed(self.graph, here);
         let hold = if is_sender {
