@@ -21,6 +21,11 @@ pub(crate) trait Keyed: Copy {
     type Key: Copy + Ord;
 
     fn keys(self) -> impl Iterator<Item = Self::Key>;
+
+    #[inline]
+    fn matches(self, other: impl Keyed<Key = Self::Key>) -> bool {
+        self.keys().any(|key| other.keys().any(|other| other == key))
+    }
 }
 
 /// A tag and a sender, where `None` is a wildcard.
@@ -73,6 +78,7 @@ impl<K: Keyed, T> MatchQueue<K, T> {
         self.next
     }
 
+    #[inline]
     pub(crate) fn push(&mut self, keyed: K, value: T) -> Serial {
         let serial = self.next;
         self.next.0 += 1;
@@ -89,14 +95,18 @@ impl<K: Keyed, T> MatchQueue<K, T> {
         if let Some(serial) = self.index.as_deref().and_then(in_index) {
             return self.index.as_ref()?.entries.get(&serial).map(|(keyed, value)| (serial, *keyed, value));
         }
-        let matches = |keyed: K| keyed.keys().any(|key| wanted.keys().any(|wanted| wanted == key));
-        let place = self.list.iter().position(|&(_, keyed, _)| matches(keyed)).unwrap_or(self.list.len());
+        let place = self.list.iter().position(|&(_, keyed, _)| keyed.matches(wanted)).unwrap_or(self.list.len());
         let place = self.pass_over(place);
         self.list.get(place).map(|(serial, keyed, value)| (*serial, *keyed, value))
     }
 
     /// Takes out the oldest entry that matches.
+    #[inline]
     pub(crate) fn take(&mut self, wanted: impl Keyed<Key = K::Key>) -> Option<(K, T)> {
+        // Usually the queue is empty, or its first entry matches.
+        if self.index.is_none() && self.list.front()?.1.matches(wanted) {
+            return self.take_from_list(0);
+        }
         let (serial, ..) = self.find(wanted)?;
         self.remove(serial)
     }
@@ -115,7 +125,12 @@ impl<K: Keyed, T> MatchQueue<K, T> {
         };
         // Taking an entry out of the middle of the list moves those before it.
         let place = self.pass_over(place);
-        let (_, keyed, value) = self.list.remove(place)?;
+        self.take_from_list(place)
+    }
+
+    #[inline]
+    fn take_from_list(&mut self, place: usize) -> Option<(K, T)> {
+        let (_, keyed, value) = if place == 0 { self.list.pop_front() } else { self.list.remove(place) }?;
         self.shrink_if_empty();
         Some((keyed, value))
     }
@@ -140,8 +155,9 @@ impl<K: Keyed, T> MatchQueue<K, T> {
         self.shrink_if_empty();
     }
 
+    #[inline]
     fn shrink_if_empty(&mut self) {
-        if self.list.is_empty() {
+        if self.list.is_empty() && self.list.capacity() > KEPT_CAPACITY {
             self.list.shrink_to(KEPT_CAPACITY);
         }
     }
