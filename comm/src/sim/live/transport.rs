@@ -155,10 +155,10 @@ impl State {
     fn withdraw(&mut self, id: usize, reason: Error) {
         match self.post.requests[id].stage {
             Stage::Offered(address, serial) => {
-                self.post.with_mailbox(address, |mailbox| drop(mailbox.sends.remove(serial)))
+                self.post.with_mailbox(address, |mailbox| drop(mailbox.sends.remove(serial)));
             }
             Stage::Posted(address, serial) => {
-                self.post.with_mailbox(address, |mailbox| _ = mailbox.receives.remove(serial))
+                self.post.with_mailbox(address, |mailbox| _ = mailbox.receives.remove(serial));
             }
             Stage::Queued(lane, number) => {
                 self.post.lanes.get_mut(&lane).expect("a lane lasts as long as its accesses").withdraw(number);
