@@ -73,6 +73,10 @@ pub(crate) enum DataStep<'a> {
     },
     /// The submitter has a guard through which it may change the datum.
     Change(Key),
+    /// The submitter is about to wait for a datum in order to take it. The router may refuse that.
+    BeforeTake(Key),
+    /// The datum is about to be released, while the submitter holds it or its local copy in order to take the elements.
+    Take(Key),
     /// The datum is about to be released.
     Release(Key),
 }

@@ -4,7 +4,7 @@ use std::panic::Location;
 
 use tasklane_core::AccessMode;
 
-use super::Flow;
+use super::{Flow, router::DataStep};
 use crate::{
     base::{Deadline, Error, ErrorKind},
     data::{Datum, Handle, Matrix, MatrixBuf, NodeId, Permit},
@@ -52,14 +52,20 @@ impl<'s> Flow<'s, '_> {
             return Err(graph.refuse_to_take_borrowed(id));
         }
         drop(graph);
-        drop(self.hold_here(datum, AccessMode::Update, Deadline::NEVER)?);
+        submitter.tell_router(DataStep::BeforeTake(datum.key()))?;
+
+        let mut here = datum;
+        submitter.tell_router(DataStep::Guard { key: here.key_mut(), is_timed: false })?;
+        let guard = self.hold_here(here, AccessMode::Update, Deadline::NEVER)?;
+        submitter.tell_router(DataStep::Take(datum.key()))?;
+        drop(guard);
 
         // None of the user's code runs from here until the datum has been released, so no task can come to name it.
         let mut graph = submitter.graph.borrow_mut();
-        let id = graph.check_release(datum.key(), "take")?;
-        // SAFETY: the guard has waited for every task that shares an element with the datum, and has opened it. The handle
-        // gives its type, and the release below makes every key to it stale.
-        let buffer = unsafe { Permit::new(graph.data().record(id), AccessMode::Update).take_buffer() };
+        let (id, here) = (graph.check_release(datum.key(), "take")?, graph.find(here.key())?);
+        // SAFETY: the guard has waited for every task that shares an element with the datum or its copy, and has opened that.
+        // The handle gives its type. The router has forgotten the copy, and the release below makes every key stale.
+        let buffer = unsafe { Permit::new(graph.data().record(here), AccessMode::Update).take_buffer() };
         graph.release_datum(id, Location::caller());
         submitter.dispatch(graph);
         Ok(buffer.expect("it is owned, and has been made"))

@@ -253,3 +253,18 @@ pub fn each_rank_has_its_own_statics_in_its_tasks_too(comm: &Comm) -> Outcome {
     })?;
     Ok(())
 }
+
+pub fn every_rank_gets_a_datum_that_is_taken(comm: &Comm) -> Outcome {
+    let mut lent = 1u8;
+    Ok(builder().build()?.scope_on(comm, |flow| {
+        let (sums, sum) = (flow.declare_slice_on(Rank(1), 5000, |_| 0u64)?, Reduction::new(|| 0, |a, b| *a += b));
+        comm.ranks().for_each(|rank| _ = flow.task(sums.reduce(&sum)).on_rank(rank).run(|sums| sums.fill(2)));
+        assert_eq!(flow.take_slice(sums)?, [6; 5000]);
+        assert!(flow.read(sums).is_err());
+
+        let borrowed = flow.data_on(Rank(0), (1, 1), Some(&mut lent))?;
+        assert!(flow.take(borrowed).unwrap_err().to_string().contains("is borrowed"));
+        assert_eq!((*flow.read(borrowed)?, flow.take(flow.own(comm.rank()))?), (1, comm.rank()));
+        Ok(())
+    })?)
+}

@@ -94,6 +94,9 @@ cases! {
     2 failure::a_refused_task_whose_body_panics_on_drop_leaves_no_plan_behind,
     2 data::guards_on_copies_act_as_those_on_the_owner,
     2 pressure::an_event_on_one_rank_holds_up_only_what_depends_on_it,
+    2 pressure::the_budget_gives_way_to_an_event_on_another_rank,
+    2 pressure::the_budget_counts_no_copy,
+    3 data::every_rank_gets_a_datum_that_is_taken,
     3 pressure::each_rank_is_late_in_turn,
     2 pressure::a_late_receiver_holds_its_sender_back,
     2 pressure::the_window_holds_while_tasks_of_another_context_await_a_transfer,
@@ -101,6 +104,7 @@ cases! {
     // These need real time.
     2 failure::a_timed_wait_names_the_rank_and_can_be_repeated,
     2 pressure::messages_move_during_a_long_task,
+    2 pressure::the_budget_holds_back_no_transfer,
 }
 
 /// Cases for two ranks that are too long to simulate, or to share one MPI job's time limit.

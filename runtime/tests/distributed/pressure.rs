@@ -158,3 +158,40 @@ pub fn an_event_on_one_rank_holds_up_only_what_depends_on_it(comm: &Comm) -> Out
         Ok(())
     })?)
 }
+
+pub fn the_budget_gives_way_to_an_event_on_another_rank(comm: &Comm) -> Outcome {
+    Ok(builder().budget(0).build()?.scope_on(comm, |flow| {
+        let declare = |owner| flow.declare_on(Rank(owner), || 1u8);
+        let ([gated, sink, key], (event, trigger)) = ([declare(0)?, declare(1)?, declare(1)?], Event::new());
+        flow.task(gated.update()).after_event(&event).run(|gated| *gated += 1);
+        // Rank 1's earliest task is then a receive, and it knows of no event.
+        flow.task((sink.update(), gated.read())).run(|(sink, gated)| *sink += gated);
+        flow.task(key.update()).run(|key| *key += 1);
+        flow.task(key.read()).on_rank(Rank(0)).run(move |_| trigger.complete());
+        assert_eq!(flow.take(sink)?, 3);
+        Ok(())
+    })?)
+}
+
+pub fn the_budget_counts_no_copy(comm: &Comm) -> Outcome {
+    let is_first = comm.rank() == Rank(0);
+    Ok(builder().budget(0).build()?.scope_on(comm, |flow| {
+        let (block, monitor) = (flow.declare_slice_on(Rank(0), 20_000, |_| 1u8)?, flow.monitor());
+        assert_eq!(flow.read(block)?.len(), 20_000);
+        assert_eq!(monitor.bytes_alive(), if is_first { 20_000 } else { 0 });
+        Ok(())
+    })?)
+}
+
+pub fn the_budget_holds_back_no_transfer(comm: &Comm) -> Outcome {
+    let received = crate::harness::Tally::default();
+    Ok(builder().workers(2).budget(0).build()?.scope_on(comm, |flow| {
+        let block = flow.declare_slice_on(Rank(0), 100, |_| 1u8)?;
+        flow.task(()).on_rank(Rank(0)).run(|()| received.reach(1));
+        let len = flow.read_on(Rank(1), block)?.map(|block| block.len());
+        assert_eq!(len, (comm.rank() == Rank(1)).then_some(100));
+        comm.barrier()?;
+        received.add();
+        Ok(())
+    })?)
+}

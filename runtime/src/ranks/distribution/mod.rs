@@ -189,6 +189,11 @@ impl Distribution {
         self.find(key).map(|(node, place)| (node, self.whole(place).owner))
     }
 
+    /// Whether it is a distributed datum that a rank has lent to the flow.
+    pub(super) fn is_lent(&mut self, key: Key) -> bool {
+        self.locate(key).is_some_and(|(node, _)| self.root_info(node).lender.is_some())
+    }
+
     /// Whether the task that is being submitted has left steps for afterwards.
     pub(super) fn has_deferred(&self) -> bool {
         !self.deferred.is_empty()

@@ -51,7 +51,7 @@ impl DeadlockSearch {
 }
 
 impl Link {
-    /// Whether the coordinator has said, since the last call, that the submitter may go past its window.
+    /// Whether the coordinator has said, since the last call, that the submitter may go past its window and its budget.
     pub(in crate::ranks) fn may_exceed_window(&self, group: &TaskGroup) -> bool {
         mem::take(&mut self.lock(group).state.deadlock.may_exceed_window)
     }

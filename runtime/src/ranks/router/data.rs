@@ -70,7 +70,20 @@ impl RankSubmitter<'_> {
             return Err(graph.refuse_to_release_held(root));
         }
         drop(graph);
+        self.forget(key, location)
+    }
+
+    /// Takes a root out of the distribution. A copy that a guard holds is released later.
+    pub(super) fn forget(&self, key: Key, location: &'static Location<'static>) -> Result<(), Error> {
         self.plan_for_datum(key, "release", location, |planner, root| planner.forget(root)).map(drop)
+    }
+
+    /// Refuses a root that any rank has lent, so that all the ranks refuse it.
+    pub(super) fn check_take(&self, key: Key) -> Result<(), Error> {
+        match self.router.distribution.borrow_mut().is_lent(key) {
+            true => Err(self.submitter.graph().borrow().refuse_to_take_borrowed(NodeId::of(key))),
+            false => Ok(()),
+        }
     }
 
     /// Plans a step for a datum. Returns `None` if the datum isn't distributed.

@@ -77,6 +77,8 @@ impl Router for RankRouter {
             }
             DataStep::Guard { key, is_timed } => *key = self.with(flow).fetch(*key, None, is_timed, location)?,
             DataStep::Change(key) => self.with(flow).outdate(key),
+            DataStep::BeforeTake(key) => self.with(flow).check_take(key)?,
+            DataStep::Take(key) => self.with(flow).forget(key, location)?,
             DataStep::Release(key) => self.with(flow).release(key, location)?,
         }
         Ok(())
@@ -88,8 +90,11 @@ impl Router for RankRouter {
 
     fn before_sleep(&self, flow: &Submitter, wait: &SleepingWait<'_>) -> SleepAdvice {
         let ranks = self.with(flow);
-        if wait.is_for_room && ranks.link.may_exceed_window(ranks.group) {
-            return SleepAdvice::ExceedWindow;
+        if ranks.link.may_exceed_window(ranks.group) {
+            flow.exceed_budget();
+            if wait.is_for_room {
+                return SleepAdvice::ExceedWindow;
+            }
         }
         SleepAdvice::WakeBy(ranks.prepare_to_sleep(wait.since, !wait.deadline.can_expire(), wait.is_blocked))
     }
