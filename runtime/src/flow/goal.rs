@@ -37,9 +37,10 @@ impl<'a> FlowGoal<'a> {
     }
 
     /// How many finished tasks must have come back. A wait for room wants half the window, unless it `settles` for less.
-    #[inline]
+    #[inline(always)]
     pub(super) fn returns_wanted(&self, settles: bool) -> usize {
-        let (live, window) = (self.submitter.graph.borrow().tasks().live(), self.submitter.window());
+        let graph = self.submitter.graph.borrow();
+        let (live, window) = (graph.tasks().live(), graph.window());
         match self.awaited {
             Awaited::Room if settles => live.saturating_sub(window - 1),
             Awaited::Room => live.saturating_sub(window / 2),

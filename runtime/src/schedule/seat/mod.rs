@@ -39,6 +39,8 @@ pub(crate) struct WorkerState {
     /// The context that it is serving.
     local: LocalQueue,
     retired: Retired<TaskGroup>,
+    /// It is empty between tasks, and is kept for its capacity.
+    kept_successors: Vec<Ready>,
     log: Option<Box<WorkerLog>>,
     /// How many tasks it has run since it last looked beyond its newest work.
     streak: u32,
@@ -112,6 +114,7 @@ impl WorkerState {
             worker,
             local: LocalQueue::new(default, worker),
             retired: Retired::default(),
+            kept_successors: Vec::new(),
             log,
             streak: 0,
             has_unreported_tasks: false,

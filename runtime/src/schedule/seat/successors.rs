@@ -9,81 +9,80 @@ use crate::schedule::{
     group::{Ready, TaskGroup},
 };
 
+/// A seat keeps room for this many successors, which is more than most tasks have.
+const KEPT_CAPACITY: usize = 64;
+
 /// The successors of one task. They are added latest first.
-#[derive(Default)]
-pub(super) struct Successors {
+pub(super) struct Successors<'a> {
+    scheduler: &'a Scheduler,
+    local: &'a mut LocalQueue,
     earliest: Option<Ready>,
     /// Whether any has gone on the deque.
     has_pushed: bool,
-    unusual: Option<Unusual>,
+    /// The releases, and the tasks that take memory. The list is the seat's, and is empty between tasks.
+    kept: &'a mut Vec<Ready>,
 }
 
-#[derive(Default)]
-struct Unusual {
-    release: Option<Ready>,
-    taking_memory: Vec<Ready>,
-}
-
-impl Successors {
+impl<'a> Successors<'a> {
     #[inline(always)]
-    pub(super) fn add(&mut self, scheduler: &Scheduler, local: &mut LocalQueue, task: Ready) {
-        if task.is_plain_in(&local.context) {
-            self.put_first(local, task);
-        } else if let Some(task) = add_unusual(&mut self.unusual, scheduler, local, task) {
-            self.put_first(local, task);
-        }
+    pub(super) fn new(scheduler: &'a Scheduler, local: &'a mut LocalQueue, kept: &'a mut Vec<Ready>) -> Self {
+        Self { scheduler, local, earliest: None, has_pushed: false, kept }
     }
 
     #[inline(always)]
-    fn put_first(&mut self, local: &mut LocalQueue, task: Ready) {
-        if let Some(later) = self.earliest.replace(task) {
-            local.push(later);
+    pub(super) fn add(&mut self, task: Ready) {
+        let is_plain = task.is_plain_in(&self.local.context);
+        let plain = if is_plain { Some(task) } else { keep_or_queue(self.scheduler, self.local, self.kept, task) };
+        if let Some(later) = plain.and_then(|task| self.earliest.replace(task)) {
+            self.local.push(later);
             self.has_pushed = true;
         }
     }
 
     /// Returns the task to run next, once the others are queued and have been announced.
     #[inline(always)]
-    pub(super) fn choose(
-        mut self,
-        scheduler: &Scheduler,
-        local: &mut LocalQueue,
-        group: Option<&TaskGroup>,
-    ) -> Option<Ready> {
-        if let Some(Unusual { release, mut taking_memory }) = self.unusual.take() {
-            self.earliest = self.earliest.or_else(|| taking_memory.pop());
-            taking_memory.into_iter().rev().for_each(|task| scheduler.queue(task));
-            // A destructor may take any time, so other workers must be able to steal the task that a release displaces.
-            if let Some(release) = release {
-                self.put_first(local, release);
-            }
-        }
-        if self.has_pushed {
+    pub(super) fn choose(self, group: Option<&TaskGroup>) -> Option<Ready> {
+        let Self { scheduler, local, earliest, has_pushed, kept } = self;
+        if has_pushed {
             scheduler.announce(&local.context, group);
         }
-        self.earliest
+        if kept.is_empty() { earliest } else { choose_among_kept(scheduler, local, kept, earliest) }
     }
 }
 
-/// Keeps or queues a task that isn't plain. Returns it if it can be treated as a plain one after all.
+/// Returns a task that isn't plain if it can be treated as a plain one after all.
 #[inline(never)]
-fn add_unusual(
-    unusual: &mut Option<Unusual>,
-    scheduler: &Scheduler,
-    local: &mut LocalQueue,
-    task: Ready,
-) -> Option<Ready> {
-    if task.is_local_to(&local.context) {
-        if !task.takes_memory() {
-            return Some(task);
-        }
-        unusual.get_or_insert_default().taking_memory.push(task);
-    } else if task.is_release() && local.is_in(task.context()) {
-        if let Some(later) = unusual.get_or_insert_default().release.replace(task) {
-            scheduler.enqueue(Some(local), later);
-        }
+fn keep_or_queue(scheduler: &Scheduler, local: &mut LocalQueue, kept: &mut Vec<Ready>, task: Ready) -> Option<Ready> {
+    let is_local = task.is_local_to(&local.context);
+    if is_local && !task.takes_memory() {
+        return Some(task);
+    } else if is_local || task.is_release() && local.is_in(task.context()) {
+        kept.push(task);
     } else {
         scheduler.enqueue(Some(local), task);
     }
     None
+}
+
+#[inline(never)]
+fn choose_among_kept(
+    scheduler: &Scheduler,
+    local: &mut LocalQueue,
+    kept: &mut Vec<Ready>,
+    mut next: Option<Ready>,
+) -> Option<Ready> {
+    let mut release = None;
+    for task in kept.drain(..).rev() {
+        let place = if task.is_release() { &mut release } else { &mut next };
+        match place {
+            None => *place = Some(task),
+            Some(_) => scheduler.queue(task),
+        }
+    }
+    kept.shrink_to(KEPT_CAPACITY);
+    // A destructor may take any time, so other workers must be able to steal the task that a release displaces.
+    if let Some(displaced) = next.take_if(|_| release.is_some()) {
+        scheduler.requeue(Some(local), displaced);
+    }
+    release.or(next)
 }

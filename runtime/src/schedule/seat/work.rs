@@ -245,9 +245,10 @@ impl WorkerState {
         self.serve(scheduler, done.context());
         (self.streak, self.has_unreported_tasks) = (self.streak + 1, true);
 
-        let (Self { retired, local, worker, .. }, mut successors) = (&mut *self, Successors::default());
-        done.finish(Some(*worker), retired, |task| successors.add(scheduler, local, task));
-        let next = successors.choose(scheduler, local, retired.owner());
+        let Self { retired, local, worker, kept_successors, .. } = &mut *self;
+        let mut successors = Successors::new(scheduler, local, kept_successors);
+        done.finish(Some(*worker), retired, |task| successors.add(task));
+        let next = successors.choose(retired.owner());
         if let Some(group) = retired.owner()
             && let Some(progress) = group.progress()
         {
