@@ -1,23 +1,17 @@
-//! Mutual exclusion among tasks that commute.
-//!
-//! A task takes all its data or none, under one lock, so no cycle can form, and a task that can't run stands in
-//! nobody's way. It queues at one busy datum; whoever gives that up tries again on its behalf.
+//! Mutual exclusion among tasks that commute. A flow has one [`LockTable`], under one mutex, which decides who runs.
 
-use std::collections::VecDeque;
+use std::ptr;
 
-use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 use tasklane_core::AccessMode;
 
+use super::lock_table::{Commuted, Contender, LockTable, Resumed, ResumedTasks};
 use crate::{
     base::Mutex,
     graph::touches,
     schedule::{Ready, Task, TaskGroup},
-    task::{Job, SpentJob},
+    task::{Job, Needs, SpentJob},
 };
-
-/// The keys of the records on which a task commutes.
-type Commuted = SmallVec<[usize; 2]>;
 
 fn commuted(job: &dyn Job<TaskGroup>) -> Commuted {
     let mut data = Commuted::new();
@@ -25,27 +19,38 @@ fn commuted(job: &dyn Job<TaskGroup>) -> Commuted {
     data
 }
 
-/// The data that are busy.
-type Busy = FxHashMap<usize, Lock>;
+impl Contender for Ready {
+    fn id(&self) -> u64 {
+        self.sequence()
+    }
 
-struct Lock {
-    /// The sequence number of the task that has it.
-    holder: u64,
-    queue: VecDeque<(Ready, Commuted)>,
+    fn is_obstructed(&self) -> bool {
+        self.owner().scheduler().obstacle_to(self.context(), self.placement(), self.tie()).is_some()
+    }
+
+    fn runs_elsewhere(&self) -> bool {
+        self.needs(Needs::TIE | Needs::PLACER) || !ptr::eq(self.context(), &**self.owner().home())
+    }
+
+    fn may_be_set_aside(&self) -> bool {
+        self.needs(Needs::INITIALISER)
+    }
 }
 
 #[derive(Default)]
-pub(crate) struct CommuteLocks(Mutex<Busy>);
+pub(crate) struct CommuteLocks(Mutex<LockTable<Ready>>);
 
 impl CommuteLocks {
     /// Gives the task back if it now has its locks, and otherwise keeps it.
     pub(super) fn lock(&self, task: Ready) -> Option<Ready> {
-        let data = commuted(task.job());
-        try_lock(&mut self.0.lock(), task, data)
+        let (data, mut resumed) = (commuted(task.job()), ResumedTasks::new());
+        let locked = self.0.lock().lock(task, data, &mut resumed);
+        queue_again(resumed);
+        locked.map(|task| into_ready(Resumed::Locked(task)))
     }
 
-    /// Gives up the locks of a task that has been executed, and returns the tasks that now have theirs. Those that no worker
-    /// would come for are returned without, to ask again when they run.
+    /// Gives up the locks of a task that has been executed, and returns the tasks that are to be queued. Some of them have
+    /// their locks, and the others ask again when they run.
     pub(super) fn unlock(&self, job: &SpentJob<'_, TaskGroup>) -> SmallVec<[Ready; 2]> {
         self.pass_on(commuted(job.get()))
     }
@@ -56,40 +61,40 @@ impl CommuteLocks {
         self.pass_on(commuted(task.job()))
     }
 
+    /// Visits the tasks that wait for the locks of one that is itself waiting. A task that has reserved one of those would
+    /// hold up the tasks on its other data too, which the holder may be waiting for. So this cancels the reservations.
     pub(super) fn visit_waiters(&self, holder: &Task, visit: &mut dyn FnMut(&Task)) {
-        for lock in self.0.lock().values().filter(|lock| lock.holder == holder.sequence()) {
-            lock.queue.iter().for_each(|(task, _)| visit(task));
+        if holder.needs(Needs::LOCKS) {
+            let (mut table, mut resumed) = (self.0.lock(), ResumedTasks::new());
+            table.cancel_reservations(&mut resumed);
+            table.waiters_for(holder.sequence()).for_each(|task| visit(task));
+            drop(table);
+            queue_again(resumed);
         }
     }
 
     fn pass_on(&self, data: Commuted) -> SmallVec<[Ready; 2]> {
-        let busy = &mut *self.0.lock();
-        let queues: SmallVec<[_; 2]> = data.iter().filter_map(|datum| busy.remove_entry(datum)).collect();
-        let mut next = SmallVec::new();
-        for (datum, Lock { mut queue, .. }) in queues {
-            while !busy.contains_key(&datum)
-                && let Some((task, data)) = queue.pop_front()
-            {
-                let is_obstructed =
-                    task.owner().scheduler().obstacle_to(task.context(), task.placement(), task.tie()).is_some();
-                next.extend(if is_obstructed { Some(task) } else { try_lock(busy, task, data) });
-            }
-            if let Some(Lock { queue: newcomers, .. }) = busy.get_mut(&datum) {
-                queue.append(newcomers);
-                *newcomers = queue;
-            }
-        }
-        next
+        let mut resumed = ResumedTasks::new();
+        self.0.lock().unlock(data, &mut resumed);
+        resumed.into_iter().map(into_ready).collect()
     }
 }
 
-fn try_lock(busy: &mut Busy, task: Ready, data: Commuted) -> Option<Ready> {
-    if let Some(taken) = data.iter().copied().find(|datum| busy.contains_key(datum)) {
-        busy.get_mut(&taken).expect("it was found just now").queue.push_back((task, data));
-        return None;
+/// Takes a task that the table has given back, and marks it if it has its locks.
+fn into_ready(resumed: Resumed<Ready>) -> Ready {
+    match resumed {
+        Resumed::Locked(task) => {
+            // SAFETY: the table has given it all its data. They are freed only by `unlock`, which takes its spent job, or
+            // by `revoke`.
+            unsafe { task.grant_locks() };
+            task
+        }
+        Resumed::Unlocked(task) => task,
     }
-    busy.extend(data.iter().map(|&datum| (datum, Lock { holder: task.sequence(), queue: VecDeque::new() })));
-    // SAFETY: its data are now busy, and are freed only by `unlock`, which takes its spent job, or by `revoke`.
-    unsafe { task.grant_locks() };
-    Some(task)
+}
+
+fn queue_again(resumed: ResumedTasks<Ready>) {
+    for task in resumed.into_iter().map(into_ready) {
+        task.share_owner().scheduler().queue_again(task);
+    }
 }

@@ -13,6 +13,7 @@ mod familiar;
 mod goal;
 mod graph_cell;
 mod guard;
+mod lock_table;
 mod monitor;
 mod parts;
 mod register;
