@@ -64,7 +64,12 @@ impl DeviceCopy {
 /// The copies that must be over before an access can take its next step.
 #[derive(Default)]
 #[must_use]
-pub(crate) struct PendingCopies(SmallVec<[(Arc<DeviceCopy>, CopyRole); 2]>);
+pub(crate) struct PendingCopies {
+    copies: SmallVec<[(Arc<DeviceCopy>, CopyRole); 2]>,
+    /// How many of the first copies have been polled, and how many of those are known to be over.
+    polled: usize,
+    over: usize,
+}
 
 /// Why an access waits for a copy.
 #[derive(Clone, Copy, PartialEq)]
@@ -77,15 +82,15 @@ pub(crate) enum CopyRole {
 
 impl PendingCopies {
     pub(super) fn push(&mut self, copy: Arc<DeviceCopy>, role: CopyRole) {
-        self.0.push((copy, role));
+        self.copies.push((copy, role));
     }
 
-    pub(crate) fn append(&mut self, mut other: Self) {
-        self.0.append(&mut other.0);
+    pub(crate) fn append(&mut self, other: Self) {
+        self.copies.extend(other.copies.into_iter().skip(other.over));
     }
 
     pub(crate) fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.over == self.copies.len()
     }
 
     /// Whether they are all over. If not, the parker will be unparked when one ends.
@@ -93,15 +98,19 @@ impl PendingCopies {
         if self.is_empty() {
             return Ok(true);
         }
-        let mut outcome = Ok(());
-        self.0.retain(|(copy, role)| match copy.poll(parker) {
-            Some(Err(error)) if *role == CopyRole::Needed => {
-                outcome = Err(error);
-                false
+        // Polling a copy once makes it urgent. After that only the first unfinished one is looked at, or each end would
+        // cost a look at them all.
+        self.copies[self.polled..].iter().for_each(|(copy, _)| drop(copy.poll(parker)));
+        self.polled = self.copies.len();
+        while let Some((copy, role)) = self.copies.get(self.over) {
+            let Some(outcome) = copy.poll(parker) else { return Ok(false) };
+            self.over += 1;
+            if *role == CopyRole::Needed {
+                outcome?;
             }
-            over => over.is_none(),
-        });
-        outcome.map(|()| self.is_empty())
+        }
+        *self = Self::default();
+        Ok(true)
     }
 
     /// Sleeps until they are over.

@@ -13,14 +13,16 @@ use tasklane_devices as devices;
 use tasklane_devices::{Buffer, DeviceMut};
 
 use super::{
-    areas::AreaKey,
     copy_queue::CopyQueue,
     device::AnyDevice,
     directory::{Directory, Eviction},
     pool::{BufferPool, Usage, footprint},
     traffic::{CopyCounts, CopyTimes},
 };
-use crate::base::{Deadline, Direction, Error, Mutex, Recorder, TraceNote};
+use crate::{
+    base::{Deadline, Direction, Error, Mutex, Recorder, TraceNote},
+    data::rectangle::Rectangle,
+};
 
 pub(crate) struct DeviceMemory {
     worker: WorkerId,
@@ -178,8 +180,8 @@ impl DeviceMemory {
     /// Evicts the least recently used replica that isn't in use, or starts to.
     pub(crate) fn evict(&self) -> Eviction {
         let mut after = 0;
-        while let Some((tick, directory, key)) = self.oldest(after) {
-            match directory.upgrade().map_or(Eviction::InUse, |directory| directory.evict(key, self)) {
+        while let Some((tick, directory, area)) = self.oldest(after) {
+            match directory.upgrade().map_or(Eviction::InUse, |directory| directory.evict(&area, self)) {
                 Eviction::InUse => after = tick,
                 Eviction::WritingBack(pending) => return Eviction::WritingBack(pending),
                 Eviction::Done => {
@@ -192,7 +194,7 @@ impl DeviceMemory {
     }
 
     /// The pool is unlocked on return, so that the caller may lock the directory.
-    fn oldest(&self, after: u64) -> Option<(u64, Weak<Directory>, AreaKey)> {
+    fn oldest(&self, after: u64) -> Option<(u64, Weak<Directory>, Rectangle)> {
         self.pool.lock().oldest(after)
     }
 
@@ -200,8 +202,8 @@ impl DeviceMemory {
     /// whose write-back fails stays, and whoever asks for its datum gets an error.
     pub(crate) fn evict_all(&self) {
         let mut after = 0;
-        while let Some((tick, directory, key)) = self.oldest(after) {
-            let is_done = match directory.upgrade().map(|directory| directory.evict(key, self)) {
+        while let Some((tick, directory, area)) = self.oldest(after) {
+            let is_done = match directory.upgrade().map(|directory| directory.evict(&area, self)) {
                 Some(Eviction::WritingBack(pending)) => pending.block(Deadline::NEVER).is_err(),
                 // Another runtime's device is copying from it, and it may yet be the only replica.
                 Some(Eviction::InUse) => {
@@ -244,15 +246,15 @@ impl DeviceBlock {
     }
 
     /// Makes it the most recently used replica on its device.
-    pub(super) fn touch(&self, directory: &Arc<Directory>, key: AreaKey) {
+    pub(super) fn touch(&self, directory: &Arc<Directory>, area: &Rectangle) {
         let mut pool = self.memory.pool.lock();
-        self.tick.store(pool.touch(self.tick.load(Relaxed), directory, key), Relaxed);
+        self.tick.store(pool.touch(self.tick.load(Relaxed), directory, area), Relaxed);
     }
 
     /// Tells the pool that its area has moved to another directory, where an eviction must look for it.
-    pub(super) fn relist(&self, directory: &Arc<Directory>, key: AreaKey) {
+    pub(super) fn relist(&self, directory: &Arc<Directory>, area: &Rectangle) {
         let mut pool = self.memory.pool.lock();
-        self.tick.store(pool.relist(self.tick.load(Relaxed), directory, key), Relaxed);
+        self.tick.store(pool.relist(self.tick.load(Relaxed), directory, area), Relaxed);
     }
 }
 

@@ -9,7 +9,8 @@ use std::{
 
 use tasklane_devices::Buffer;
 
-use super::{areas::AreaKey, directory::Directory};
+use super::directory::Directory;
+use crate::data::rectangle::Rectangle;
 
 /// The sizes of blocks are multiples of this, which is also what drivers align them to.
 const GRAIN: usize = 256;
@@ -36,7 +37,7 @@ pub(super) struct BufferPool {
     /// By size.
     spares: BTreeMap<usize, Vec<Buffer<u8>>>,
     /// The blocks that are replicas of data, by the tick of their last use.
-    recency: BTreeMap<u64, (Weak<Directory>, AreaKey)>,
+    recency: BTreeMap<u64, (Weak<Directory>, Rectangle)>,
     ticks: u64,
 }
 
@@ -78,24 +79,24 @@ impl BufferPool {
     }
 
     /// Makes a replica the most recently used. Takes the tick of its last use, or 0, and returns its new one.
-    pub(super) fn touch(&mut self, tick: u64, directory: &Arc<Directory>, key: AreaKey) -> u64 {
+    pub(super) fn touch(&mut self, tick: u64, directory: &Arc<Directory>, area: &Rectangle) -> u64 {
         if tick == 0 || tick != self.ticks {
             self.ticks += 1;
             let listed = self.recency.remove(&tick);
-            self.recency.insert(self.ticks, listed.unwrap_or_else(|| (Arc::downgrade(directory), key)));
+            self.recency.insert(self.ticks, listed.unwrap_or_else(|| (Arc::downgrade(directory), area.clone())));
         }
         self.ticks
     }
 
     /// Lists a replica anew, under the directory that it has moved to. Returns its new tick.
-    pub(super) fn relist(&mut self, tick: u64, directory: &Arc<Directory>, key: AreaKey) -> u64 {
+    pub(super) fn relist(&mut self, tick: u64, directory: &Arc<Directory>, area: &Rectangle) -> u64 {
         self.recency.remove(&tick);
-        self.touch(0, directory, key)
+        self.touch(0, directory, area)
     }
 
     /// The least recently used replica, of those that were used after this tick.
-    pub(super) fn oldest(&self, after: u64) -> Option<(u64, Weak<Directory>, AreaKey)> {
-        self.recency.range(after + 1..).next().map(|(&tick, (directory, key))| (tick, directory.clone(), *key))
+    pub(super) fn oldest(&self, after: u64) -> Option<(u64, Weak<Directory>, Rectangle)> {
+        self.recency.range(after + 1..).next().map(|(&tick, (directory, area))| (tick, directory.clone(), area.clone()))
     }
 
     pub(super) fn count_eviction(&mut self) {

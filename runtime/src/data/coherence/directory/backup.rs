@@ -11,10 +11,10 @@ use std::{ptr::NonNull, sync::Arc};
 
 use tasklane_core::AccessMode;
 
-use super::{Area, AreaKey, Areas, CopyRole, Directory, Extent, OwnDirectory, PendingCopies, overlapping};
+use super::{Area, AreaState, Areas, CopyRole, Directory, Extent, OwnDirectory, PendingCopies};
 use crate::{
     base::{Deadline, Error},
-    data::matrix::Region,
+    data::{matrix::Region, rectangle::Rectangle},
 };
 
 pub(super) struct Backup {
@@ -28,29 +28,29 @@ pub(super) struct Backup {
 
 impl Area {
     /// Enters it in another directory, where its elements lie in `host`. No copy of it may be under way.
-    fn move_to(mut self, directory: &Arc<Directory>, key: AreaKey, host: Region) {
+    fn move_to(mut self, directory: &Arc<Directory>, rectangle: &Rectangle, host: Region) {
         let mut areas = directory.areas.lock();
         self.host = host;
-        self.replicas.iter().for_each(|replica| replica.block.relist(directory, key));
-        areas.insert(key, self);
+        self.replicas.iter().for_each(|replica| replica.block.relist(directory, rectangle));
+        areas.insert(rectangle, self);
     }
 }
 
 impl Backup {
     /// Takes a dirty area out of a datum's areas. It is left there if the host has no memory for the spare buffer.
-    fn take(areas: &mut Areas, key: AreaKey) -> Option<Self> {
-        let (home, directory, mut buffer) = (areas.get(&key)?.host, OwnDirectory::default(), Vec::new());
+    fn take(areas: &mut Areas, rectangle: &Rectangle) -> Option<Self> {
+        let (home, directory, mut buffer) = (areas.get(rectangle)?.host, OwnDirectory::default(), Vec::new());
         buffer.try_reserve_exact(home.rows * home.columns).ok()?;
         let spare = Region { start: NonNull::new(buffer.as_mut_ptr())?, stride: home.rows, ..home };
-        areas.remove(&key)?.move_to(directory.get(), key, spare);
+        areas.remove(rectangle)?.move_to(directory.get(), rectangle, spare);
         Some(Self { directory, buffer, home })
     }
 
     /// Takes its area out, once no eviction is copying that. There is none if it has been evicted.
-    fn take_area(&self, key: AreaKey) -> Option<Area> {
+    fn take_area(&self, rectangle: &Rectangle) -> Option<Area> {
         loop {
             let (mut areas, mut pending) = (self.directory.get().areas.lock(), PendingCopies::default());
-            let Some(write_back) = areas.get(&key)?.write_back.clone() else { return areas.remove(&key) };
+            let Some(write_back) = areas.get(rectangle)?.write_back.clone() else { return areas.remove(rectangle) };
             drop(areas);
             pending.push(write_back, CopyRole::Conflicting);
             _ = pending.block(Deadline::NEVER);
@@ -58,9 +58,9 @@ impl Backup {
     }
 
     /// Gives the datum its value back. The extent is that of the failed task's access, and covers the area.
-    fn restore(self, extent: &Extent, key: AreaKey) {
-        if let Some(area) = self.take_area(key).filter(|area| area.is_dirty) {
-            return area.move_to(&extent.directory, key, self.home);
+    fn restore(self, extent: &Extent, rectangle: &Rectangle) {
+        if let Some(area) = self.take_area(rectangle).filter(|area| area.is_dirty) {
+            return area.move_to(&extent.directory, rectangle, self.home);
         }
         let Region { start, rows, columns, stride } = self.home;
         for column in 0..columns {
@@ -76,11 +76,11 @@ impl Extent {
     /// [`restore_backups`](Self::restore_backups) must follow, before the access ends.
     pub(crate) fn back_up_for_overwriting(&self) -> Result<(), Error> {
         let mut areas = self.await_conflicts(AccessMode::Write, Deadline::NEVER)?;
-        for key in overlapping(&areas, self.key) {
-            if !areas[&key].is_dirty {
-                areas.remove(&key);
-            } else if let Some(backup) = Backup::take(&mut areas, key) {
-                self.directory.backups.lock().insert(key, backup);
+        for other in areas.list_overlapping(&self.rectangle, AreaState::Clean) {
+            if areas.get(&other).is_some_and(|area| !area.is_dirty) {
+                areas.remove(&other);
+            } else if let Some(backup) = Backup::take(&mut areas, &other) {
+                self.directory.backups.lock().insert(other, 0, backup);
             } else {
                 // Bringing the value home keeps it too, and needs no memory.
                 drop(areas);
@@ -95,11 +95,12 @@ impl Extent {
     }
 
     pub(crate) fn restore_backups(&self) {
-        self.take_backups().into_iter().for_each(|(key, backup)| backup.restore(self, key));
+        self.take_backups().into_iter().for_each(|(rectangle, backup)| backup.restore(self, &rectangle));
     }
 
-    fn take_backups(&self) -> Vec<(AreaKey, Backup)> {
+    fn take_backups(&self) -> Vec<(Rectangle, Backup)> {
         let mut backups = self.directory.backups.lock();
-        overlapping(&backups, self.key).iter().filter_map(|key| backups.remove_entry(key)).collect()
+        let entries = Vec::from_iter(backups.overlapping(&self.rectangle, 0).map(|(entry, _)| entry));
+        entries.into_iter().map(|entry| (backups.rectangle(entry).clone(), backups.remove(entry))).collect()
     }
 }

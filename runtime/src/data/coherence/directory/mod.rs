@@ -8,32 +8,33 @@
 //! 4. The host's memory outlives the areas: its owner [`abandon`](Directory::abandon)s them first.
 //! 5. A block that anyone but its area shares is *pinned*, and isn't evicted. Shares are made only under the lock.
 
+mod areas;
 mod backup;
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::sync::Arc;
 
 use smallvec::SmallVec;
 use tasklane_core::AccessMode;
 
-use self::backup::Backup;
+use self::{
+    areas::{AreaState, Areas},
+    backup::Backup,
+};
 use super::{
-    areas::{AreaKey, overlapping},
     copy::{CopyRole, CopyRoute, DeviceCopy, PendingCopies},
     memory::{DeviceBlock, DeviceMemory},
 };
 use crate::{
     base::{Deadline, Direction, Error, Mutex, MutexGuard},
-    data::{matrix::Region, rectangle::Rectangle},
+    data::{matrix::Region, rectangle::Rectangle, rectangle_index::RectangleIndex},
 };
 
 #[derive(Default)]
 pub(crate) struct Directory {
     areas: Mutex<Areas>,
     /// The dirty areas that running bodies are overwriting on the host. They are not among the `areas` meanwhile.
-    backups: Mutex<BTreeMap<AreaKey, Backup>>,
+    backups: Mutex<RectangleIndex<Backup>>,
 }
-
-type Areas = BTreeMap<AreaKey, Area>;
 
 struct Area {
     host: Region,
@@ -51,7 +52,11 @@ struct Replica {
 }
 
 impl Area {
-    fn on(&mut self, memory: &DeviceMemory) -> Option<&mut Replica> {
+    fn on(&self, memory: &DeviceMemory) -> Option<&Replica> {
+        self.replicas.iter().find(|replica| replica.block.is_on(memory))
+    }
+
+    fn on_mut(&mut self, memory: &DeviceMemory) -> Option<&mut Replica> {
         self.replicas.iter_mut().find(|replica| replica.block.is_on(memory))
     }
 
@@ -70,28 +75,21 @@ impl Area {
 }
 
 /// Starts to copy a dirty area to the host, unless that or an older write-back of the same elements is under way.
-fn start_write_back(areas: &mut Areas, directory: &Arc<Directory>, key: AreaKey, pending: &mut PendingCopies) {
-    for other in overlapping(areas, key).iter().map(|other| &areas[other]) {
+fn start_write_back(areas: &mut Areas, directory: &Arc<Directory>, rectangle: &Rectangle, pending: &mut PendingCopies) {
+    for (_, other) in areas.overlapping(rectangle, AreaState::WritingBack) {
         if let Some(write_back) = &other.write_back {
             return pending
                 .push(write_back.clone(), if other.is_superseded { CopyRole::Conflicting } else { CopyRole::Needed });
         }
     }
-    let area = areas.get_mut(&key).expect("the caller has found it");
-    let source = area.sources().next().expect("rule 1").clone();
-    let copy = CopyRoute::Download(source).send(Extent { directory: directory.clone(), key, host: area.host });
-    area.write_back = Some(copy.clone()).filter(|copy| !copy.is_over());
-    pending.push(copy, CopyRole::Needed);
-}
-
-/// Changes an area, if there is one, and removes it if that leaves it with nothing.
-fn edit<R>(areas: &mut Areas, key: AreaKey, change: impl FnOnce(&mut Area) -> R) -> Option<R> {
-    let area = areas.get_mut(&key)?;
-    let outcome = change(area);
-    if area.replicas.is_empty() && area.write_back.is_none() {
-        areas.remove(&key);
-    }
-    Some(outcome)
+    let start = |area: &mut Area| {
+        let source = area.sources().next().expect("rule 1").clone();
+        let extent = Extent { directory: directory.clone(), rectangle: rectangle.clone(), host: area.host };
+        let copy = CopyRoute::Download(source).send(extent);
+        area.write_back = Some(copy.clone()).filter(|copy| !copy.is_over());
+        copy
+    };
+    pending.push(areas.edit(rectangle, start).expect("the caller has found it"), CopyRole::Needed);
 }
 
 pub(crate) enum Eviction {
@@ -110,31 +108,32 @@ impl Directory {
     pub(in crate::data) fn abandon(&self) {
         loop {
             let (mut pending, mut areas) = (PendingCopies::default(), self.areas.lock());
-            for area in areas.values() {
+            for area in areas.iter() {
                 let copies = area.replicas.iter().flat_map(|replica| &replica.arriving).chain(&area.write_back);
                 copies.for_each(|copy| pending.push(copy.clone(), CopyRole::Conflicting));
             }
             if pending.is_empty() {
-                return areas.clear();
+                *areas = Areas::default();
+                return;
             }
             drop(areas);
             _ = pending.block(Deadline::NEVER);
         }
     }
 
-    pub(super) fn evict(self: &Arc<Self>, key: AreaKey, memory: &DeviceMemory) -> Eviction {
+    pub(super) fn evict(self: &Arc<Self>, rectangle: &Rectangle, memory: &DeviceMemory) -> Eviction {
         let (areas, mut pending) = (&mut *self.areas.lock(), PendingCopies::default());
-        let Some(area) = areas.get_mut(&key) else { return Eviction::InUse };
+        let Some(area) = areas.get(rectangle) else { return Eviction::InUse };
         let Some(Replica { block, is_valid, .. }) = area.on(memory) else { return Eviction::InUse };
         let (is_shared, is_valid) = (Arc::strong_count(block) > 1, *is_valid);
         let has_other_source = area.sources().any(|other| !other.is_on(memory) && !other.memory().is_lost());
         if is_shared && area.write_back.is_none() {
             Eviction::InUse
         } else if is_shared || is_valid && area.is_dirty && !has_other_source {
-            start_write_back(areas, self, key, &mut pending);
+            start_write_back(areas, self, rectangle, &mut pending);
             Eviction::WritingBack(pending)
         } else {
-            edit(areas, key, |area| area.replicas.retain(|replica| !replica.block.is_on(memory)));
+            areas.edit(rectangle, |area| area.replicas.retain(|replica| !replica.block.is_on(memory)));
             Eviction::Done
         }
     }
@@ -167,7 +166,7 @@ pub(crate) struct PinnedBlock {
 #[derive(Clone)]
 pub(crate) struct Extent {
     directory: Arc<Directory>,
-    key: AreaKey,
+    rectangle: Rectangle,
     /// In bytes.
     host: Region,
 }
@@ -193,7 +192,7 @@ impl Extent {
         // With one column, nothing has bounded the leading dimension.
         let stride = element_size * if columns.len() == 1 { rows.len() } else { whole.stride };
         let host = Region { start, rows: rows.len() * element_size, columns: columns.len(), stride };
-        Some(Self { directory: directory.clone(), key: AreaKey::new(rectangle), host })
+        Some(Self { directory: directory.clone(), rectangle: rectangle.clone(), host })
     }
 
     /// Where it lies on the host, counted in bytes.
@@ -209,12 +208,14 @@ impl Extent {
     /// set, the extent's own area may stay dirty.
     fn resolve_conflicts(&self, areas: &mut Areas, mode: AccessMode, spared: bool) -> PendingCopies {
         let mut pending = PendingCopies::default();
-        for key in overlapping(areas, self.key) {
-            let area = &areas[&key];
+        let least = if mode.writes() { AreaState::Clean } else { AreaState::Dirty };
+        for other in &areas.list_overlapping(&self.rectangle, least) {
+            let area = areas.get(other).expect("starting a write-back removes no area");
             let arrivals = area.replicas.iter().flat_map(|replica| &replica.arriving).filter(|_| mode.writes());
             arrivals.for_each(|copy| pending.push(copy.clone(), CopyRole::Conflicting));
-            if area.is_dirty && !(mode == AccessMode::Write && self.key.covers(key) || spared && key == self.key) {
-                start_write_back(areas, &self.directory, key, &mut pending);
+            let is_overwritten = mode == AccessMode::Write && self.rectangle.covers(other);
+            if area.is_dirty && !(is_overwritten || spared && *other == self.rectangle) {
+                start_write_back(areas, &self.directory, other, &mut pending);
             } else if let Some(write_back) = &area.write_back {
                 pending.push(write_back.clone(), CopyRole::Conflicting);
             }
@@ -231,7 +232,10 @@ impl Extent {
     pub(crate) fn copy_to_host(&self, mode: AccessMode, deadline: Deadline) -> Result<(), Error> {
         let mut areas = self.await_conflicts(mode, deadline)?;
         if mode.writes() {
-            overlapping(&areas, self.key).iter().for_each(|key| drop(areas.remove(key)));
+            areas
+                .list_overlapping(&self.rectangle, AreaState::Clean)
+                .iter()
+                .for_each(|other| drop(areas.remove(other)));
         }
         Ok(())
     }
@@ -258,33 +262,33 @@ impl Extent {
         fresh: Option<Arc<DeviceBlock>>,
     ) -> Option<PinnedBlock> {
         let mut areas = self.directory.areas.lock();
-        let area = match areas.get_mut(&self.key) {
+        let area = match areas.get(&self.rectangle).filter(|area| area.on(memory).is_some()) {
             Some(area) => area,
-            None if fresh.is_none() => return None,
-            None => {
-                let (host, replicas) = (self.host, SmallVec::new());
-                areas.entry(self.key).or_insert(Area {
-                    host,
-                    replicas,
-                    is_dirty: false,
-                    write_back: None,
-                    is_superseded: false,
-                })
-            }
+            None => self.add_replica(&mut areas, fresh?),
         };
-        if area.on(memory).is_none() {
-            area.replicas.push(Replica { block: fresh?, is_valid: false, arriving: None });
-        }
         let is_sole = area.is_dirty && area.write_back.is_none() && area.replicas.len() == 1;
         let Replica { block, is_valid, .. } = area.on(memory)?;
-        block.touch(&self.directory, self.key);
+        block.touch(&self.directory, &self.rectangle);
         Some(PinnedBlock { block: block.clone(), is_settled: *is_valid && (is_sole || !mode.writes()) })
+    }
+
+    /// Gives its area a replica that holds nothing yet. It makes the area if there is none.
+    fn add_replica<'a>(&self, areas: &'a mut Areas, block: Arc<DeviceBlock>) -> &'a Area {
+        if areas.get(&self.rectangle).is_none() {
+            let (host, replicas) = (self.host, SmallVec::new());
+            areas.insert(
+                &self.rectangle,
+                Area { host, replicas, is_dirty: false, write_back: None, is_superseded: false },
+            );
+        }
+        areas.edit(&self.rectangle, |area| area.replicas.push(Replica { block, is_valid: false, arriving: None }));
+        areas.get(&self.rectangle).expect("an area with a replica is kept")
     }
 
     /// Takes the next step toward an access in a pinned block. With nothing to wait for, the access may begin.
     pub(crate) fn fill(&self, block: &Arc<DeviceBlock>, mode: AccessMode) -> PendingCopies {
         let (areas, mut pending) = (&mut *self.directory.areas.lock(), PendingCopies::default());
-        let area = areas.get_mut(&self.key).expect("rules 3 and 5");
+        let area = areas.get(&self.rectangle).expect("rules 3 and 5");
         let peer = area.sources().find(|source| area.is_dirty && block.memory().is_linked_to(source.memory())).cloned();
         let replica = area.on(block.memory()).expect("rules 3 and 5");
         let is_filled = replica.is_valid || mode == AccessMode::Write;
@@ -300,7 +304,7 @@ impl Extent {
                 None => CopyRoute::Upload(to).send(self.clone()),
             };
             let arriving = Some(copy.clone()).filter(|copy| !copy.is_over());
-            edit(areas, self.key, |area| area.on(block.memory()).map(|replica| replica.arriving = arriving));
+            areas.edit(&self.rectangle, |area| area.on_mut(block.memory()).map(|replica| replica.arriving = arriving));
             pending.push(copy, CopyRole::Needed);
         }
         pending
@@ -310,15 +314,14 @@ impl Extent {
     /// enqueued. If their body failed, a block that held nothing is left so, and the datum keeps its value.
     pub(crate) fn commit(&self, block: &Arc<DeviceBlock>, succeeded: bool) {
         let areas = &mut *self.directory.areas.lock();
-        if !succeeded
-            && edit(areas, self.key, |area| area.on(block.memory()).is_some_and(|own| own.is_valid)) != Some(true)
-        {
+        let own = || areas.get(&self.rectangle)?.on(block.memory());
+        if !succeeded && !own().is_some_and(|own| own.is_valid) {
             return;
         }
-        for key in overlapping(areas, self.key) {
-            edit(areas, key, |area| {
+        for other in &areas.list_overlapping(&self.rectangle, AreaState::Clean) {
+            areas.edit(other, |area| {
                 area.invalidate();
-                if key == self.key {
+                if *other == self.rectangle {
                     area.replicas.push(Replica { block: block.clone(), is_valid: true, arriving: None });
                     area.is_dirty = true;
                 }
@@ -328,13 +331,13 @@ impl Extent {
 
     /// Records the end of a copy.
     pub(super) fn end_copy(&self, route: &CopyRoute, succeeded: bool) {
-        edit(&mut self.directory.areas.lock(), self.key, |area| match route {
+        self.directory.areas.lock().edit(&self.rectangle, |area| match route {
             CopyRoute::Download(_) => {
                 area.is_dirty &= !succeeded || area.is_superseded;
                 (area.write_back, area.is_superseded) = (None, false);
             }
             CopyRoute::Upload(to) | CopyRoute::Peer { to, .. } => {
-                if let Some(replica) = area.on(to.memory()) {
+                if let Some(replica) = area.on_mut(to.memory()) {
                     (replica.is_valid, replica.arriving) = (succeeded, None);
                 }
             }
@@ -346,15 +349,15 @@ impl Extent {
     pub(crate) fn needs_no_write_back_from(&self, memory: &DeviceMemory) -> bool {
         let areas = self.directory.areas.lock();
         let is_here = |area: &Area| area.replicas.iter().any(|replica| replica.is_valid && replica.block.is_on(memory));
-        areas.get(&self.key).is_some_and(is_here)
-            || overlapping(&areas, self.key).iter().map(|key| &areas[key]).all(|area| !area.is_dirty || !is_here(area))
+        areas.get(&self.rectangle).is_some_and(is_here)
+            || areas.overlapping(&self.rectangle, AreaState::Dirty).all(|(_, area)| !area.is_dirty || !is_here(area))
     }
 
     /// The seconds of copying that an access would take in a device's memory, or else on the host.
     pub(crate) fn copy_seconds(&self, memory: Option<&DeviceMemory>, mode: AccessMode) -> f64 {
-        let areas = &mut *self.directory.areas.lock();
+        let areas = self.directory.areas.lock();
         let mut link = Direction::In;
-        if let Some((area, memory)) = areas.get_mut(&self.key).zip(memory) {
+        if let Some((area, memory)) = areas.get(&self.rectangle).zip(memory) {
             if area.on(memory).is_some_and(|replica| replica.is_valid || replica.arriving.is_some()) {
                 return 0.0;
             } else if area.is_dirty && area.sources().any(|source| memory.is_linked_to(source.memory())) {
@@ -363,9 +366,12 @@ impl Extent {
         }
         let inward =
             memory.filter(|_| mode != AccessMode::Write).map_or(0.0, |memory| memory.predict(link, self.bytes()));
-        let stays = |&key: &AreaKey| link == Direction::Peer || mode == AccessMode::Write && self.key.covers(key);
-        let dirty = overlapping(areas, self.key).into_iter().filter(|key| !stays(key)).map(|key| &areas[&key]);
-        let outward = dirty.filter(|area| area.is_dirty).filter_map(|area| {
+        if link == Direction::Peer {
+            return inward;
+        }
+        let is_overwritten = |other: &Rectangle| mode == AccessMode::Write && self.rectangle.covers(other);
+        let others = areas.overlapping(&self.rectangle, AreaState::Dirty);
+        let outward = others.filter(|(other, area)| area.is_dirty && !is_overwritten(other)).filter_map(|(_, area)| {
             Some(area.sources().next()?.memory().predict(Direction::Out, area.host.rows * area.host.columns))
         });
         inward + outward.sum::<f64>()
