@@ -1,38 +1,19 @@
 //! The predicted work that one device, or the cores of one context, have been given.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::sync::Arc;
 
-use super::model::Trial;
+use super::{
+    model::Trial,
+    queued_work::{QueuedWork, Work},
+};
 use crate::base::{Instant, Mutex, now};
-
-#[derive(Clone, Copy, Default)]
-struct Work {
-    tasks: usize,
-    seconds: f64,
-}
-
-impl Work {
-    fn plus(self, other: &Self) -> Self {
-        Self { tasks: self.tasks + other.tasks, seconds: self.seconds + other.seconds }
-    }
-
-    fn add(&mut self, seconds: f64) {
-        *self = self.plus(&Self { tasks: 1, seconds });
-    }
-
-    fn remove(&mut self, seconds: f64) {
-        self.tasks -= 1;
-        self.seconds = if self.tasks == 0 { 0.0 } else { self.seconds - seconds };
-    }
-}
 
 #[derive(Default)]
 pub(crate) struct BookedWork(Mutex<Bookings>);
 
 #[derive(Default)]
 struct Bookings {
-    /// By priority.
-    queued: BTreeMap<i32, Work>,
+    queued: QueuedWork,
     started: Work,
     /// When a task last started or finished, or the first was booked.
     progress: Option<Instant>,
@@ -44,14 +25,6 @@ impl Bookings {
         let since = self.progress.map_or(0.0, |progress| now.saturating_duration_since(progress).as_secs_f64());
         self.started.seconds / self.started.tasks.clamp(1, seats) as f64 - since
     }
-
-    fn unqueue(&mut self, priority: i32, seconds: f64) {
-        let work = self.queued.get_mut(&priority).expect("it was booked");
-        work.remove(seconds);
-        if work.tasks == 0 {
-            self.queued.remove(&priority);
-        }
-    }
 }
 
 impl BookedWork {
@@ -62,7 +35,7 @@ impl BookedWork {
     /// Started tasks, and those that would go before one of this priority.
     pub(super) fn tasks_before(&self, priority: i32) -> usize {
         let state = self.0.lock();
-        state.queued.range(priority..).map(|(_, work)| work).fold(state.started, Work::plus).tasks
+        state.started.tasks + state.queued.at_least(priority).tasks
     }
 
     /// Whether tasks are queued, and have seen nothing start or finish for this many seconds longer than was predicted.
@@ -78,7 +51,7 @@ impl BookedWork {
     pub(super) fn wait(&self, priority: i32, seats: usize, now: Instant) -> f64 {
         let state = self.0.lock();
         let (Bookings { queued, started, .. }, due) = (&*state, state.due(seats, now));
-        let before = queued.range(priority..).map(|(_, work)| work).fold(Work::default(), Work::plus);
+        let before = queued.at_least(priority);
         match before.tasks + started.tasks < seats {
             true if queued.is_empty() => 0.0,
             true => (-due).max(0.0),
@@ -91,7 +64,7 @@ impl BookedWork {
         if state.queued.is_empty() && state.started.tasks == 0 {
             state.progress = Some(now());
         }
-        state.queued.entry(priority).or_default().add(seconds);
+        state.queued.add(priority, seconds);
         Booking { load: self.clone(), queued: Some(priority), seconds, trial }
     }
 }
@@ -117,7 +90,7 @@ impl Booking {
     pub(super) fn start(&mut self) {
         if let Some(priority) = self.queued.take() {
             let state = &mut *self.load.0.lock();
-            state.unqueue(priority, self.seconds);
+            state.queued.remove(priority, self.seconds);
             // A device takes several at once, and starting the later ones says nothing of the first.
             if state.started.tasks == 0 {
                 state.progress = Some(now());
@@ -131,7 +104,7 @@ impl Drop for Booking {
     fn drop(&mut self) {
         let state = &mut *self.load.0.lock();
         match self.queued {
-            Some(priority) => state.unqueue(priority, self.seconds),
+            Some(priority) => state.queued.remove(priority, self.seconds),
             None => {
                 state.started.remove(self.seconds);
                 state.progress = Some(now());

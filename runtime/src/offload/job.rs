@@ -2,6 +2,7 @@
 
 use std::{any::Any, time::Duration};
 
+use smallvec::SmallVec;
 use tasklane_core::AccessMode;
 use tasklane_devices::DeviceMut;
 
@@ -138,17 +139,25 @@ impl Ready {
     /// Whether it may be launched before these predecessors are known to have succeeded. One may yet fail, and then it
     /// should have been skipped. So it must change no datum that such a failure wouldn't poison anyway.
     pub(super) fn may_launch_behind(&self, predecessors: &[&dyn Job<TaskGroup>]) -> bool {
-        let changes = |mode| matches!(mode, AccessMode::Write | AccessMode::Update);
-        let poisons = |job: &dyn Job<TaskGroup>, key: usize| {
-            let mut poisons = false;
-            touches(job, |record, mode| poisons |= changes(mode) && record.key() == key);
-            poisons
+        let mut are_made = true;
+        touches(self.job(), |record, _| are_made &= record.is_made());
+        let changed = changed_data(self.job());
+        let poisons_all = |&job| {
+            let poisoned = changed_data(job);
+            changed.iter().all(|key| poisoned.binary_search(key).is_ok())
         };
-        let mut is_safe = true;
-        touches(self.job(), |record, mode| {
-            is_safe &=
-                record.is_made() && (!changes(mode) || predecessors.iter().all(|&job| poisons(job, record.key())));
-        });
-        is_safe
+        are_made && (changed.is_empty() || predecessors.iter().all(poisons_all))
     }
+}
+
+/// The keys of the data that a job writes or updates, in rising order.
+fn changed_data(job: &dyn Job<TaskGroup>) -> SmallVec<[usize; 4]> {
+    let mut keys = SmallVec::new();
+    touches(job, |record, mode| {
+        if matches!(mode, AccessMode::Write | AccessMode::Update) {
+            keys.push(record.key());
+        }
+    });
+    keys.sort_unstable();
+    keys
 }

@@ -8,7 +8,7 @@
 //! |---|---|
 //! | Starting the runtime | [`choice`] picks the devices, [`devices`] holds them, and [`status`] describes them to users |
 //! | Submitting | [`bodies`] and [`access`] make a [`job`], whose [`plan`] says which workers can run it |
-//! | Placing | [`place`] queues it for the best [`candidate`], going by the [`model`]s and by earlier [`booking`]s |
+//! | Placing | [`place`] queues it for the best [`candidate`], going by the [`model`]s and by earlier [`booking`]s, whose [`queued_work`] is added up by priority |
 //! | Running on a device | the [`engine`] takes it from its [`queue`], and [`stage`]s its data |
 
 mod access;
@@ -23,6 +23,7 @@ mod model;
 mod place;
 mod plan;
 mod queue;
+mod queued_work;
 mod stage;
 mod status;
 

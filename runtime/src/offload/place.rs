@@ -18,16 +18,21 @@ use crate::{
 
 /// Replans that can wait take at most one part in this many of a core.
 const REPLAN_SHARE: u32 = 50;
+/// Trials may have the whole queue replanned this many times in a row, which serves a few kinds of task on a few classes
+/// of worker. After that, each finished task pays for placing one again, since every task may be of a new kind.
+const PROMPT_REPLANS: u64 = 16;
 
 /// What the placer keeps for each context.
 pub(super) struct ContextPlan {
     core_load: Arc<BookedWork>,
     next_replan: Mutex<Instant>,
+    /// How many tasks the replans after trials have placed again, less those that have finished since.
+    replan_debt: Mutex<u64>,
 }
 
 impl Default for ContextPlan {
     fn default() -> Self {
-        Self { core_load: Arc::default(), next_replan: Mutex::new(now()) }
+        Self { core_load: Arc::default(), next_replan: Mutex::new(now()), replan_debt: Mutex::new(0) }
     }
 }
 
@@ -39,6 +44,19 @@ impl ContextPlan {
     /// The offload tasks that are booked on its cores.
     pub(super) fn core_load(&self) -> &Arc<BookedWork> {
         &self.core_load
+    }
+
+    /// Counts a replan of this many queued tasks. Returns false, and counts nothing, if there have been too many.
+    fn charge_replan(&self, tasks: u64) -> bool {
+        let mut debt = self.replan_debt.lock();
+        let is_allowed = *debt <= PROMPT_REPLANS * tasks.max(PROMPT_REPLANS);
+        *debt += if is_allowed { tasks } else { 0 };
+        is_allowed
+    }
+
+    fn count_finished_task(&self) {
+        let mut debt = self.replan_debt.lock();
+        *debt = debt.saturating_sub(1);
     }
 }
 
@@ -154,9 +172,11 @@ impl<'s> DevicePlacer<'s> {
         let (is_trial, booked) = (booking.is_trial(), booking.seconds());
         drop(booking);
         let is_far = |expected: f64| seconds.max(expected) > 2.0 * seconds.min(expected);
-        if is_trial && before.is_none_or(is_far) {
+        let (context_plan, is_news) = (ContextPlan::of(context), is_trial && before.is_none_or(is_far));
+        context_plan.count_finished_task();
+        if is_news && context_plan.charge_replan(context.ready()) {
             self.replan(context);
-        } else if is_far(booked) {
+        } else if is_news || is_far(booked) {
             self.reconsider(context);
         }
     }
