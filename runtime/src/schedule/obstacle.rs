@@ -122,8 +122,18 @@ impl Scheduler {
         self.recheck_queues();
     }
 
+    /// [`revoke_stranded_locks`](Self::revoke_stranded_locks), if no worker will come for a task with this placement and
+    /// tie. It must follow the queueing of a task that holds locks.
+    pub(super) fn revoke_locks_if_stranded(&self, context: &ContextState, placement: Placement, tie: Option<WorkerId>) {
+        // This is the queuer's fence, which pairs with the remover's below.
+        fence(SeqCst);
+        if self.obstacle_to(context, placement, tie).is_some() {
+            self.revoke_stranded_locks(context);
+        }
+    }
+
     /// Takes their locks from the queued tasks of a context that no worker will come for, so that they keep no other task
-    /// waiting. It must follow the queueing of a task that holds locks, and the removal of a worker.
+    /// waiting. It must follow the removal of a worker.
     pub(super) fn revoke_stranded_locks(&self, context: &ContextState) {
         // The queuer and the remover each write, fence and read, so one of them sees both the task and the removal.
         fence(SeqCst);

@@ -35,7 +35,8 @@ impl Scheduler {
         let task = if has_no_runner && !needs_no_member { task.with_fate(Fate::ContextDeleted) } else { task };
         let context = &*if has_no_runner { self.registry.chore_context(self).clone() } else { task.share_context() };
         // Once it is queued, the task may end at any time, and its group with it.
-        let (group, holds_locks) = (self.listeners.any().then(|| task.share_owner()), task.holds_locks());
+        let group = self.listeners.any().then(|| task.share_owner());
+        let lock_holder = task.holds_locks().then(|| (task.placement(), task.tie()));
         if let Some(worker) = task.tie().filter(|&worker| self.device_index(worker).is_none()) {
             context.queues().push_tied(worker, task);
             self.recheck_queues_of([context]);
@@ -55,8 +56,8 @@ impl Scheduler {
             }
         }
         self.alert_listeners(group.as_deref());
-        if holds_locks {
-            self.revoke_stranded_locks(context);
+        if let Some((placement, tie)) = lock_holder {
+            self.revoke_locks_if_stranded(context, placement, tie);
         }
     }
 
