@@ -82,6 +82,8 @@ struct GroupLane {
     tasks: BinaryHeap<Reverse<Queued>>,
     /// Where the lane stands among the others.
     place: Option<Position>,
+    /// Whether its group is nested in another.
+    is_nested: bool,
 }
 
 pub(crate) struct Backlog {
@@ -97,6 +99,8 @@ struct Lanes {
     /// Those that have tasks, by group.
     groups: FxHashMap<u64, GroupLane>,
     line: BTreeSet<(Position, u64)>,
+    /// The part of the line that nested groups have. Each of those was opened by a task that is still running.
+    nested_line: BTreeSet<(Position, u64)>,
     /// The last one to be emptied, kept for its capacity.
     spare: Option<GroupLane>,
     arrivals: u64,
@@ -111,7 +115,7 @@ impl Lanes {
         let is_nested = |id: &u64| {
             *id > group.id() && self.groups[id].tasks.peek().is_some_and(|first| first.0.1.owner().is_within(group))
         };
-        self.line.iter().map(|&(_, id)| id).find(is_nested).unwrap_or(group.id())
+        self.nested_line.iter().map(|&(_, id)| id).find(is_nested).unwrap_or(group.id())
     }
 }
 
@@ -161,6 +165,7 @@ impl Backlog {
         let place =
             (priority, if task.owner().is_depth_first() { ORDINARY - task.owner().depth() } else { ORDINARY | rank });
         let lane = lanes.groups.entry(group).or_insert_with(|| lanes.spare.take().unwrap_or_default());
+        lane.is_nested = task.owner().depth() > 0;
         lane.tasks.push(Reverse(Queued(place, task)));
         self.len.store(self.len() + 1, Relaxed);
         if lane.place.is_none_or(|listed| place < listed) {
@@ -223,6 +228,9 @@ impl Backlog {
         let lane = lanes.groups.get_mut(&group).expect("the caller has just changed it");
         if let Some(place) = lane.place {
             lanes.line.remove(&(place, group));
+            if lane.is_nested {
+                lanes.nested_line.remove(&(place, group));
+            }
         }
         lanes.arrivals += 1;
         lane.place = lane.tasks.peek().map(|&Reverse(Queued((priority, rank), _))| match self.order {
@@ -230,7 +238,12 @@ impl Backlog {
             _ => (priority, rank),
         });
         match lane.place {
-            Some(place) => _ = lanes.line.insert((place, group)),
+            Some(place) => {
+                lanes.line.insert((place, group));
+                if lane.is_nested {
+                    lanes.nested_line.insert((place, group));
+                }
+            }
             None => lanes.spare = lanes.groups.remove(&group).filter(|lane| lane.tasks.capacity() <= 32 * BATCH),
         }
         let top = lanes.line.first().map_or(i64::MIN, |&((Reverse(priority), _), _)| priority.into());

@@ -6,7 +6,7 @@
 use std::{
     fmt, mem, ptr,
     sync::{
-        Arc, Weak,
+        Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
 };
@@ -17,6 +17,7 @@ use super::{
     context::state::ContextState,
     group::{Hold, TaskGroup},
     running,
+    weak_groups::WeakGroups,
 };
 use crate::{
     base::{Mutex, SpanId, TraceNote},
@@ -49,7 +50,7 @@ struct Signal {
 }
 
 enum EventState {
-    Pending(Vec<Weak<TaskGroup>>),
+    Pending(WeakGroups),
     Over { abandoned: bool, by: Option<SpanId> },
 }
 
@@ -59,7 +60,7 @@ impl Event {
         static IDS: AtomicU64 = AtomicU64::new(0);
         let event = Self(Arc::new(Signal {
             id: IDS.fetch_add(1, Relaxed),
-            state: Mutex::new(EventState::Pending(Vec::new())),
+            state: Mutex::new(EventState::Pending(WeakGroups::default())),
         }));
         (event.clone(), Trigger(event))
     }
@@ -77,8 +78,7 @@ impl Event {
             EventState::Pending(groups) => {
                 let mut by_event = group.event_holds().0.lock();
                 let held = by_event.entry(self.0.id).or_insert_with(|| {
-                    groups.retain(|other| other.strong_count() > 0 && !ptr::eq(other.as_ptr(), group));
-                    groups.push(group.downgrade());
+                    groups.insert(group);
                     Vec::new()
                 });
                 held.push(hold);
@@ -96,7 +96,7 @@ impl Event {
         let by = running::mark(|_| true);
         *state = EventState::Over { abandoned, by };
         drop(state);
-        for group in groups.iter().filter_map(Weak::upgrade) {
+        for group in groups.into_alive() {
             let holds = group.event_holds().0.lock().remove(&self.0.id).unwrap_or_default();
             group.release(holds.into_iter().inspect(|hold| group.note_release(hold, by)), abandoned);
         }

@@ -14,7 +14,7 @@
 //! | Foreign code | A [`loan`] holds seats while code with threads of its own runs. |
 //! | Idle workers | They look again after a [`backoff`], and [`idle`] measures the time. |
 //! | Contexts | A [`context`] has members, [`queues`] with a [`backlog`], and a [`policy`]. |
-//! | Tasks | Each is in a [`group`] with a [`lineage`], and may await an [`event`]. [`route`] queues it, and [`execute`] runs it. |
+//! | Tasks | Each is in a [`group`] with a [`lineage`], and may await an [`event`], which has [`weak_groups`] to tell. [`route`] queues it, and [`execute`] runs it. |
 //! | Inside a task | [`running`] knows the calling task, and [`per_worker`] keeps values for its worker. |
 //! | Tasks that don't run | An [`obstacle`] says why, and [`stalls`] keeps the facts for the watchdog. |
 //!
@@ -49,6 +49,7 @@ mod stand_in;
 mod threads;
 mod topology;
 mod waiter;
+mod weak_groups;
 
 use std::{
     any::Any,

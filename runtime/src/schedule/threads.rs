@@ -184,7 +184,7 @@ impl Threads {
         let mut handles = self.handles.lock();
         // A thread keeps its stack until its handle is dropped. Among many, looking for those that have ended is done seldom.
         if handles.len() < MANY_WAITING
-            || handles.len() % MANY_WAITING == 0
+            || handles.len().is_multiple_of(MANY_WAITING)
             || handles.len() == MOST_THREADS
             || self.are_short()
         {

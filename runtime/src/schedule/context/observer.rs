@@ -1,6 +1,6 @@
 //! Hooks on what happens in a context.
 
-use std::{fmt, mem, panic::Location, sync::Arc};
+use std::{collections::BTreeMap, fmt, panic::Location, sync::Arc};
 
 use tasklane_core::WorkerId;
 
@@ -107,7 +107,8 @@ impl<O: Observer + ?Sized> Observer for Arc<O> {
 #[must_use = "the observer is detached when this is dropped"]
 pub struct Observation {
     state: Arc<ContextState>,
-    observer: Arc<Attached>,
+    /// Its key among the context's observers.
+    number: u64,
 }
 
 /// An observer whose destructor may panic without harm, since a worker may have the last reference.
@@ -119,16 +120,24 @@ impl Drop for Attached {
     }
 }
 
-/// A list that is replaced whole, so that no lock is held while an observer runs.
 #[derive(Default)]
-pub(crate) struct Observers(Mutex<ObserverList>);
+pub(crate) struct Observers(Mutex<ObserverSet>);
 
-#[derive(Clone, Default)]
+#[derive(Default)]
+struct ObserverSet {
+    /// By a number that rises with each one that is attached.
+    attached: BTreeMap<u64, Arc<Attached>>,
+    /// A copy of them, so that no lock is held while an observer runs. The first event after a change makes it.
+    list: Option<ObserverList>,
+}
+
+#[derive(Clone)]
 pub(crate) struct ObserverList(Arc<[Arc<Attached>]>);
 
 impl Observers {
     pub(in crate::schedule) fn list(&self) -> ObserverList {
-        self.0.lock().clone()
+        let ObserverSet { attached, list } = &mut *self.0.lock();
+        list.get_or_insert_with(|| ObserverList(attached.values().cloned().collect())).clone()
     }
 }
 
@@ -141,13 +150,14 @@ impl ObserverList {
 }
 
 impl ContextState {
-    fn change_observers(&self, change: impl FnOnce(&mut Vec<Arc<Attached>>)) {
-        let mut list = self.observers().0.lock();
-        let mut observers = list.0.to_vec();
-        change(&mut observers);
-        self.set_observed(!observers.is_empty());
-        let former = mem::replace(&mut list.0, observers.into());
-        drop((list, former));
+    /// An observer that `change` takes out must be in its result, so that it is dropped outside the lock.
+    fn change_observers<R>(&self, change: impl FnOnce(&mut BTreeMap<u64, Arc<Attached>>) -> R) -> R {
+        let mut set = self.observers().0.lock();
+        let outcome = change(&mut set.attached);
+        self.set_observed(!set.attached.is_empty());
+        let former = set.list.take();
+        drop((set, former));
+        outcome
     }
 }
 
@@ -156,14 +166,18 @@ impl Context {
     pub fn observe(&self, observer: impl Observer) -> Result<Observation, Error> {
         self.state.check_open()?;
         let observer = Arc::new(Attached(Some(Box::new(observer))));
-        self.state.change_observers(|observers| observers.push(observer.clone()));
-        Ok(Observation { state: self.state.clone(), observer })
+        let number = self.state.change_observers(|attached| {
+            let number = attached.last_key_value().map_or(0, |(last, _)| last + 1);
+            attached.insert(number, observer);
+            number
+        });
+        Ok(Observation { state: self.state.clone(), number })
     }
 }
 
 impl Drop for Observation {
     fn drop(&mut self) {
-        self.state.change_observers(|observers| observers.retain(|other| !Arc::ptr_eq(other, &self.observer)));
+        drop(self.state.change_observers(|attached| attached.remove(&self.number)));
     }
 }
 

@@ -9,7 +9,7 @@
 use std::{
     any::Any,
     sync::{
-        Arc, OnceLock, Weak,
+        Arc, OnceLock,
         atomic::{
             AtomicBool, AtomicI64, AtomicU8, AtomicU64, AtomicUsize,
             Ordering::{Relaxed, SeqCst},
@@ -18,7 +18,6 @@ use std::{
     time::Duration,
 };
 
-use rustc_hash::FxHashMap;
 use tasklane_collections::WorkerSet;
 use tasklane_core::WorkerId;
 
@@ -32,6 +31,7 @@ use crate::{
         hooks::URGENT,
         policy::adapter::PolicyAdapter,
         queues::Queues,
+        weak_groups::WeakGroups,
     },
 };
 
@@ -76,7 +76,7 @@ struct Dependents {
     home_groups: AtomicUsize,
     waiters: ContextWaiters,
     /// The groups that may have tasks of this context waiting for events.
-    event_groups: Mutex<FxHashMap<u64, Weak<TaskGroup>>>,
+    event_groups: Mutex<WeakGroups>,
 }
 
 impl AsRef<WorkerSet> for ContextState {
@@ -365,10 +365,7 @@ impl ContextState {
     /// Takes a group's queued tasks, wherever they are.
     pub(in crate::schedule) fn extract(&self, group: &TaskGroup) -> Vec<Ready> {
         self.queues.sweep();
-        let mut tasks = self
-            .user_policy
-            .as_ref()
-            .map_or_else(Vec::new, |policy| policy.extract(|task| task.owner().id() == group.id()));
+        let mut tasks = self.user_policy.as_ref().map_or_else(Vec::new, |policy| policy.extract_group(group));
         for backlog in self.queues.backlogs() {
             let batches = std::iter::repeat_with(|| backlog.take(&mut Filter::all_of(Some(group)), i32::MIN));
             tasks.extend(batches.take_while(|batch| !batch.is_empty()).flatten());
@@ -378,15 +375,11 @@ impl ContextState {
 
     /// Notes that a group is about to make a task of this context wait for an event.
     pub(in crate::schedule) fn note_event_group(&self, group: &TaskGroup) {
-        let mut event_groups = self.dependents.event_groups.lock();
-        if event_groups.insert(group.id(), group.downgrade()).is_none() && event_groups.len() == event_groups.capacity()
-        {
-            event_groups.retain(|_, group| group.strong_count() > 0);
-        }
+        self.dependents.event_groups.lock().insert(group);
     }
 
     pub(super) fn take_event_groups(&self) -> impl Iterator<Item = Arc<TaskGroup>> + use<> {
-        std::mem::take(&mut *self.dependents.event_groups.lock()).into_values().filter_map(|group| group.upgrade())
+        std::mem::take(&mut *self.dependents.event_groups.lock()).into_alive()
     }
 
     /// Whether it is the home of any group.

@@ -195,6 +195,10 @@ impl PolicyAdapter {
         self.table.extract(test)
     }
 
+    pub(in crate::schedule) fn extract_group(&self, group: &TaskGroup) -> Vec<Ready> {
+        self.table.extract_group(group)
+    }
+
     /// Drops the policy, and returns the tasks that it had.
     pub(in crate::schedule) fn close(&self) -> Vec<Ready> {
         let tasks = self.table.close();

@@ -3,7 +3,7 @@
 
 use std::{
     collections::BTreeSet,
-    fmt, iter,
+    fmt, iter, mem,
     sync::{
         Arc, Weak,
         atomic::{AtomicUsize, Ordering::Relaxed},
@@ -71,6 +71,8 @@ struct Tokens {
     /// The last number given to a task, and the last for which a token was issued.
     entered: u64,
     issued: u64,
+    /// No task is left with this number or a lower one.
+    recalled: u64,
     closed: bool,
 }
 
@@ -79,9 +81,8 @@ impl Tokens {
         self.tasks.remove(&number).inspect(|task| _ = self.by_group.remove(&(task.owner().id(), number)))
     }
 
-    fn extract(&mut self, mut test: impl FnMut(u64, &Ready) -> bool) -> Vec<Ready> {
-        let numbers =
-            Vec::from_iter(self.tasks.iter().filter(|&(&number, task)| test(number, task)).map(|(&number, _)| number));
+    fn extract(&mut self, mut test: impl FnMut(&Ready) -> bool) -> Vec<Ready> {
+        let numbers = Vec::from_iter(self.tasks.iter().filter(|(_, task)| test(task)).map(|(&number, _)| number));
         numbers.into_iter().filter_map(|number| self.remove(number)).collect()
     }
 }
@@ -152,20 +153,30 @@ impl TokenTable {
         let oldest_from = |id: u64| by_group.range((id, 0)..).next();
         let oldest = iter::successors(oldest_from(group.id()), |&&(id, _)| oldest_from(id + 1));
         oldest
+            .take_while(|&&(id, _)| id == group.id() || group.has_had_children())
             .map(|&(_, number)| number)
             .find(|number| tasks[number].owner().is_within(group) && wanted(&tasks[number]))
     }
 
     /// Takes tasks away, after which their tokens mean nothing.
-    pub(super) fn extract(&self, mut test: impl FnMut(&Ready) -> bool) -> Vec<Ready> {
-        self.change(|entries| entries.extract(|_, task| test(task)))
+    pub(super) fn extract(&self, test: impl FnMut(&Ready) -> bool) -> Vec<Ready> {
+        self.change(|entries| entries.extract(test))
+    }
+
+    /// Takes away the tasks of one group, without looking at the others.
+    pub(super) fn extract_group(&self, group: &TaskGroup) -> Vec<Ready> {
+        self.change(|entries| {
+            let own = entries.by_group.range((group.id(), 0)..(group.id() + 1, 0));
+            let numbers = Vec::from_iter(own.map(|&(_, number)| number));
+            numbers.into_iter().filter_map(|number| entries.remove(number)).collect()
+        })
     }
 
     /// Takes away the tasks for which tokens are out.
     pub(super) fn recall(&self) -> Vec<Ready> {
         self.change(|entries| {
-            let issued = entries.issued;
-            entries.extract(|number, _| number <= issued)
+            let first = mem::replace(&mut entries.recalled, entries.issued) + 1;
+            (first..=entries.issued).filter_map(|number| entries.remove(number)).collect()
         })
     }
 
@@ -176,7 +187,7 @@ impl TokenTable {
     pub(super) fn close(&self) -> Vec<Ready> {
         self.change(|entries| {
             entries.closed = true;
-            entries.extract(|_, _| true)
+            entries.extract(|_| true)
         })
     }
 }

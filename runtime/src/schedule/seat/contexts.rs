@@ -2,6 +2,8 @@
 
 use std::{mem, sync::Arc, time::Duration};
 
+use rustc_hash::FxHashMap;
+
 use super::{LocalQueue, WorkerState};
 use crate::{
     base::now,
@@ -36,11 +38,9 @@ impl WorkerState {
     #[cold]
     fn reload(&mut self, scheduler: &Scheduler) {
         self.epoch = scheduler.registry.epoch();
-        let mut known: Vec<_> = mem::take(&mut self.others);
+        let mut known = FxHashMap::from_iter(self.others.drain(..).map(|local| (local.context.id(), local)));
         for context in scheduler.registry.listed().iter().filter(|context| !Arc::ptr_eq(context, &self.local.context)) {
-            let index = known.iter().position(|local| Arc::ptr_eq(&local.context, context));
-            self.others
-                .push(index.map_or_else(|| LocalQueue::new(context, self.worker), |index| known.swap_remove(index)));
+            self.others.push(known.remove(&context.id()).unwrap_or_else(|| LocalQueue::new(context, self.worker)));
         }
         self.partition_others();
     }
