@@ -1,6 +1,6 @@
 //! The submitter's questions about its unfinished tasks: which there are, and which wait for which.
 
-use std::{collections::hash_map::Entry, ptr};
+use std::{collections::hash_map::Entry, iter, ptr};
 
 use rustc_hash::FxHashMap;
 use tasklane_core::WorkerId;
@@ -13,6 +13,9 @@ use crate::{
     base::Label,
     task::{block::Task, job::Owner, state::State},
 };
+
+/// How many surveys may follow each other before any has been paid for.
+const FREE_SURVEYS: usize = 8;
 
 /// A task as the submitter saw it. It may have moved on, or finished, since.
 pub(crate) struct Unfinished<'a, O: Owner, N> {
@@ -70,6 +73,8 @@ impl<'a, O: Owner, N> Unfinished<'a, O, N> {
 pub(crate) struct Search {
     needed: u64,
     not_needed: u64,
+    /// No task with a higher sequence number leads to a goal.
+    horizon: u64,
 }
 
 impl<O: Owner, N: Default> Slab<O, N> {
@@ -83,8 +88,30 @@ impl<O: Owner, N: Default> Slab<O, N> {
             .then_some([self.sequence, unfinished as u64])
     }
 
+    /// The unfinished tasks, in no particular order.
+    ///
+    /// They come from both sides of the one that was given last. Tasks that run in turn mostly lie side by side, so a
+    /// caller who asks again and again for one that is running needn't pass all those that are blocked.
     pub(crate) fn unfinished(&self) -> impl Iterator<Item = Unfinished<'_, O, N>> {
-        self.storage.slots().iter().filter_map(Unfinished::new)
+        let slots = self.storage.slots();
+        let (before, after) = slots.split_at(self.cursor.get().min(slots.len()));
+        let (mut sides, mut turn) = ((before.iter().rev(), after.iter()), false);
+        let outward = iter::from_fn(move || {
+            let (before, after) = &mut sides;
+            turn = !turn;
+            if turn { after.next().or_else(|| before.next()) } else { before.next().or_else(|| after.next()) }
+        });
+        outward.filter_map(Unfinished::new).inspect(|task| self.cursor.set(task.slot() as usize))
+    }
+
+    /// Whether the caller may make a *survey*, which is a look at every slot that it could do without. Each call pays for
+    /// looking at `paid` slots, and a few surveys are allowed in advance.
+    pub(crate) fn allows_survey(&self, paid: usize) -> bool {
+        let (debt, cost) = (self.survey_debt.get().saturating_sub(paid), self.storage.slots().len());
+        let debt = debt.min((FREE_SURVEYS + 1) * cost);
+        let is_allowed = debt <= FREE_SURVEYS * cost;
+        self.survey_debt.set(if is_allowed { debt + cost } else { debt });
+        is_allowed
     }
 
     /// The task in a slot, unless it has finished or is a join.
@@ -94,11 +121,13 @@ impl<O: Owner, N: Default> Slab<O, N> {
 
     /// Starts asking which tasks the `goals` wait for.
     pub(crate) fn search(&mut self, goals: [Ticket; 2]) -> Search {
-        let search = Search { needed: self.stamp + 1, not_needed: self.stamp + 2 };
+        let mut search = Search { needed: self.stamp + 1, not_needed: self.stamp + 2, horizon: 0 };
         self.stamp += 3;
         for goal in goals {
             if let Some(slot) = self.storage.find(goal) {
                 slot.stamp.set(search.needed);
+                let known = self.horizons.iter().find(|&&(join, _)| join == goal);
+                search.horizon = search.horizon.max(known.map_or(u64::MAX, |&(_, horizon)| horizon));
             }
         }
         search
@@ -139,10 +168,12 @@ impl<O: Owner, N: Default> Slab<O, N> {
         let (mut path, mut next) = (Vec::new(), Some(start));
         let is_found = loop {
             if let Some(index) = next {
-                let stamp = &self.storage.slots()[index as usize].stamp;
+                let slot = &self.storage.slots()[index as usize];
+                let (stamp, task) = (&slot.stamp, slot.task());
+                let is_too_late = !task.links().traits().is_join() && task.sequence() > search.horizon;
                 if stamp.get() == search.needed {
                     break true;
-                } else if stamp.replace(search.not_needed) != search.not_needed {
+                } else if !is_too_late && stamp.replace(search.not_needed) != search.not_needed {
                     path.push((stamp, self.storage.successors(index)));
                 }
             }

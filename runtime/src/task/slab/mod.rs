@@ -7,7 +7,7 @@
 pub(super) mod inspect;
 pub(super) mod storage;
 
-use std::{mem, ptr::NonNull, sync::Arc};
+use std::{cell::Cell, mem, ptr::NonNull, sync::Arc};
 
 use self::storage::{Slot, Storage, Ticket};
 use super::{
@@ -27,6 +27,12 @@ pub(crate) struct Slab<O: Owner, N> {
     stamp: u64,
     predecessors: Vec<Neighbour>,
     ready: Vec<Ready<O>>,
+    /// The last two awaited joins, each with a sequence number that none of the tasks before it exceeds.
+    horizons: [(Ticket, u64); 2],
+    /// The slot at which the last look through the unfinished tasks stopped.
+    cursor: Cell<usize>,
+    /// How many slots its surveys have gone through, less what has been paid for.
+    survey_debt: Cell<usize>,
 }
 
 // SAFETY: the predecessors point into the storage, which is `Send`.
@@ -69,7 +75,16 @@ impl<O: Owner> Iterator for Holds<O> {
 
 impl<O: Owner, N: Default> Slab<O, N> {
     pub(crate) fn new(owner: Arc<O>) -> Self {
-        Self { storage: Storage::new(owner), sequence: 0, stamp: 1, predecessors: Vec::new(), ready: Vec::new() }
+        Self {
+            storage: Storage::new(owner),
+            sequence: 0,
+            stamp: 1,
+            predecessors: Vec::new(),
+            ready: Vec::new(),
+            horizons: [(Ticket::NONE, 0); 2],
+            cursor: Cell::new(0),
+            survey_debt: Cell::new(0),
+        }
     }
 
     /// The blocks in use, which includes those of finished tasks that haven't been taken back.
@@ -188,8 +203,21 @@ impl<O: Owner, N: Default> Slab<O, N> {
         self.forget_finished();
         match self.predecessors[..] {
             [only] if self.predecessor(only).links().traits().kind() == TaskKind::AwaitedJoin => self.join(),
-            _ => self.build_join(TaskKind::AwaitedJoin),
+            [] => self.build_join(TaskKind::AwaitedJoin),
+            _ => {
+                let horizon = self.latest_predecessor();
+                let join = self.build_join(TaskKind::AwaitedJoin);
+                self.horizons = [self.horizons[1], (join, horizon)];
+                join
+            }
         }
+    }
+
+    /// A sequence number that no predecessor given so far exceeds. A join has no number, and may follow any task.
+    fn latest_predecessor(&self) -> u64 {
+        let tasks = self.predecessors.iter().map(|&listed| self.predecessor(listed));
+        let sequences = tasks.map(|task| if task.links().traits().is_join() { self.sequence } else { task.sequence() });
+        sequences.max().unwrap_or(0)
     }
 
     fn build_join(&mut self, kind: TaskKind) -> Ticket {
