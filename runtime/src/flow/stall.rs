@@ -1,6 +1,6 @@
 //! Saying what a flow's unfinished tasks are doing. That takes its graph, which one thread has at a time.
 
-use std::fmt::Write;
+use std::{fmt::Write, time::Duration};
 
 use rustc_hash::FxHashMap;
 
@@ -13,6 +13,21 @@ use crate::{
 
 /// How many tasks of each sort are listed.
 const LISTED: usize = 8;
+
+/// A time-out pays for looking at this many tasks, and at one more for each microsecond of its limit. A look takes a small
+/// part of a microsecond.
+const TASKS_PER_TIME_OUT: usize = 32;
+
+/// A short form of [`describe_stall`], if a wait with this limit has timed out and can't afford the long one. That takes a
+/// look at every task, which a submitter that polls a large flow would otherwise repeat at each call.
+pub(super) fn summarise_if_polling(group: &TaskGroup, graph: &Graph, limit: Duration) -> Option<String> {
+    let paid = usize::try_from(limit.as_micros()).unwrap_or(usize::MAX).saturating_add(TASKS_PER_TIME_OUT);
+    (!graph.tasks().allows_survey(paid)).then(|| {
+        let unfinished = TaskCount(group.completions().unfinished());
+        let pause = if group.scheduler().is_paused() { "; the runtime is paused" } else { "" };
+        format!("with {unfinished} unfinished in the flow{pause}; a wait with a longer limit lists them")
+    })
+}
 
 /// The end of a sentence with the count of the tasks that the search's goals need, or of all, and then lines for the first few.
 pub(super) fn describe_stall(group: &TaskGroup, graph: &Graph, search: Option<Search>) -> String {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{
     goal::{Awaited, FlowGoal},
     router::{SleepAdvice, SleepingWait},
-    stall::describe_stall,
+    stall::{describe_stall, summarise_if_polling},
     submitter::Submitter,
     throttle::Outlook,
 };
@@ -132,7 +132,8 @@ impl Wait for FlowWait<'_> {
     }
 
     fn timed_out(&mut self, limit: Duration) -> String {
-        format!("timed out after {limit:?} {}", self.describe())
+        let summary = summarise_if_polling(&self.submitter.group, &self.submitter.graph.borrow(), limit);
+        format!("timed out after {limit:?} {}", summary.unwrap_or_else(|| self.describe()))
     }
 }
 
