@@ -60,9 +60,10 @@ impl Making {
     pub(crate) fn set_aside(self: &Arc<Self>, task: Ready) {
         let mut state = self.state.lock();
         if let State::Running(waiters) = &mut *state {
+            let (group, sequence) = (task.share_owner(), task.sequence());
             waiters.tasks.push(task);
             drop(state);
-            find_deadlocks_through(self);
+            find_deadlocks_through(self, &group, sequence);
         } else {
             drop(state);
             queue_again(task);

@@ -84,16 +84,22 @@ impl ListedWait {
         self.initialisers.iter().any(|own| Arc::ptr_eq(own, making))
     }
 
+    fn needs_task(&self, group: &TaskGroup, sequence: u64) -> bool {
+        match &self.needed {
+            Needed::Datum(..) => false,
+            Needed::Tasks(awaited, NeededTasks::All | NeededTasks::Enough) => group.is_within(awaited),
+            Needed::Tasks(awaited, NeededTasks::Only(sequences)) => {
+                group.id() == awaited.id() && sequences.contains(&sequence)
+            }
+        }
+    }
+
     /// Whether it needs something that another wait holds up (rule 1).
     fn is_held_up_by(&self, other: &Self) -> bool {
-        let (awaited, tasks) = match &self.needed {
-            Needed::Datum(making, _) => return other.is_in(making),
-            Needed::Tasks(awaited, tasks) => (awaited, tasks),
-        };
-        let needs = |group: &TaskGroup, sequence: u64| match tasks {
-            NeededTasks::All | NeededTasks::Enough => group.is_within(awaited),
-            NeededTasks::Only(sequences) => group.id() == awaited.id() && sequences.contains(&sequence),
-        };
+        if let Needed::Datum(making, _) = &self.needed {
+            return other.is_in(making);
+        }
+        let needs = |group: &TaskGroup, sequence: u64| self.needs_task(group, sequence);
         other.task.as_ref().is_some_and(|(group, sequence)| needs(group, *sequence))
             || other.initialisers.iter().any(|making| making.holds_up_any(|task| needs(task.owner(), task.sequence())))
     }
@@ -139,10 +145,12 @@ fn break_cycles(waits: &[Arc<ListedWait>], start: &ListedWait) {
     }
 }
 
-/// It must follow setting a task aside for this initialiser (rule 2).
-pub(super) fn find_deadlocks_through(making: &Arc<Making>) {
+/// It must follow setting a task aside for this initialiser (rule 2). That can close a cycle only if a wait needs the task.
+pub(super) fn find_deadlocks_through(making: &Arc<Making>, group: &TaskGroup, sequence: u64) {
     let waits = waits();
-    waits.iter().filter(|wait| wait.is_in(making)).for_each(|wait| break_cycles(&waits, wait));
+    if waits.iter().any(|wait| wait.needs_task(group, sequence)) {
+        waits.iter().filter(|wait| wait.is_in(making)).for_each(|wait| break_cycles(&waits, wait));
+    }
 }
 
 /// Keeps the calling thread's wait in the list. That thread is unparked if the wait turns out to be a deadlock.
