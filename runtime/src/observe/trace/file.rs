@@ -5,6 +5,7 @@
 //! part has been added, and they needn't send a message about it.
 
 use std::{
+    collections::BTreeSet,
     fs::File,
     io::{self, BufWriter, Read, Seek, SeekFrom, Write},
     path::{self, PathBuf},
@@ -38,14 +39,14 @@ pub(crate) struct TraceFile {
 
 impl TraceFile {
     pub(super) fn open(path: PathBuf, origin: i64) -> Result<Self, Error> {
-        static EMPTIED: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+        static EMPTIED: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
         let this = Self { path: path::absolute(&path).unwrap_or(path), origin };
         let mut emptied = EMPTIED.lock().unwrap_or_else(PoisonError::into_inner);
         if !emptied.contains(&this.path) {
             this.lock()
                 .and_then(|mut file| this.reset(&mut file))
                 .map_err(|error| this.explain(ErrorKind::InvalidSetting, &error))?;
-            emptied.push(this.path.clone());
+            emptied.insert(this.path.clone());
         }
         Ok(this)
     }

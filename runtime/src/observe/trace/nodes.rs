@@ -89,11 +89,20 @@ impl TracedNodes {
         graph.take_followed()
     }
 
-    /// Returns the steps that the submitter has waited for to get a guard.
+    /// Returns the steps that the submitter has waited for to get a guard. If there are any, the caller must add the wait's step
+    /// next.
     pub(super) fn wait_for(&mut self, (id, mode): NodeUse, graph: &mut StepGraph) -> Vec<StepId> {
         self.acquire(id, if mode.writes() { Intent::Claim } else { Intent::Read }, graph);
         self.nodes[id].follow_conflicts(mode.writes(), graph);
-        graph.take_followed()
+        let awaited = graph.take_followed();
+        if mode.writes() && !awaited.is_empty() {
+            // The wait becomes the node's writer, or each later guard would list the same readers again.
+            let node = self.nodes.node(id);
+            let wait = graph.add_access(graph.next_id(), node.rectangle_id, true);
+            node.history.access(AccessMode::Update, wait, graph);
+            graph.take_followed();
+        }
+        awaited
     }
 
     /// Gets a node the right to be read or written, if it lacks it.

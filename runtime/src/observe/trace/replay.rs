@@ -247,11 +247,15 @@ impl Replay {
         for &[(node, earlier), (next_node, later)] in commutes.array_windows() {
             self.headroom.count(1, &self.graph)?;
             if node == next_node && time(&self.graph, earlier).end <= time(&self.graph, later).start {
-                let after = &mut self.graph[later[0]].after;
-                if !after.contains(&earlier[1]) {
-                    after.push(earlier[1]);
-                }
+                self.graph[later[0]].after.push(earlier[1]);
             }
+        }
+        // Two tasks that commute on several nodes need only one edge.
+        commutes.sort_unstable_by_key(|&(_, steps)| steps);
+        commutes.dedup_by_key(|&mut (_, steps)| steps);
+        for (_, [first, _]) in commutes {
+            self.graph[first].after.sort_unstable();
+            self.graph[first].after.dedup();
         }
         Ok(())
     }

@@ -121,10 +121,10 @@ fn table<const N: usize>(
 }
 
 fn tables(out: &mut impl Write, trace: &Trace, path: &CriticalPath) -> io::Result<()> {
-    let mut on_path = vec![0.0; trace.kinds.len()];
+    let (mut on_path, work) = (vec![0.0; trace.kinds.len()], trace.work());
     path.steps.iter().map(|&step| &trace.steps[step]).for_each(|step| on_path[step.kind] += step.length());
     let row = |index: usize| {
-        let (kind, share) = (&trace.kinds[index], percent(trace.kinds[index].time, trace.work()));
+        let (kind, share) = (&trace.kinds[index], percent(trace.kinds[index].time, work));
         let [total, mean, on_path] =
             [kind.time, kind.time / kind.tasks.max(1) as f64, on_path[index]].map(|time| Time(time).to_string());
         [shortened(&kind.name, 60), kind.tasks.to_string(), total, mean, format!("{share:.1}%"), on_path]
