@@ -10,15 +10,15 @@ use crate::{
 };
 
 pub const DIMENSIONS: &[Dimension] = &[
-    Dimension { name: "commutes/one_datum", items: 3_000, run: |n| contend(n, one_datum) },
-    Dimension { name: "commutes/two_of_three", items: 3_000, run: |n| contend(n, two_of_three) },
-    Dimension { name: "commutes/two_of_three_and_own", items: 3_000, run: |n| contend(n, two_of_three_and_own) },
-    Dimension { name: "commutes/hub_and_spokes", items: 3_000, run: |n| contend(n, hub_and_spokes) },
-    Dimension { name: "commutes/random_pairs", items: 3_000, run: |n| contend(n, random_pairs) },
-    Dimension { name: "commutes/random_triples", items: 3_000, run: |n| contend(n, random_triples) },
-    Dimension { name: "commutes/tied_pairs", items: 3_000, run: |n| contend(n, tied_pairs) },
-    Dimension { name: "commutes/one_with_all", items: 3_000, run: |n| contend(n, one_with_all) },
-    Dimension { name: "commutes/few_with_all", items: 3_000, run: |n| contend(n, few_with_all) },
+    Dimension { name: "commutes/one_datum", items: 6_000, run: |n| contend(n, one_datum) },
+    Dimension { name: "commutes/two_of_three", items: 6_000, run: |n| contend(n, two_of_three) },
+    Dimension { name: "commutes/two_of_three_and_own", items: 6_000, run: |n| contend(n, two_of_three_and_own) },
+    Dimension { name: "commutes/hub_and_spokes", items: 6_000, run: |n| contend(n, hub_and_spokes) },
+    Dimension { name: "commutes/random_pairs", items: 6_000, run: |n| contend(n, random_pairs) },
+    Dimension { name: "commutes/random_triples", items: 6_000, run: |n| contend(n, random_triples) },
+    Dimension { name: "commutes/tied_pairs", items: 6_000, run: |n| contend(n, tied_pairs) },
+    Dimension { name: "commutes/one_with_all", items: 6_000, run: |n| contend(n, one_with_all) },
+    Dimension { name: "commutes/few_with_all", items: 6_000, run: |n| contend(n, few_with_all) },
 ];
 
 /// Long enough that tasks meet each other's locks.

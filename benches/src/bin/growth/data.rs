@@ -11,6 +11,9 @@ pub const DIMENSIONS: &[Dimension] = &[
     Dimension { name: "data/owned", items: 10_000, run: |n| run(n, owned) },
     Dimension { name: "data/temporaries", items: 10_000, run: |n| run(n, temporaries) },
     Dimension { name: "data/temporaries_held", items: 10_000, run: |n| run_held(n, temporaries) },
+    Dimension { name: "data/budget", items: 5_000, run: |n| run(n, budget) },
+    Dimension { name: "data/budget_held", items: 5_000, run: |n| run_held(n, budget) },
+    Dimension { name: "data/taken", items: 10_000, run: |n| run(n, taken) },
     Dimension { name: "data/kept", items: 10_000, run: |n| run(n, kept) },
     Dimension { name: "data/scratch", items: 10_000, run: |n| run(n, scratch) },
     Dimension { name: "data/reductions", items: 5_000, run: |n| run(n, reductions) },
@@ -48,6 +51,25 @@ pub fn temporaries(program: &Program, data: usize) {
     };
     let last = (0..data).fold(program.flow.declare(|| 0), step);
     program.task(last.read()).run(move |&last| assert_eq!(last, data));
+}
+
+/// Every block could be made at once, but the budget has room for only a few.
+fn budget(program: &Program, blocks: usize) {
+    let total = program.flow.own(0);
+    program.flow.set_budget(4 << 10);
+    for _ in 0..blocks {
+        let block = program.flow.declare_sized(1 << 10, || 0);
+        program.task(block.write()).run(|block| *block = 1);
+        program.task((total.commute(), block.read())).run(|(total, block)| *total += block);
+        program.flow.release(block).unwrap();
+    }
+    program.task(total.read()).run(move |&total| assert_eq!(total, blocks));
+}
+
+fn taken(program: &Program, data: usize) {
+    let counters = counters(&program.flow, data);
+    counters.iter().for_each(|counter| _ = program.task(counter.update()).run(|counter| *counter += 1));
+    counters.into_iter().for_each(|counter| assert_eq!(program.flow.take(counter).unwrap(), 1));
 }
 
 fn kept(program: &Program, data: usize) {
