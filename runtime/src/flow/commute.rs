@@ -16,6 +16,7 @@ use crate::{
 fn commuted(job: &dyn Job<TaskGroup>) -> Commuted {
     let mut data = Commuted::new();
     touches(job, |record, mode| data.extend((mode == AccessMode::Commute).then(|| record.key())));
+    data.sort_unstable();
     data
 }
 
