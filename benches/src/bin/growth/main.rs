@@ -11,6 +11,7 @@ mod failures;
 mod flows;
 mod host_driver;
 mod parts;
+mod ranks;
 mod setup;
 mod tasks;
 mod traces;
@@ -40,6 +41,7 @@ const AREAS: &[&[Dimension]] = &[
     flows::DIMENSIONS,
     contexts::DIMENSIONS,
     devices::DIMENSIONS,
+    ranks::DIMENSIONS,
     traces::DIMENSIONS,
 ];
 

@@ -9,30 +9,30 @@ use tasklane::{
 use crate::Dimension;
 
 pub const DIMENSIONS: &[Dimension] = &[
-    Dimension { name: "ranks: transfers", items: 5000, run: transfers },
-    Dimension { name: "ranks: large transfers", items: 500, run: large_transfers },
-    Dimension { name: "ranks: copies of ranges", items: 1000, run: copies_of_ranges },
-    Dimension { name: "ranks: reduced parts", items: 1000, run: reduced_parts },
-    Dimension { name: "ranks: accesses of a task", items: 2000, run: accesses_of_a_task },
-    Dimension { name: "ranks: copies over the cap", items: 2000, run: copies_over_the_cap },
-    Dimension { name: "ranks: changes of owner", items: 1000, run: changes_of_owner },
-    Dimension { name: "ranks: guards on copies", items: 1000, run: guards_on_copies },
-    Dimension { name: "ranks: skipped tasks", items: 20_000, run: skipped_tasks },
-    Dimension { name: "ranks: failed waits", items: 300, run: failed_waits },
-    Dimension { name: "ranks: flows", items: 100, run: flows },
-    Dimension { name: "comm: unmatched messages", items: 10_000, run: unmatched_messages },
-    Dimension { name: "comm: posted receives", items: 10_000, run: posted_receives },
-    Dimension { name: "comm: dropped receives", items: 20_000, run: dropped_receives },
-    Dimension { name: "comm: detached sends", items: 4000, run: detached_sends },
-    Dimension { name: "comm: communicators", items: 10_000, run: communicators },
-    Dimension { name: "comm: windows", items: 500, run: windows },
-    Dimension { name: "comm: tickets", items: 100_000, run: tickets },
+    Dimension { name: "ranks/transfers", items: 5000, run: transfers },
+    Dimension { name: "ranks/large_transfers", items: 500, run: large_transfers },
+    Dimension { name: "ranks/copies_of_ranges", items: 1000, run: copies_of_ranges },
+    Dimension { name: "ranks/reduced_parts", items: 1000, run: reduced_parts },
+    Dimension { name: "ranks/accesses_of_a_task", items: 2000, run: accesses_of_a_task },
+    Dimension { name: "ranks/copies_over_the_cap", items: 2000, run: copies_over_the_cap },
+    Dimension { name: "ranks/changes_of_owner", items: 1000, run: changes_of_owner },
+    Dimension { name: "ranks/guards_on_copies", items: 1000, run: guards_on_copies },
+    Dimension { name: "ranks/skipped_tasks", items: 20_000, run: skipped_tasks },
+    Dimension { name: "ranks/failed_waits", items: 300, run: failed_waits },
+    Dimension { name: "ranks/flows", items: 100, run: flows },
+    Dimension { name: "comm/unmatched_messages", items: 10_000, run: unmatched_messages },
+    Dimension { name: "comm/posted_receives", items: 10_000, run: posted_receives },
+    Dimension { name: "comm/dropped_receives", items: 20_000, run: dropped_receives },
+    Dimension { name: "comm/detached_sends", items: 4000, run: detached_sends },
+    Dimension { name: "comm/communicators", items: 10_000, run: communicators },
+    Dimension { name: "comm/windows", items: 500, run: windows },
+    Dimension { name: "comm/tickets", items: 100_000, run: tickets },
     #[cfg(feature = "sim")]
-    Dimension { name: "sim: detached sends", items: 1000, run: simulated::detached_sends },
+    Dimension { name: "sim/detached_sends", items: 1000, run: simulated::detached_sends },
     #[cfg(feature = "sim")]
-    Dimension { name: "sim: open requests", items: 3000, run: simulated::open_requests },
+    Dimension { name: "sim/open_requests", items: 3000, run: simulated::open_requests },
     #[cfg(feature = "sim")]
-    Dimension { name: "sim: senders to a wildcard", items: 3000, run: simulated::senders_to_a_wildcard },
+    Dimension { name: "sim/senders_to_a_wildcard", items: 3000, run: simulated::senders_to_a_wildcard },
 ];
 
 const OWNER: Rank = Rank(0);
