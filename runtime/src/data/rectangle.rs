@@ -24,6 +24,12 @@ impl Rectangle {
         meet(&self.rows, &other.rows) && meet(&self.columns, &other.columns)
     }
 
+    /// Whether they overlap, or have no gap between them.
+    pub(crate) fn touches(&self, other: &Self) -> bool {
+        let touch = |a: &Range<usize>, b: &Range<usize>| a.start <= b.end && b.start <= a.end;
+        touch(&self.rows, &other.rows) && touch(&self.columns, &other.columns)
+    }
+
     pub(crate) fn covers(&self, other: &Self) -> bool {
         covers(&self.rows, &other.rows) && covers(&self.columns, &other.columns)
     }

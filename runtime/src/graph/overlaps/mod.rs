@@ -9,12 +9,12 @@
 //!    leaves out the nodes that have only been read, and those whose writes its own node has inherited before.
 //!
 //! An access thus costs a logarithm, and a step for each node with an unfinished conflicting task. Other nodes are met only
-//! a few times after their last use, and one that was used only once is soon [swept](Overlaps::sweep) out.
+//! a few times after their last use, and scattered ones that were used only once are soon [swept](Overlaps::sweep) out.
 //!
 //! # Regulars
 //!
-//! Halos take each other's rights at every time step, and have the same few rivals each time. So a node that comes back
-//! becomes a *regular*, which remembers its rivals and needn't search.
+//! Halos take each other's rights at every time step, and have the same few rivals each time. So a node whose search
+//! finds only a few becomes a *regular*, which remembers them and needn't search again.
 //!
 //! 4. A regular stays listed with its whole rectangle, and if it writes, as writable. So every search that conflicts with it
 //!    finds it, and adds the searcher to its rivals. Of two regulars that conflict, the later has thus found the earlier.
@@ -79,16 +79,23 @@ impl Intent {
 #[derive(Default)]
 pub(crate) struct Overlaps {
     /// By root.
-    indexes: FxHashMap<NodeId, RectangleIndex<NodeId>>,
+    data: FxHashMap<NodeId, ListedParts>,
     /// By node. It ends with the last that has needed one.
     listings: Vec<Listing>,
     clock: u64,
-    /// The nodes that have acquired rights for the first time, oldest first.
+    /// The nodes that have acquired rights for the first time, and lay apart from the one before. The oldest is first.
     newcomers: VecDeque<NodeId>,
     /// How many of those the next sweep may look at.
     sweep_credit: usize,
     /// The list of rivals, kept for its capacity.
     spare: Vec<NodeId>,
+}
+
+#[derive(Default)]
+struct ListedParts {
+    index: RectangleIndex<NodeId>,
+    /// Where the last node lies that has acquired rights for the first time.
+    last_newcomer: Option<Rectangle>,
 }
 
 #[derive(Clone, Default)]
@@ -136,17 +143,17 @@ impl Listing {
 impl Overlaps {
     /// Makes room for a root to have `parts` parts in all, with numbers below `nodes`.
     pub(crate) fn reserve(&mut self, root: NodeId, parts: usize, nodes: usize) -> Result<(), NoMemory> {
-        let Self { indexes, listings, .. } = self;
+        let Self { data, listings, .. } = self;
         allocation::reserve(listings, nodes.saturating_sub(listings.len()))?;
-        indexes.try_reserve(1).map_err(|_| NoMemory::of::<(NodeId, RectangleIndex<NodeId>)>(2 * indexes.len()))?;
-        indexes.entry(root).or_default().reserve_total(1 + parts)
+        data.try_reserve(1).map_err(|_| NoMemory::of::<(NodeId, ListedParts)>(2 * data.len()))?;
+        data.entry(root).or_default().index.reserve_total(1 + parts)
     }
 
     /// Gives back the memory for the nodes from this number on, which no longer exist.
     pub(super) fn truncate(&mut self, nodes: usize) {
         self.listings.truncate(nodes);
         self.listings.shrink_to(nodes);
-        self.indexes.shrink_to_fit();
+        self.data.shrink_to_fit();
         self.newcomers.retain(|id| (id.number() as usize) < nodes);
         self.newcomers.shrink_to_fit();
     }
@@ -154,14 +161,14 @@ impl Overlaps {
     /// Gives back what [`reserve`](Self::reserve) has taken for a split that then failed.
     pub(crate) fn shrink(&mut self, root: NodeId) {
         self.listings.shrink_to_fit();
-        if let Some(index) = self.indexes.get_mut(&root) {
-            index.shrink_to_fit();
+        if let Some(parts) = self.data.get_mut(&root) {
+            parts.index.shrink_to_fit();
         }
     }
 
     /// Forgets a root and its parts, whose numbers other nodes may then have.
     pub(super) fn forget(&mut self, family: &[NodeId]) {
-        if self.indexes.remove(&family[0]).is_some() {
+        if self.data.remove(&family[0]).is_some() {
             for member in family {
                 if let Some(listing) = self.listings.get_mut(member.number() as usize) {
                     *listing = Listing::default();
@@ -186,7 +193,7 @@ impl Overlaps {
         let listed = self.listings.len().max(root.max(id).number() as usize + 1);
         self.listings.resize(listed, Listing::default());
 
-        let index = self.indexes.entry(root).or_default();
+        let index = &mut self.data.entry(root).or_default().index;
         let root_listing = &mut self.listings[root.number() as usize];
         if root_listing.acquired == 0 {
             // This is the datum's first acquisition, so the root has had the rights until now.
@@ -222,34 +229,38 @@ impl Overlaps {
             self.tidy(nodes, id, intent, &rivals, edges);
         }
         let listing = &mut self.listings[id.number() as usize];
-        (listing.meetings, listing.acquired) = (0, self.clock);
+        (listing.has_returned, listing.meetings, listing.acquired) = (listing.acquired > 0, 0, self.clock);
         rivals.clear();
         self.spare = rivals;
     }
 
-    /// Lists a node that has searched, and makes it a regular if it has been here before.
+    /// Lists a node that has searched, and makes it a regular if it has few rivals.
     #[inline(never)]
     fn list<E: Edges>(&mut self, nodes: &impl Nodes<E>, id: NodeId, intent: Intent, rivals: &[NodeId]) {
-        let (index, rectangle) = (self.indexes.entry(nodes.root(id)).or_default(), nodes.rectangle(id));
+        let (ListedParts { index, last_newcomer }, rectangle) =
+            (self.data.entry(nodes.root(id)).or_default(), nodes.rectangle(id));
         let listing = &mut self.listings[id.number() as usize];
         let weight = if intent == Intent::Read { UNWRITTEN } else { WRITABLE };
         let entry = *listing.entry.get_or_insert_with(|| index.insert(rectangle.clone(), weight, id));
         index.set_rectangle(entry, rectangle);
         index.set_weight(entry, index.weight(entry).max(weight));
 
-        if listing.acquired == 0 {
+        (listing.regular_for, listing.rival_count) = (Some(intent.rights()), 0);
+        rivals.iter().take(REMEMBERED + 1).for_each(|&rival| listing.remember(rival));
+
+        // A search next to the last one takes the same path, which is in the cache however large the index is.
+        if listing.acquired == 0
+            && !last_newcomer.replace(rectangle.clone()).is_some_and(|last| last.touches(rectangle))
+        {
             self.newcomers.push_back(id);
             self.sweep_credit += 2;
-        } else {
-            (listing.has_returned, listing.regular_for, listing.rival_count) = (true, Some(intent.rights()), 0);
-            rivals.iter().take(REMEMBERED + 1).for_each(|&rival| listing.remember(rival));
         }
     }
 
     /// Brings the entries that a node's search has found up to date, so that later searches find fewer.
     #[inline(never)]
     fn tidy<E: Edges>(&mut self, nodes: &impl Nodes<E>, id: NodeId, intent: Intent, rivals: &[NodeId], edges: &E) {
-        let index = self.indexes.entry(nodes.root(id)).or_default();
+        let index = &mut self.data.entry(nodes.root(id)).or_default().index;
         for &rival in rivals {
             let (history, listing) = (&nodes[rival], &mut self.listings[rival.number() as usize]);
             listing.meet(id);
@@ -271,8 +282,8 @@ impl Overlaps {
         }
     }
 
-    /// Unlists old newcomers whose accesses have finished, so that a million ranges that are each used once make no large
-    /// index. That takes away their rights, so no task may be half submitted.
+    /// Unlists old newcomers whose accesses have finished, so that a million scattered ranges that are each used once
+    /// make no large index. That takes away their rights, so no task may be half submitted.
     #[inline]
     pub(super) fn sweep<E: Edges>(&mut self, nodes: &mut impl Nodes<E>, edges: &E) {
         for _ in 0..mem::take(&mut self.sweep_credit).min(self.newcomers.len().saturating_sub(UNSWEPT)) {
@@ -285,8 +296,8 @@ impl Overlaps {
                 self.newcomers.push_back(id);
             } else {
                 history.revoke_rights();
-                listing.entry = None;
-                self.indexes.entry(nodes.root(id)).or_default().remove(entry);
+                (listing.entry, listing.regular_for) = (None, None);
+                self.data.entry(nodes.root(id)).or_default().index.remove(entry);
             }
         }
     }

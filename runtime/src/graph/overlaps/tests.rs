@@ -174,11 +174,11 @@ fn an_access_takes_a_few_steps_even_if_no_task_ever_finishes() {
 }
 
 #[test]
-fn ranges_that_were_used_once_leave_the_index() {
+fn scattered_ranges_that_were_used_once_leave_the_index() {
     let mut flow =
         Flow::new(Rectangle::whole(1000, 1), (0..1000).map(|at| Rectangle { rows: at..at + 1, columns: 0..1 }));
     for part in 1..=1000 {
-        flow.tasks.finished = flow.submit(part, true);
+        flow.tasks.finished = flow.submit(1 + part * 7 % 1000, true);
     }
     let steps = flow.tasks.steps;
     flow.submit(0, true);
