@@ -10,16 +10,22 @@ use std::{
 use criterion::{Criterion, criterion_group, criterion_main};
 use tasklane::primitives::{Barrier, BarrierCounter, Sleep, Spin};
 
-/// The usual way to count work in flight.
+/// The usual way to count work in flight. It notifies only if a thread is waiting, since that is a system call.
 #[derive(Default)]
-struct LockedCounter(Mutex<usize>, Condvar);
+struct LockedCounter(Mutex<Counts>, Condvar);
+
+#[derive(Default)]
+struct Counts {
+    work: usize,
+    waiters: usize,
+}
 
 impl LockedCounter {
     fn up_and_down(&self) {
-        *self.0.lock().unwrap() += 1;
-        let mut count = self.0.lock().unwrap();
-        *count -= 1;
-        if *count == 0 {
+        self.0.lock().unwrap().work += 1;
+        let mut counts = self.0.lock().unwrap();
+        counts.work -= 1;
+        if counts.work == 0 && counts.waiters > 0 {
             self.1.notify_all();
         }
     }

@@ -1,11 +1,23 @@
-//! Submitting tasks and waiting for them, beside rayon, which infers no dependencies and so does less.
+//! Submitting tasks and waiting for them, beside rayon, which infers no dependencies and so does less. Rayon spawns from
+//! inside its pool, where it is quickest.
 
-use std::hint::black_box;
+use std::{hint::black_box, time::Instant};
 
-use criterion::{Criterion, Throughput, criterion_group, criterion_main};
+use criterion::{Bencher, Criterion, Throughput, criterion_group, criterion_main};
 use tasklane::Runtime;
 
 const TASKS: u64 = 10_000;
+
+/// Times `work` on one of the pool's threads.
+fn in_pool(pool: &rayon::ThreadPool, bencher: &mut Bencher<'_>, work: impl Fn() + Sync) {
+    bencher.iter_custom(|rounds| {
+        pool.install(|| {
+            let start = Instant::now();
+            (0..rounds).for_each(|_| work());
+            start.elapsed()
+        })
+    });
+}
 
 fn submission(criterion: &mut Criterion) {
     let runtime = Runtime::new().unwrap();
@@ -20,8 +32,9 @@ fn submission(criterion: &mut Criterion) {
             });
         });
         group.bench_function("rayon", |bencher| {
-            bencher
-                .iter(|| pool.in_place_scope(|scope| (0..tasks).for_each(|n| scope.spawn(move |_| _ = black_box(n)))));
+            in_pool(&pool, bencher, || {
+                rayon::scope(|scope| (0..tasks).for_each(|n| scope.spawn(move |_| _ = black_box(n))));
+            });
         });
     }
 
@@ -43,9 +56,9 @@ fn submission(criterion: &mut Criterion) {
                 scope.spawn(|scope| link(scope, count));
             }
         }
-        bencher.iter(|| {
+        in_pool(&pool, bencher, || {
             let mut count = 0;
-            pool.in_place_scope(|scope| link(scope, &mut count));
+            rayon::scope(|scope| link(scope, &mut count));
         });
     });
 }
