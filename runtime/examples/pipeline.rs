@@ -21,7 +21,7 @@ fn consume(digest: &mut u64, block: &[u64]) {
 
 fn stream(runtime: &Runtime) -> Result<u64, Error> {
     let flow = runtime.flow();
-    flow.set_budget(64 * size_of::<[u64; BLOCK]>());
+    flow.set_budget(64 * size_of::<[u64; BLOCK]>())?;
     let (state, digest) = (flow.own(1), flow.own(0));
     for _ in 0..BLOCKS {
         let block = flow.declare_slice(BLOCK, |_| 0);

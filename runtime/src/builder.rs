@@ -100,7 +100,7 @@ impl Builder {
 
     /// Whether each worker is kept on one CPU of the inherited mask (`TASKLANE_PIN`, 1 or 0). By default it isn't.
     ///
-    /// Workers take one thread of every core before they share any, socket by socket. A submitter is pinned only while it
+    /// Workers take one thread of every core before they share any, socket by socket and node by node. A submitter is pinned only while it
     /// waits and runs tasks. Pinning needs Linux.
     pub fn pin(self, pin: bool) -> Self {
         Self { pin: Some(pin.into()), ..self }

@@ -75,15 +75,20 @@ impl Account {
         self.is_alive.store(true, Relaxed);
         self.ledger.change_alive(self.bytes.cast_signed());
     }
+
+    /// The datum has been dropped, or has left its flow.
+    pub(super) fn close(&self) {
+        if self.is_alive.swap(false, Relaxed) {
+            self.ledger.change_alive(-self.bytes.cast_signed());
+        }
+        if self.is_charged.swap(false, Relaxed) {
+            self.ledger.charged.fetch_sub(self.bytes, Relaxed);
+        }
+    }
 }
 
 impl Drop for Account {
     fn drop(&mut self) {
-        if *self.is_alive.get_mut() {
-            self.ledger.change_alive(-self.bytes.cast_signed());
-        }
-        if *self.is_charged.get_mut() {
-            self.ledger.charged.fetch_sub(self.bytes, Relaxed);
-        }
+        self.close();
     }
 }

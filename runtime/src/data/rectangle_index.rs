@@ -29,6 +29,8 @@ pub(crate) struct RectangleIndex<V> {
     root: u32,
     /// The first vacant node. The others follow through their `parent`.
     vacant: u32,
+    /// How far the rows and the columns are shifted up in a key.
+    shifts: [u32; 2],
 }
 
 struct Node<V> {
@@ -51,13 +53,20 @@ enum Contents<V> {
 
 impl<V> Default for RectangleIndex<V> {
     fn default() -> Self {
-        Self { nodes: Vec::new(), root: NONE, vacant: NONE }
+        Self { nodes: Vec::new(), root: NONE, vacant: NONE, shifts: [0; 2] }
     }
 }
 
 impl<V> RectangleIndex<V> {
     pub(crate) fn is_empty(&self) -> bool {
         self.root == NONE
+    }
+
+    /// Tells an empty index of a rectangle that will cover all its entries. It then divides that evenly along both axes. In
+    /// a tall and narrow matrix, it would otherwise tell the columns apart only in its lowest branches.
+    pub(crate) fn set_extent(&mut self, whole: &Rectangle) {
+        assert!(self.is_empty());
+        self.shifts = [whole.rows.end, whole.columns.end].map(|end| end.max(1).leading_zeros());
     }
 
     /// Makes room for this many entries in all.
@@ -216,7 +225,11 @@ impl<V> RectangleIndex<V> {
 
     fn key(&self, entry: u32) -> TrieKey {
         let Rectangle { rows, columns } = &self.node(entry).rectangle;
-        TrieKey { corners: [rows.end, columns.end, rows.start, columns.start], id: entry }
+        let [down, across] = self.shifts;
+        TrieKey {
+            corners: [rows.end << down, columns.end << across, rows.start << down, columns.start << across],
+            id: entry,
+        }
     }
 
     /// Puts an entry that is in no branch into the trie.

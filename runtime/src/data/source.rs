@@ -102,7 +102,11 @@ impl Source {
 
     /// Takes whatever keeps an owned datum's elements alive.
     pub(super) fn take_owner(&self) -> Option<Box<dyn Send + Sync>> {
-        self.memory.get()?.as_ref().ok().filter(|_| self.is_owned())?.owner.lock().take()
+        let owner = self.memory.get()?.as_ref().ok().filter(|_| self.is_owned())?.owner.lock().take()?;
+        if let Some(account) = self.account.get() {
+            account.close();
+        }
+        Some(owner)
     }
 
     pub(super) fn account(&self) -> &OnceLock<Account> {

@@ -11,13 +11,13 @@
 //! Any worker may have to decide these things, while the submitter is away. So a flow with a budget *tracks* its unfinished
 //! tasks here, under one lock.
 
-use std::{collections::BTreeMap, ptr, sync::Arc};
+use std::{collections::BTreeMap, iter, ptr, sync::Arc};
 
 use smallvec::SmallVec;
 
 use super::{Flow, submitter::Submitter, supervisor::FlowSupervisor};
 use crate::{
-    base::{Mutex, MutexGuard},
+    base::{Error, ErrorKind, Mutex, MutexGuard},
     data::{Account, Ledger},
     graph::touches,
     schedule::{Ready, Task, TaskGroup, URGENT},
@@ -25,7 +25,7 @@ use crate::{
 };
 
 /// Finding that no task can run takes a look at each. One more task is let in for every so many, to pay for that.
-const LOOKS_PER_TASK: usize = 1024;
+const LOOKS_PER_TASK: usize = 64;
 
 pub(super) struct Budget {
     ledger: Arc<Ledger>,
@@ -40,7 +40,7 @@ struct BudgetState {
     deferred: BTreeMap<u64, Ready>,
     /// How many tasks have left those lists, and may have successors to release still.
     finishing: usize,
-    /// The task that ended last. Those that can run are likely to come soon after it.
+    /// The task that ended last. Those that can run are likely to be near it.
     last_finished: u64,
     /// How many tasks may go over the limit, until the earliest one has finished.
     allowance: usize,
@@ -152,8 +152,12 @@ impl BudgetState {
         let Some((_, earliest)) = self.unfinished.first_key_value() else { return false };
         // The earliest may also be waiting for another rank. That rank's earlier tasks then go on, with no help from here.
         let has_cause = || earliest.state().is_ready() || group.awaits_events();
-        let tasks = self.unfinished.range(self.last_finished..).chain(self.unfinished.range(..self.last_finished));
-        self.finishing == 0 && !can_run(earliest) && has_cause() && !tasks.map(|(_, task)| task).any(can_run)
+        let (mut before, mut after) =
+            (self.unfinished.range(..self.last_finished), self.unfinished.range(self.last_finished..));
+        let outward =
+            iter::from_fn(|| Some([before.next_back(), after.next()]).filter(|pair| pair.iter().any(Option::is_some)));
+        let mut tasks = outward.flatten().flatten().map(|(_, task)| task);
+        self.finishing == 0 && !can_run(earliest) && has_cause() && !tasks.any(can_run)
     }
 }
 
@@ -173,6 +177,15 @@ impl Submitter {
         budget.change(&self.group, |state| state.limit = bytes as u64);
     }
 
+    /// Charges a datum that the submitter is about to make, unless it must wait for room. It needn't during a pause, since
+    /// it may be the one who has to end that.
+    pub(super) fn charge_if_room(&self, account: &Account) -> bool {
+        let Some(budget) = FlowSupervisor::of(&self.group).budget() else { return true };
+        let state = budget.state.lock();
+        let has_room = budget.ledger.charged() + account.bytes() <= state.limit || self.group.scheduler().is_paused();
+        has_room.then(|| account.charge()).is_some()
+    }
+
     /// Looks again at the deferred tasks. Cancelling, or a change in a context, may have come with no task's end.
     pub(super) fn review_budget(&self) {
         if let Some(budget) = FlowSupervisor::of(&self.group).budget() {
@@ -189,17 +202,19 @@ impl Submitter {
 }
 
 impl Flow<'_, '_> {
-    /// Limits the bytes of the [declared](Self::declare) data that are alive at once. It applies to the tasks that are
-    /// submitted from now on, in place of [`Builder::budget`](crate::Builder::budget).
+    /// Limits the bytes of the [declared](Self::declare) data that are alive at once. It takes the place of
+    /// [`Builder::budget`](crate::Builder::budget).
     ///
     /// A task that would make a datum over the budget waits, on no worker, until [released](Self::release) data have made
     /// room. The earliest unfinished task never waits. So the peak is at most the budget plus what the sequential
     /// program needs, and any budget gives the same results. As the window does, the budget gives way when nothing else can
     /// run, as behind an event.
     ///
+    /// A flow must get its first budget before it has tasks, or just after a [`wait`](Self::wait). That can be changed at any time.
+    ///
     /// ```
     /// # let flow = tasklane::Runtime::new()?.flow();
-    /// flow.set_budget(4 << 20);
+    /// flow.set_budget(4 << 20)?;
     /// let total = flow.own(0);
     /// for _ in 0..100 {
     ///     let block = flow.declare_sized(1 << 20, Vec::new);
@@ -210,7 +225,15 @@ impl Flow<'_, '_> {
     /// assert_eq!(flow.take(total)?, 100 << 20);
     /// # Ok::<(), tasklane::Error>(())
     /// ```
-    pub fn set_budget(&self, bytes: usize) {
+    pub fn set_budget(&self, bytes: usize) -> Result<(), Error> {
+        let Submitter { group, awaited_tasks, .. } = &*self.submitter;
+        // Tasks that aren't tracked would be invisible when the budget looks for one that can run.
+        if FlowSupervisor::of(group).budget().is_none() && group.completions().submitted() != awaited_tasks.get() {
+            let message =
+                "a flow that has tasks can't be given its first budget; set that before them, or call wait() first";
+            return Err(Error::new(ErrorKind::InUse, message));
+        }
         self.submitter.set_budget(bytes);
+        Ok(())
     }
 }

@@ -41,6 +41,7 @@ impl Submitter {
                 }
                 graph.shrink();
                 self.throttle.reset();
+                self.awaited_tasks.set(self.group.completions().submitted());
                 self.group.forget_seatless_tasks();
                 return Ok(());
             }

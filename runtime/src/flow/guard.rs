@@ -85,7 +85,8 @@ impl<'s> Flow<'s, '_> {
     ) -> Result<Held<'_, D>, Error> {
         simulation::note_location(Some(Location::caller()));
         let (submitter, mut graph) = (self.submitter(), self.submitter.graph.borrow_mut());
-        let (claim, joins) = graph.claim(datum.key(), mode, deadline.is_set())?;
+        let (claim, joins) =
+            graph.claim(datum.key(), mode, deadline.is_set(), |account| !submitter.charge_if_room(account))?;
         // SAFETY: a datum isn't released while it is claimed, and this is used only until the claim may end.
         let record = unsafe { RecordRef::new(graph.data().record(claim.node())) };
         submitter.flush(&mut graph);

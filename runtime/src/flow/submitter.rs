@@ -30,6 +30,8 @@ pub(crate) struct Submitter {
     pub(super) spare_extras: Cell<Option<Box<Extras>>>,
     pub(super) throttle: Throttle,
     pub(super) helping: Cell<bool>,
+    /// How many tasks it had submitted when it last waited for them all.
+    pub(super) awaited_tasks: Cell<u64>,
     pub(super) has_ended: Cell<bool>,
     /// Whether the thread was unwinding already when the flow was opened.
     pub(super) opened_in_panic: bool,
@@ -62,6 +64,7 @@ impl Submitter {
             spare_extras: Cell::new(None),
             throttle: Throttle::default(),
             helping: Cell::new(scheduler.settings().helping),
+            awaited_tasks: Cell::new(0),
             has_ended: Cell::new(false),
             opened_in_panic: thread::panicking(),
             _home: HomeGuard::new(scheduler, group.home()),

@@ -13,9 +13,10 @@ use crate::{
 
 impl<'s> Flow<'s, '_> {
     /// Takes back a value that the flow [owns](Self::own) or has [declared](Self::declare), once the tasks submitted so far
-    /// are done with it. It waits for no others, and the handle is stale from now on.
+    /// are done with it. The handle is stale from now on. A declared datum that no task has used is made first.
     ///
-    /// It fails as [`update`](Self::update) does, and the datum then stays in the flow. In a
+    /// It waits and fails as [`update`](Self::update) does, and it refuses a part or a borrowed datum. The datum then stays in the flow.
+    /// In a
     /// [distributed](crate::Runtime::scope_on) flow every rank calls it, and all get the value.
     ///
     /// ```
@@ -67,6 +68,7 @@ impl<'s> Flow<'s, '_> {
         // The handle gives its type. The router has forgotten the copy, and the release below makes every key stale.
         let buffer = unsafe { Permit::new(graph.data().record(here), AccessMode::Update).take_buffer() };
         graph.release_datum(id, Location::caller());
+        submitter.review_budget();
         submitter.dispatch(graph);
         Ok(buffer.expect("it is owned, and has been made"))
     }

@@ -3,7 +3,7 @@
 //! A guard is backed by a *claim*, which lasts until the guard is dropped. The submitter first waits for the earlier tasks
 //! that conflict with it. While it lasts, later ones are refused, since they would otherwise wait for the submitter.
 
-use std::{collections::hash_map::Entry, mem};
+use std::{collections::hash_map::Entry, mem, panic::Location};
 
 use rustc_hash::FxHashMap;
 use tasklane_core::AccessMode;
@@ -11,7 +11,7 @@ use tasklane_core::AccessMode;
 use super::{Graph, overlaps::Intent};
 use crate::{
     base::{Error, ErrorKind},
-    data::{EntryId, Key, NodeId, RectangleIndex},
+    data::{Account, EntryId, Key, NodeId, RectangleIndex},
     task::Ticket,
 };
 
@@ -49,9 +49,18 @@ impl Claim {
 }
 
 impl Graph {
-    /// Makes a claim, and returns the two joins that the submitter must wait for before it uses that. A wait that `is_timed`
-    /// can't run an initialiser itself, and a budget can hold back only a task. So then the second follows a task that does.
-    pub(crate) fn claim(&mut self, key: Key, mode: AccessMode, is_timed: bool) -> Result<(Claim, [Ticket; 2]), Error> {
+    /// Makes a claim, and returns the two joins that the submitter must wait for before it uses that.
+    ///
+    /// The second follows a task that makes a declared datum, where the submitter can't just do that itself: if its wait
+    /// `is_timed`, or if it `lacks_room` in a budget, which can hold back only a task.
+    #[track_caller]
+    pub(crate) fn claim(
+        &mut self,
+        key: Key,
+        mode: AccessMode,
+        is_timed: bool,
+        lacks_room: impl FnOnce(&Account) -> bool,
+    ) -> Result<(Claim, [Ticket; 2]), Error> {
         let (node, writes) = (self.find(key)?, mode.writes());
         self.check_claims(node, mode).map_err(|error| error.prefixed("the submitter"))?;
         self.add_claim(Claim { node, mode });
@@ -60,8 +69,10 @@ impl Graph {
         let join = self.tasks.join_awaited();
         self.data[node].replace_conflicts(writes, join);
         let record = self.data.record(node);
-        let needs_maker = is_timed && !record.is_made() || self.is_tracked && record.uncharged().is_some();
-        let maker = if needs_maker { self.maker(node) } else { Ticket::NONE };
+        // An earlier task that has yet to finish will have made it.
+        let is_first_use = self.tasks.is_finished(join);
+        let needs_maker = is_timed && !record.is_made() || is_first_use && record.uncharged().is_some_and(lacks_room);
+        let maker = if needs_maker { self.maker(node, Location::caller()) } else { Ticket::NONE };
         Ok((Claim { node, mode }, [join, maker]))
     }
 
@@ -95,12 +106,12 @@ impl Graph {
     }
 
     /// A join after which a declared datum exists.
-    fn maker(&mut self, node: NodeId) -> Ticket {
+    fn maker(&mut self, node: NodeId, location: &'static Location<'static>) -> Ticket {
         let root = self.data.root(node);
         if let Some(&maker) = self.makers.get(&root).filter(|&&maker| !self.tasks.is_finished(maker)) {
             return maker;
         }
-        let task = self.launch_initialiser(root);
+        let task = self.launch_initialiser(root, location);
         self.tasks.follow(task);
         let maker = self.tasks.join_awaited();
         self.makers.insert(root, maker);

@@ -180,10 +180,10 @@ impl Graph {
     }
 
     /// Starts a task that runs a declared root's initialiser. Its failure is for the next access to find.
-    pub(super) fn launch_initialiser(&mut self, root: NodeId) -> Ticket {
+    pub(super) fn launch_initialiser(&mut self, root: NodeId, location: &'static Location<'static>) -> Ticket {
         // SAFETY: the task becomes a reader of the root below, so it comes before the release (rule 2).
         let record = unsafe { RecordRef::new(self.data.record(root)) };
-        let chore = Chore::new(Label::named("initialiser", Location::caller()));
+        let chore = Chore::new(Label::named("initialiser", location));
         // SAFETY: the job touches no elements, but for making them, which any thread may ask for.
         let (task, _) = unsafe { self.launch_own(chore, Needs::INITIALISER, &[], InitialiserJob(record)) };
         self.data[root].add_unordered_reader(task.ticket);

@@ -95,7 +95,7 @@ fn blocks_fill_the_budget_and_no_more_behind_a_slow_sink() {
     let (blocks, gate) = (Blocks::default(), Tally::default());
     let outcome = runtime(4).try_scope(|flow| {
         let (sink, monitor) = (flow.own(0), flow.monitor());
-        flow.set_budget(5 * MB);
+        flow.set_budget(5 * MB).unwrap();
         flow.task(sink.update()).run(|_| gate.reach(1));
         stream(flow, &blocks, sink)?;
         eventually(|| monitor.bytes_alive() == 5 * MB as u64);
@@ -116,7 +116,7 @@ fn with_no_room_at_all_the_earliest_task_still_runs() {
         let blocks = Blocks::default();
         let outcome = runtime.try_scope(|flow| {
             let sink = flow.own(0);
-            flow.set_budget(0);
+            flow.set_budget(0).unwrap();
             stream(flow, &blocks, sink).and_then(|()| flow.take(sink))
         });
         assert_eq!((outcome.unwrap(), blocks.most()), (100, 1));
@@ -127,7 +127,7 @@ fn with_no_room_at_all_the_earliest_task_still_runs() {
 fn a_submitter_that_fills_blocks_itself_keeps_to_the_budget() {
     let blocks = Blocks::default();
     let outcome = runtime(1).try_scope(|flow| {
-        flow.set_budget(3 * MB);
+        flow.set_budget(3 * MB).unwrap();
         (0..50).try_for_each(|_| {
             let block = blocks.declare(flow);
             drop(flow.update(block)?);
@@ -144,7 +144,7 @@ fn a_deferred_task_holds_no_commute_lock() {
     let (blocks, passed) = (Blocks::default(), Tally::default());
     let outcome = runtime(3).try_scope(|flow| {
         let shared = flow.own(0);
-        flow.set_budget(0);
+        flow.set_budget(0).unwrap();
         flow.task(()).run(|()| passed.reach(1));
         flow.task((shared.commute(), blocks.declare(flow).write())).name("large").run(|(shared, _)| *shared *= 2);
         let (event, trigger) = Event::new();
@@ -165,7 +165,7 @@ fn the_budget_gives_way_behind_an_event_while_the_submitter_is_elsewhere() {
         let (blocks, (event, trigger), (sender, receiver)) = (Blocks::default(), Event::new(), mpsc::channel());
         let outcome = runtime.try_scope(|flow| {
             let sink = flow.own(0);
-            flow.set_budget(MB);
+            flow.set_budget(MB).unwrap();
             flow.task(sink.update()).after_event(&event).run(|_| ());
             stream(flow, &blocks, sink)?;
             flow.task(blocks.declare(flow).write()).run(move |_| sender.send(()).unwrap());
@@ -182,7 +182,7 @@ fn the_budget_gives_way_behind_a_task_that_has_no_worker() {
     let (runtime, blocks) = (runtime(2), Blocks::default());
     let empty = runtime.context("empty").workers([]).build().unwrap();
     let outcome = runtime.scope(|flow| {
-        flow.set_budget(0);
+        flow.set_budget(0).unwrap();
         flow.task(()).context(&empty).run(|()| ());
         flow.task(blocks.declare(flow).write()).try_run(|_| Ok(_ = empty.add(tasklane::WorkerId::new(0))?));
     });
@@ -194,7 +194,7 @@ fn the_budget_gives_way_to_a_task_that_waits_for_a_context() {
     let (runtime, blocks, submitted) = (runtime(3), Blocks::default(), Tally::default());
     let other = runtime.context("other").all_workers().build().unwrap();
     let outcome = runtime.scope(|flow| {
-        flow.set_budget(0);
+        flow.set_budget(0).unwrap();
         flow.task(()).try_run(|()| {
             submitted.reach(1);
             Ok(other.wait()?)
@@ -211,7 +211,7 @@ fn cancelling_drops_deferred_tasks_and_makes_none_of_their_data() {
     let (blocks, gate) = (Blocks::default(), Tally::default());
     let outcome = runtime(2).try_scope(|flow| {
         let monitor = flow.monitor();
-        flow.set_budget(0);
+        flow.set_budget(0).unwrap();
         flow.task(()).run(|()| gate.meet(2));
         gate.reach(1);
         stream(flow, &blocks, flow.own(0))?;
@@ -242,4 +242,45 @@ fn a_flow_has_a_window_of_its_own() {
         narrow.task(()).run(|()| ());
         assert!(monitor.submitted() - monitor.finished() < 2);
     }
+}
+
+#[test]
+fn a_first_budget_is_refused_among_tasks_but_can_be_changed_there() {
+    let flow = runtime(2).flow();
+    flow.task(()).run(|()| ());
+    expect(flow.set_budget(MB), ErrorKind::InUse, &["call wait() first"]);
+    flow.wait().and(flow.set_budget(MB)).unwrap();
+    flow.task(()).run(|()| ());
+    flow.set_budget(0).unwrap();
+}
+
+#[test]
+fn a_datum_that_is_taken_stops_counting_at_once_even_during_a_pause() {
+    let (runtime, blocks) = (runtime(1), Blocks::default());
+    let outcome = runtime.try_scope(|flow| {
+        let (_pause, monitor) = (runtime.pause(), flow.monitor());
+        flow.set_budget(0)?;
+        let taken = flow.take(blocks.declare(flow))?;
+        assert_eq!(monitor.bytes_alive(), 0);
+        drop(taken);
+        Ok(())
+    });
+    outcome.unwrap();
+}
+
+#[test]
+fn a_guard_waits_for_no_deferred_task_that_it_does_not_need() {
+    let (blocks, gate) = (Blocks::default(), Tally::default());
+    let outcome = runtime(3).try_scope(|flow| {
+        flow.set_budget(100)?;
+        flow.task(()).run(|()| gate.reach(1));
+        flow.task(blocks.declare(flow).write()).name("large").run(|_| ());
+        wait_until_deferred(flow, "large");
+        let [used, unused] = [1, 2].map(|value| flow.declare(move || value));
+        flow.task(used.update()).run(|used| *used += 10);
+        let sum = flow.take(used)? + flow.take(unused)?;
+        gate.add();
+        Ok(sum)
+    });
+    assert_eq!(outcome.unwrap(), 13);
 }

@@ -80,7 +80,7 @@ fn submit<'s>(
     expected: &'s [u64],
     peak: &'s AtomicUsize,
 ) -> Result<(), Error> {
-    flow.set_budget(budget);
+    flow.set_budget(budget)?;
     let (mut data, xor, monitor) = (Vec::new(), Reduction::new(|| 0_u64, |total, part| *total ^= part), flow.monitor());
     for step in program {
         match *step {

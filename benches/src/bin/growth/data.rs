@@ -56,7 +56,7 @@ pub fn temporaries(program: &Program, data: usize) {
 /// Every block could be made at once, but the budget has room for only a few.
 fn budget(program: &Program, blocks: usize) {
     let total = program.flow.own(0);
-    program.flow.set_budget(4 << 10);
+    program.flow.set_budget(4 << 10).unwrap();
     for _ in 0..blocks {
         let block = program.flow.declare_sized(1 << 10, || 0);
         program.task(block.write()).run(|block| *block = 1);

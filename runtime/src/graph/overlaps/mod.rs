@@ -198,6 +198,7 @@ impl Overlaps {
         if root_listing.acquired == 0 {
             // This is the datum's first acquisition, so the root has had the rights until now.
             self.clock += 1;
+            index.set_extent(nodes.rectangle(root));
             root_listing.entry = Some(index.insert(nodes.rectangle(root).clone(), WRITABLE, root));
             root_listing.acquired = self.clock;
         }
