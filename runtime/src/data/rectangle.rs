@@ -52,6 +52,20 @@ impl Rectangle {
             Self { rows, columns }
         }
     }
+
+    /// What lies on either side of `other`, if that goes right across it and leaves something on both.
+    pub(crate) fn cut_in_two(&self, other: &Self) -> Option<[Self; 2]> {
+        let sides = |whole: &Range<usize>, cut: &Range<usize>| {
+            (whole.start < cut.start && cut.end < whole.end).then_some([whole.start..cut.start, cut.end..whole.end])
+        };
+        if covers(&other.columns, &self.columns) {
+            Some(sides(&self.rows, &other.rows)?.map(|rows| Self { rows, ..self.clone() }))
+        } else if covers(&other.rows, &self.rows) {
+            Some(sides(&self.columns, &other.columns)?.map(|columns| Self { columns, ..self.clone() }))
+        } else {
+            None
+        }
+    }
 }
 
 fn covers(outer: &Range<usize>, inner: &Range<usize>) -> bool {

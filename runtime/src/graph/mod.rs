@@ -169,7 +169,7 @@ impl Graph {
         self.close_group(id);
         if self.data[id].rights() < intent.rights() {
             let rivals = self.overlaps.rivals(&self.data, id, intent);
-            rivals.iter().for_each(|&rival| self.close_group(rival));
+            rivals.iter().for_each(|rival| self.close_group(rival));
             self.overlaps.acquire(&mut self.data, id, intent, rivals, &mut self.tasks);
         }
     }

@@ -1,6 +1,6 @@
 //! Whole data, and the guards that reach them.
 
-use tasklane::{Reduction, each};
+use tasklane::{Event, Reduction, each};
 
 use crate::{
     Dimension,
@@ -13,6 +13,7 @@ pub const DIMENSIONS: &[Dimension] = &[
     Dimension { name: "data/temporaries_held", items: 10_000, run: |n| run_held(n, temporaries) },
     Dimension { name: "data/budget", items: 5_000, run: |n| run(n, budget) },
     Dimension { name: "data/budget_held", items: 5_000, run: |n| run_held(n, budget) },
+    Dimension { name: "data/budget_giving_way", items: 5_000, run: |n| run(n, budget_giving_way) },
     Dimension { name: "data/taken", items: 10_000, run: |n| run(n, taken) },
     Dimension { name: "data/kept", items: 10_000, run: |n| run(n, kept) },
     Dimension { name: "data/scratch", items: 10_000, run: |n| run(n, scratch) },
@@ -64,6 +65,22 @@ fn budget(program: &Program, blocks: usize) {
         program.flow.release(block).unwrap();
     }
     program.task(total.read()).run(move |&total| assert_eq!(total, blocks));
+}
+
+/// The blocks' sink is behind an event, so the budget has to give way for each of them.
+fn budget_giving_way(program: &Program, blocks: usize) {
+    let (flow, (event, trigger)) = (&program.flow, Event::new());
+    let (total, last) = (flow.own(0), flow.declare(|| 0));
+    flow.set_budget(0).unwrap();
+    flow.task(total.update()).after_event(&event).run(|_| ());
+    for _ in 0..blocks {
+        let block = flow.declare(|| 0);
+        flow.task(block.write()).run(|block| *block = 1);
+        flow.task((total.update(), block.read())).run(|(total, block)| *total += block);
+        flow.release(block).unwrap();
+    }
+    flow.task(last.write()).run(|_| trigger.complete());
+    assert_eq!(flow.take(total).unwrap(), blocks);
 }
 
 fn taken(program: &Program, data: usize) {

@@ -24,6 +24,9 @@ pub const DIMENSIONS: &[Dimension] = &[
     Dimension { name: "parts/sliding_held", items: 3_000, run: |n| run_held(n, sliding) },
     Dimension { name: "parts/shrinking", items: 3_000, run: |n| run(n, shrinking) },
     Dimension { name: "parts/shrinking_held", items: 3_000, run: |n| run_held(n, shrinking) },
+    Dimension { name: "parts/nested_held", items: 3_000, run: |n| run_held(n, nested) },
+    Dimension { name: "parts/prefixes_held", items: 3_000, run: |n| run_held(n, prefixes) },
+    Dimension { name: "parts/between_columns", items: 3_000, run: |n| run(n, between_columns) },
     Dimension { name: "parts/random_ranges", items: 3_000, run: |n| run(n, random_ranges) },
     Dimension { name: "parts/random_ranges_held", items: 3_000, run: |n| run_held(n, random_ranges) },
     Dimension { name: "parts/many_splits", items: 3_000, run: |n| run(n, many_splits) },
@@ -136,4 +139,30 @@ pub fn guards(program: &Program, guards: usize) {
     let parts = program.flow.chunks(zeros(program, 2 * guards), Split::Every(1)).unwrap();
     let _guards = Vec::from_iter(parts.iter().step_by(2).map(|&part| program.flow.update(part).unwrap()));
     parts.iter().skip(1).step_by(2).for_each(|&part| raise(program, part));
+}
+
+/// Each range is the last one without its two ends.
+fn nested(program: &Program, ranges: usize) {
+    let whole = zeros(program, 2 * ranges);
+    (0..ranges).for_each(|index| raise_range(program, whole, index..2 * ranges - index));
+}
+
+/// Changes one element, and then reads all those up to it, as a forward substitution does.
+fn prefixes(program: &Program, len: usize) {
+    let whole = zeros(program, len);
+    for index in 0..len {
+        raise_range(program, whole, index..index + 1);
+        let prefix = program.flow.chunk(whole, ..=index).unwrap();
+        program.task(prefix.read()).run(move |prefix| assert_eq!(prefix[index], 1));
+    }
+}
+
+/// Long ranges of a matrix's middle column, between two columns whose every element has been a part.
+fn between_columns(program: &Program, rows: usize) {
+    let (flow, matrix) = (&program.flow, MatrixBuf::from_fn(rows, 3, |_, _| 0_u8).unwrap());
+    let whole = flow.own_matrix(matrix);
+    let cells = [0, 2].into_iter().flat_map(|column| (0..rows).map(move |row| (row..row + 1, column)));
+    for (rows, column) in cells.chain((0..rows).map(|row| (row..rows, 1))) {
+        program.task(flow.tile(whole, rows, column..=column).unwrap().update()).run(|part| part[(0, 0)] += 1);
+    }
 }

@@ -6,7 +6,8 @@
 //! 2. A node without rights may be unlisted once its own accesses have finished. Its rectangle may also be trimmed by that of
 //!    a later write, since whoever comes for those elements then follows the write, which follows the node's accesses.
 //! 3. An entry's weight is the time at which the node last could be written, by a clock that counts acquisitions. So a read
-//!    leaves out the nodes that have only been read, and those whose writes its own node has inherited before.
+//!    leaves out the nodes that have only been read, and those whose writes its own node has inherited before. If it covers
+//!    the datum's last read, as a growing prefix does, it inherits from that and leaves out what that has inherited too.
 //!
 //! An access thus costs a logarithm, and a step for each node with an unfinished conflicting task. Other nodes are met only
 //! a few times after their last use, and scattered ones that were used only once are soon [swept](Overlaps::sweep) out.
@@ -19,6 +20,7 @@
 //! 4. A regular stays listed with its whole rectangle, and if it writes, as writable. So every search that conflicts with it
 //!    finds it, and adds the searcher to its rivals. Of two regulars that conflict, the later has thus found the earlier.
 
+mod listing;
 #[cfg(all(test, not(loom)))]
 mod tests;
 
@@ -27,22 +29,16 @@ use std::{collections::VecDeque, mem, ops::IndexMut};
 use rustc_hash::FxHashMap;
 use tasklane_core::AccessMode;
 
+use self::listing::Listing;
 use super::history::{Edges, History, Rights, inherit};
 use crate::{
     base::allocation::{self, NoMemory},
-    data::{EntryId, NodeId, Rectangle, RectangleIndex},
+    data::{NodeId, Rectangle, RectangleIndex},
 };
 
 /// The weights of a node that may be written at any time, and of one that has no unfinished write.
 const WRITABLE: u64 = u64::MAX;
 const UNWRITTEN: u64 = 0;
-
-/// How often searches may meet an unused node before it stops being a regular, and is unlisted or trimmed. A halo in two
-/// dimensions meets nine writes between its uses.
-const PATIENCE: u8 = 9;
-
-/// The most rivals that a regular remembers. This fills a cache line, and is enough for those nine and the root.
-const REMEMBERED: usize = 11;
 
 /// So many of the latest newcomers are never swept. An index of this size stays in a core's cache. It is tiny in
 /// the unit tests, so that they sweep.
@@ -91,53 +87,26 @@ pub(crate) struct Overlaps {
     spare: Vec<NodeId>,
 }
 
+/// What the first half of an acquisition has found.
+pub(crate) struct Rivals {
+    nodes: Vec<NodeId>,
+    /// An earlier read that has inherited the rivals which are left out (rule 3).
+    covered_read: Option<NodeId>,
+}
+
+impl Rivals {
+    pub(crate) fn iter(&self) -> impl Iterator<Item = NodeId> {
+        self.nodes.iter().copied()
+    }
+}
+
 #[derive(Default)]
 struct ListedParts {
     index: RectangleIndex<NodeId>,
     /// Where the last node lies that has acquired rights for the first time.
     last_newcomer: Option<Rectangle>,
-}
-
-#[derive(Clone, Default)]
-struct Listing {
-    entry: Option<EntryId>,
-    /// When it last acquired rights, or else zero. It has inherited every write from before.
-    acquired: u64,
-    /// Whether it has acquired rights more than once.
-    has_returned: bool,
-    /// How many searches have met it since it last did.
-    meetings: u8,
-    /// If it is a regular: the rights for which it knows all its rivals.
-    regular_for: Option<Rights>,
-    rival_count: u8,
-    rivals: [NodeId; REMEMBERED],
-}
-
-impl Listing {
-    fn is_regular_for(&self, intent: Intent) -> bool {
-        self.regular_for >= Some(intent.rights())
-    }
-
-    fn rivals(&self) -> &[NodeId] {
-        &self.rivals[..self.rival_count.into()]
-    }
-
-    /// Notes that another node's search has found it.
-    fn meet(&mut self, searcher: NodeId) {
-        self.meetings = self.meetings.saturating_add(1);
-        if self.meetings > PATIENCE {
-            self.regular_for = None;
-        } else if self.regular_for.is_some() && !self.rivals().contains(&searcher) {
-            self.remember(searcher);
-        }
-    }
-
-    fn remember(&mut self, rival: NodeId) {
-        match self.rivals.get_mut(usize::from(self.rival_count)) {
-            Some(place) => (*place, self.rival_count) = (rival, self.rival_count + 1),
-            None => self.regular_for = None,
-        }
-    }
+    /// The last node that has searched in order to be read.
+    last_read: Option<NodeId>,
 }
 
 impl Overlaps {
@@ -178,36 +147,44 @@ impl Overlaps {
     }
 
     /// The first half of an acquisition. The caller closes the rivals' groups, and passes them to [`acquire`](Self::acquire).
-    pub(crate) fn rivals<E: Edges>(&mut self, nodes: &impl Nodes<E>, id: NodeId, intent: Intent) -> Vec<NodeId> {
-        let mut rivals = mem::take(&mut self.spare);
+    pub(crate) fn rivals<E: Edges>(&mut self, nodes: &impl Nodes<E>, id: NodeId, intent: Intent) -> Rivals {
+        let mut rivals = Rivals { nodes: mem::take(&mut self.spare), covered_read: None };
         match self.listings.get(id.number() as usize).filter(|listing| listing.is_regular_for(intent)) {
-            Some(regular) => rivals.extend_from_slice(regular.rivals()),
+            Some(regular) => rivals.nodes.extend_from_slice(regular.rivals()),
             None => self.search(nodes, id, intent, &mut rivals),
         }
         rivals
     }
 
     #[inline(never)]
-    fn search<E: Edges>(&mut self, nodes: &impl Nodes<E>, id: NodeId, intent: Intent, rivals: &mut Vec<NodeId>) {
+    fn search<E: Edges>(&mut self, nodes: &impl Nodes<E>, id: NodeId, intent: Intent, rivals: &mut Rivals) {
         let root = nodes.root(id);
         let listed = self.listings.len().max(root.max(id).number() as usize + 1);
         self.listings.resize(listed, Listing::default());
 
-        let index = &mut self.data.entry(root).or_default().index;
+        let ListedParts { index, last_read, .. } = self.data.entry(root).or_default();
         let root_listing = &mut self.listings[root.number() as usize];
         if root_listing.acquired == 0 {
             // This is the datum's first acquisition, so the root has had the rights until now.
             self.clock += 1;
             index.set_extent(nodes.rectangle(root));
-            root_listing.entry = Some(index.insert(nodes.rectangle(root).clone(), WRITABLE, root));
+            root_listing.entries[0] = Some(index.insert(nodes.rectangle(root).clone(), WRITABLE, root));
             root_listing.acquired = self.clock;
         }
-        let least_weight = match intent {
-            Intent::Read => self.listings[id.number() as usize].acquired + 1,
-            Intent::Write | Intent::Claim => UNWRITTEN,
-        };
-        let found = index.overlapping(nodes.rectangle(id), least_weight).map(|(_, &other)| other);
-        rivals.extend(found.filter(|&other| other != id));
+
+        let (rectangle, unseen) =
+            (nodes.rectangle(id), |node: NodeId| self.listings[node.number() as usize].acquired + 1);
+        let least_weight = if intent == Intent::Read { unseen(id) } else { UNWRITTEN };
+        let helps = |&read: &NodeId| unseen(read) > least_weight && rectangle.covers(nodes.rectangle(read));
+        rivals.covered_read = last_read.filter(|read| intent == Intent::Read && helps(read));
+
+        let newer = index.overlapping(rectangle, rivals.covered_read.map_or(least_weight, unseen));
+        rivals.nodes.extend(newer.map(|(_, &other)| other).filter(|&other| other != id));
+        if let Some(read) = rivals.covered_read {
+            let rest = rectangle.without(nodes.rectangle(read));
+            let older = index.overlapping(&rest, least_weight).filter(|&(entry, _)| index.weight(entry) < unseen(read));
+            rivals.nodes.extend(older.map(|(_, &other)| other).filter(|&other| other != id));
+        }
     }
 
     /// Gets a node the right to be read or written. Its own group is closed, and so are those of its rivals.
@@ -216,9 +193,12 @@ impl Overlaps {
         nodes: &mut impl Nodes<E>,
         id: NodeId,
         intent: Intent,
-        mut rivals: Vec<NodeId>,
+        Rivals { nodes: mut rivals, covered_read }: Rivals,
         edges: &mut E,
     ) {
+        if let Some(read) = covered_read {
+            nodes[read].follow_conflicts(false, edges);
+        }
         inherit(nodes, id, &rivals, intent.rights(), edges);
         if intent == Intent::Write {
             // Rule 2 then holds from now on, and doesn't depend on the caller's getting as far as the write.
@@ -229,8 +209,7 @@ impl Overlaps {
             self.list(nodes, id, intent, &rivals);
             self.tidy(nodes, id, intent, &rivals, edges);
         }
-        let listing = &mut self.listings[id.number() as usize];
-        (listing.has_returned, listing.meetings, listing.acquired) = (listing.acquired > 0, 0, self.clock);
+        self.listings[id.number() as usize].note_acquisition(self.clock);
         rivals.clear();
         self.spare = rivals;
     }
@@ -238,16 +217,20 @@ impl Overlaps {
     /// Lists a node that has searched, and makes it a regular if it has few rivals.
     #[inline(never)]
     fn list<E: Edges>(&mut self, nodes: &impl Nodes<E>, id: NodeId, intent: Intent, rivals: &[NodeId]) {
-        let (ListedParts { index, last_newcomer }, rectangle) =
+        let (ListedParts { index, last_newcomer, last_read }, rectangle) =
             (self.data.entry(nodes.root(id)).or_default(), nodes.rectangle(id));
         let listing = &mut self.listings[id.number() as usize];
         let weight = if intent == Intent::Read { UNWRITTEN } else { WRITABLE };
-        let entry = *listing.entry.get_or_insert_with(|| index.insert(rectangle.clone(), weight, id));
+        *last_read = if intent == Intent::Read { Some(id) } else { last_read.filter(|&read| read != id) };
+        let [first, second] = &mut listing.entries;
+        let entry = *first.get_or_insert_with(|| index.insert(rectangle.clone(), weight, id));
+        if let Some(second) = second.take() {
+            index.remove(second);
+        }
         index.set_rectangle(entry, rectangle);
         index.set_weight(entry, index.weight(entry).max(weight));
 
-        (listing.regular_for, listing.rival_count) = (Some(intent.rights()), 0);
-        rivals.iter().take(REMEMBERED + 1).for_each(|&rival| listing.remember(rival));
+        listing.become_regular(intent, rivals);
 
         // A search next to the last one takes the same path, which is in the cache however large the index is.
         if listing.acquired == 0
@@ -265,21 +248,20 @@ impl Overlaps {
         for &rival in rivals {
             let (history, listing) = (&nodes[rival], &mut self.listings[rival.number() as usize]);
             listing.meet(id);
-            if listing.regular_for.is_some() {
+            if listing.is_regular_for(Intent::Read) {
                 continue;
             }
-            let (entry, has_writer) = (listing.entry.expect("the search has found it"), history.has_own_writer(edges));
-            if intent != Intent::Read && listing.meetings > PATIENCE {
-                let listed = index.rectangle(entry);
-                let rest = if intent == Intent::Write { listed.without(nodes.rectangle(id)) } else { listed.clone() };
-                if rest.is_empty() || !has_writer && !history.has_readers(edges) {
-                    index.remove(entry);
-                    listing.entry = None;
-                    continue;
+            let has_writer = history.has_own_writer(edges);
+            if intent != Intent::Read && listing.is_stale() {
+                if !has_writer && !history.has_readers(edges) {
+                    listing.unlist(index);
+                } else if intent == Intent::Write {
+                    listing.trim(index, nodes.rectangle(id));
                 }
-                index.set_rectangle(entry, &rest);
             }
-            index.set_weight(entry, if has_writer { index.weight(entry).min(self.clock) } else { UNWRITTEN });
+            for entry in listing.entries.into_iter().flatten() {
+                index.set_weight(entry, if has_writer { index.weight(entry).min(self.clock) } else { UNWRITTEN });
+            }
         }
     }
 
@@ -290,15 +272,16 @@ impl Overlaps {
         for _ in 0..mem::take(&mut self.sweep_credit).min(self.newcomers.len().saturating_sub(UNSWEPT)) {
             let id = self.newcomers.pop_front().expect("there are that many");
             // Its datum may have been released since, and another node may have its number.
-            let listing = self.listings.get_mut(id.number() as usize).filter(|listing| !listing.has_returned);
-            let Some((entry, listing)) = listing.and_then(|listing| Some((listing.entry?, listing))) else { continue };
+            let listing = self.listings.get_mut(id.number() as usize);
+            let Some(listing) = listing.filter(|listing| !listing.has_returned && listing.entries[0].is_some()) else {
+                continue;
+            };
             let history = &mut nodes[id];
             if history.rights() == Rights::Group || history.has_own_writer(edges) || history.has_readers(edges) {
                 self.newcomers.push_back(id);
             } else {
                 history.revoke_rights();
-                (listing.entry, listing.regular_for) = (None, None);
-                self.data.entry(nodes.root(id)).or_default().index.remove(entry);
+                listing.unlist(&mut self.data.entry(nodes.root(id)).or_default().index);
             }
         }
     }

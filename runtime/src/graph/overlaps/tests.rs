@@ -150,7 +150,7 @@ type Pattern = fn(usize) -> (Vec<std::ops::Range<usize>>, Vec<(usize, bool)>);
 
 #[test]
 fn an_access_takes_a_few_steps_even_if_no_task_ever_finishes() {
-    let patterns: [(&str, Pattern); 5] = [
+    let patterns: [(&str, Pattern); 7] = [
         ("halos", |n| {
             let parts = (0..n).flat_map(|at| [4 * at..4 * at + 6, 4 * at + 1..4 * at + 5]).collect();
             (parts, (0..8).flat_map(|step| (0..n).map(move |at| (1 + 2 * at + step % 2, step % 2 == 1))).collect())
@@ -162,6 +162,13 @@ fn an_access_takes_a_few_steps_even_if_no_task_ever_finishes() {
             ((0..n).map(|at| at..at + 1).collect(), (1..=n).flat_map(|part| [(0, true), (part, false)]).collect())
         }),
         ("shrinking", |n| ((0..n).map(|at| at..n).collect(), (1..=n).map(|part| (part, true)).collect())),
+        ("shrinking at both ends", |n| {
+            ((0..n).map(|at| at..2 * n - at).collect(), (1..=n).map(|part| (part, true)).collect())
+        }),
+        ("a cell, then its prefix", |n| {
+            let parts = (0..n).flat_map(|at| [at..at + 1, 0..at + 1]).collect();
+            (parts, (1..=2 * n).map(|part| (part, part % 2 == 1)).collect())
+        }),
         ("sliding", |n| ((0..n).map(|at| at..at + n).collect(), (1..=n).map(|part| (part, true)).collect())),
     ];
     for (name, pattern) in patterns {

@@ -110,7 +110,7 @@ impl TracedNodes {
         self.close_with_join(id, graph);
         if self.nodes[id].rights() < intent.rights() {
             let rivals = self.overlaps.rivals(&self.nodes, id, intent);
-            rivals.iter().for_each(|&rival| self.close_with_join(rival, graph));
+            rivals.iter().for_each(|rival| self.close_with_join(rival, graph));
             self.overlaps.acquire(&mut self.nodes, id, intent, rivals, graph);
         }
     }
