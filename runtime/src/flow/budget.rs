@@ -40,8 +40,9 @@ struct BudgetState {
     deferred: BTreeMap<u64, Ready>,
     /// How many tasks have left those lists, and may have successors to release still.
     finishing: usize,
-    /// The task that ended last. Those that can run are likely to be near it.
+    /// The task that ended last, and the one that was last found able to run. Others that can are likely to be near them.
     last_finished: u64,
+    last_runnable: u64,
     /// How many tasks may go over the limit, until the earliest one has finished.
     allowance: usize,
     /// The running tasks that have waited for a context. There is no limit until they end.
@@ -144,7 +145,7 @@ impl BudgetState {
     }
 
     /// Whether no task will make room until someone acts.
-    fn is_stuck(&self, group: &TaskGroup) -> bool {
+    fn is_stuck(&mut self, group: &TaskGroup) -> bool {
         let can_run = |task: &Tracked<TaskGroup>| {
             let obstacle = || group.scheduler().obstacle_to(task.context(), task.placement(), task.tie());
             task.state().is_running() || task.state().is_ready() && obstacle().is_none()
@@ -152,12 +153,20 @@ impl BudgetState {
         let Some((_, earliest)) = self.unfinished.first_key_value() else { return false };
         // The earliest may also be waiting for another rank. That rank's earlier tasks then go on, with no help from here.
         let has_cause = || earliest.state().is_ready() || group.awaits_events();
-        let (mut before, mut after) =
-            (self.unfinished.range(..self.last_finished), self.unfinished.range(self.last_finished..));
-        let outward =
-            iter::from_fn(|| Some([before.next_back(), after.next()]).filter(|pair| pair.iter().any(Option::is_some)));
-        let mut tasks = outward.flatten().flatten().map(|(_, task)| task);
-        self.finishing == 0 && !can_run(earliest) && has_cause() && !tasks.any(can_run)
+        if self.finishing > 0 || can_run(earliest) || !has_cause() {
+            return false;
+        }
+        let nearby = self.outward_from(self.last_finished).zip(self.outward_from(self.last_runnable));
+        let runnable = nearby.flat_map(<[_; 2]>::from).find(|task| can_run(task)).map(|task| task.sequence());
+        self.last_runnable = runnable.unwrap_or(self.last_runnable);
+        runnable.is_none()
+    }
+
+    /// Every unfinished task, the nearest to this sequence number first.
+    fn outward_from(&self, sequence: u64) -> impl Iterator<Item = &Tracked<TaskGroup>> {
+        let (mut before, mut after) = (self.unfinished.range(..sequence), self.unfinished.range(sequence..));
+        let pairs = iter::repeat_with(move || [before.next_back(), after.next()]);
+        pairs.take_while(|pair| pair.iter().any(Option::is_some)).flatten().flatten().map(|(_, task)| task)
     }
 }
 
