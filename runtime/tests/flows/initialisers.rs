@@ -199,7 +199,10 @@ fn a_task_on_an_initialisers_own_seat_gives_that_back_while_it_waits_for_the_dat
     let (reached, begins) = (outer.clone(), begun.clone());
     outer.make(false, sender, move || {
         let flow = runtime.flow();
-        flow.task(()).try_run(move |()| Ok((begins.add(), reached.read()?).1));
+        flow.task(()).try_run(move |()| {
+            begins.add();
+            Ok(reached.read()?)
+        });
         while begun.get() == 0 {
             expect(flow.wait_timeout(BRIEFLY), ErrorKind::TimedOut, &[]);
         }
