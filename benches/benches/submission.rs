@@ -1,22 +1,35 @@
-//! Submitting tasks and waiting for them, beside rayon, which infers no dependencies and so does less. Rayon spawns from
-//! inside its pool, where it is quickest.
+//! Submitting tasks and waiting for them, beside rayon, which infers no dependencies and so does less.
 
 use std::{hint::black_box, time::Instant};
 
-use criterion::{Bencher, Criterion, Throughput, criterion_group, criterion_main};
+use criterion::{BenchmarkGroup, Criterion, Throughput, criterion_group, criterion_main, measurement::WallTime};
 use tasklane::Runtime;
 
 const TASKS: u64 = 10_000;
 
-/// Times `work` on one of the pool's threads.
-fn in_pool(pool: &rayon::ThreadPool, bencher: &mut Bencher<'_>, work: impl Fn() + Sync) {
-    bencher.iter_custom(|rounds| {
-        pool.install(|| {
-            let start = Instant::now();
-            (0..rounds).for_each(|_| work());
-            start.elapsed()
-        })
+/// Times a rayon scope that is opened on one of the pool's threads, and then one that is opened outside. Either may be quicker.
+fn with_rayon(
+    group: &mut BenchmarkGroup<'_, WallTime>,
+    pool: &rayon::ThreadPool,
+    spawn: impl Fn(&rayon::Scope<'_>) + Sync,
+) {
+    group.bench_function("rayon, inside", |bencher| {
+        bencher.iter_custom(|rounds| {
+            pool.install(|| {
+                let start = Instant::now();
+                (0..rounds).for_each(|_| rayon::scope(&spawn));
+                start.elapsed()
+            })
+        });
     });
+    group.bench_function("rayon, outside", |bencher| bencher.iter(|| pool.in_place_scope(&spawn)));
+}
+
+/// Each task spawns the next, which is how rayon orders two.
+fn link(scope: &rayon::Scope<'_>, count: u64) {
+    if count < TASKS {
+        scope.spawn(move |scope| link(scope, count + 1));
+    }
 }
 
 fn submission(criterion: &mut Criterion) {
@@ -31,11 +44,7 @@ fn submission(criterion: &mut Criterion) {
                 runtime.scope(|flow| (0..tasks).for_each(|n| _ = flow.task(()).run(move |()| _ = black_box(n))))
             });
         });
-        group.bench_function("rayon", |bencher| {
-            in_pool(&pool, bencher, || {
-                rayon::scope(|scope| (0..tasks).for_each(|n| scope.spawn(move |_| _ = black_box(n))));
-            });
-        });
+        with_rayon(&mut group, &pool, |scope| (0..tasks).for_each(|n| scope.spawn(move |_| _ = black_box(n))));
     }
 
     let mut group = criterion.benchmark_group("a chain of updates");
@@ -48,19 +57,7 @@ fn submission(criterion: &mut Criterion) {
             })
         });
     });
-    group.bench_function("rayon", |bencher| {
-        /// Each task spawns the next, which is how rayon orders two.
-        fn link<'s>(scope: &rayon::Scope<'s>, count: &'s mut u64) {
-            *count += 1;
-            if *count < TASKS {
-                scope.spawn(|scope| link(scope, count));
-            }
-        }
-        in_pool(&pool, bencher, || {
-            let mut count = 0;
-            rayon::scope(|scope| link(scope, &mut count));
-        });
-    });
+    with_rayon(&mut group, &pool, |scope| link(scope, 0));
 }
 
 criterion_group!(benches, submission);
