@@ -25,7 +25,7 @@ const NONE: u32 = u32::MAX;
 pub(crate) struct EntryId(u32);
 
 pub(crate) struct RectangleIndex<V> {
-    nodes: Vec<Node<V>>,
+    nodes: Vec<TrieNode<V>>,
     root: u32,
     /// The first vacant node. The others follow through their `parent`.
     vacant: u32,
@@ -33,15 +33,15 @@ pub(crate) struct RectangleIndex<V> {
     shifts: [u32; 2],
 }
 
-struct Node<V> {
+struct TrieNode<V> {
     /// A branch has the hull and the greatest weight of its children.
     rectangle: Rectangle,
     weight: u64,
     parent: u32,
-    contents: Contents<V>,
+    contents: TrieContents<V>,
 }
 
-enum Contents<V> {
+enum TrieContents<V> {
     Entry(V),
     /// The keys below it agree above this bit, which chooses the child.
     Branch {
@@ -81,26 +81,28 @@ impl<V> RectangleIndex<V> {
 
     /// Adds an entry. An empty rectangle is kept, but overlaps nothing.
     pub(crate) fn insert(&mut self, rectangle: Rectangle, weight: u64, value: V) -> EntryId {
-        let entry = self.allocate(Node { rectangle, weight, parent: NONE, contents: Contents::Entry(value) });
+        let entry = self.allocate(TrieNode { rectangle, weight, parent: NONE, contents: TrieContents::Entry(value) });
         self.attach(entry);
         EntryId(entry)
     }
 
     pub(crate) fn remove(&mut self, EntryId(entry): EntryId) -> V {
         self.detach(entry);
-        let Contents::Entry(value) = self.free(entry) else { unreachable!("an id names an entry") };
+        let TrieContents::Entry(value) = self.free(entry) else { unreachable!("an id names an entry") };
         value
     }
 
     #[inline]
     pub(crate) fn get(&self, EntryId(entry): EntryId) -> &V {
-        let Contents::Entry(value) = &self.node(entry).contents else { unreachable!("an id names an entry") };
+        let TrieContents::Entry(value) = &self.node(entry).contents else { unreachable!("an id names an entry") };
         value
     }
 
     #[inline]
     pub(crate) fn get_mut(&mut self, EntryId(entry): EntryId) -> &mut V {
-        let Contents::Entry(value) = &mut self.node_mut(entry).contents else { unreachable!("an id names an entry") };
+        let TrieContents::Entry(value) = &mut self.node_mut(entry).contents else {
+            unreachable!("an id names an entry")
+        };
         value
     }
 
@@ -133,8 +135,8 @@ impl<V> RectangleIndex<V> {
     /// Every entry, in no particular order.
     pub(crate) fn iter(&self) -> impl Iterator<Item = (EntryId, &V)> {
         (0..).zip(&self.nodes).filter_map(|(number, node)| match &node.contents {
-            Contents::Entry(value) => Some((EntryId(number), value)),
-            Contents::Branch { .. } | Contents::Vacant => None,
+            TrieContents::Entry(value) => Some((EntryId(number), value)),
+            TrieContents::Branch { .. } | TrieContents::Vacant => None,
         })
     }
 
@@ -152,8 +154,8 @@ impl<V> RectangleIndex<V> {
             let mut number = unvisited.pop()?;
             loop {
                 number = match self.node(number).contents {
-                    Contents::Entry(ref value) => return Some((EntryId(number), value)),
-                    Contents::Branch { children: [low, high], .. } => match (matches(low), matches(high)) {
+                    TrieContents::Entry(ref value) => return Some((EntryId(number), value)),
+                    TrieContents::Branch { children: [low, high], .. } => match (matches(low), matches(high)) {
                         (true, true) => {
                             unvisited.push(high);
                             low
@@ -162,7 +164,7 @@ impl<V> RectangleIndex<V> {
                         (false, true) => high,
                         (false, false) => unvisited.pop()?,
                     },
-                    Contents::Vacant => unreachable!("no branch leads to a vacant node"),
+                    TrieContents::Vacant => unreachable!("no branch leads to a vacant node"),
                 };
             }
         })
@@ -177,25 +179,25 @@ impl<V> RectangleIndex<V> {
                 continue;
             }
             match node.contents {
-                Contents::Entry(ref value) => best = Some((node.weight, value)),
-                Contents::Branch { children: [low, high], .. } => {
+                TrieContents::Entry(ref value) => best = Some((node.weight, value)),
+                TrieContents::Branch { children: [low, high], .. } => {
                     // The heavier is popped first.
                     let is_low_heavier = self.node(low).weight >= self.node(high).weight;
                     unvisited.extend(if is_low_heavier { [high, low] } else { [low, high] });
                 }
-                Contents::Vacant => unreachable!("no branch leads to a vacant node"),
+                TrieContents::Vacant => unreachable!("no branch leads to a vacant node"),
             }
         }
         best.map(|(_, value)| value)
     }
 
     #[inline]
-    fn node(&self, number: u32) -> &Node<V> {
+    fn node(&self, number: u32) -> &TrieNode<V> {
         &self.nodes[number as usize]
     }
 
     #[inline]
-    fn node_mut(&mut self, number: u32) -> &mut Node<V> {
+    fn node_mut(&mut self, number: u32) -> &mut TrieNode<V> {
         &mut self.nodes[number as usize]
     }
 
@@ -203,12 +205,12 @@ impl<V> RectangleIndex<V> {
     #[inline]
     fn branch(&self, number: u32) -> Option<(u32, [u32; 2])> {
         match self.nodes.get(number as usize)?.contents {
-            Contents::Branch { bit, children } => Some((bit, children)),
-            Contents::Entry(_) | Contents::Vacant => None,
+            TrieContents::Branch { bit, children } => Some((bit, children)),
+            TrieContents::Entry(_) | TrieContents::Vacant => None,
         }
     }
 
-    fn allocate(&mut self, node: Node<V>) -> u32 {
+    fn allocate(&mut self, node: TrieNode<V>) -> u32 {
         let number = self.vacant;
         if number == NONE {
             self.nodes.push(node);
@@ -218,9 +220,9 @@ impl<V> RectangleIndex<V> {
         number
     }
 
-    fn free(&mut self, number: u32) -> Contents<V> {
+    fn free(&mut self, number: u32) -> TrieContents<V> {
         self.node_mut(number).parent = mem::replace(&mut self.vacant, number);
-        mem::replace(&mut self.node_mut(number).contents, Contents::Vacant)
+        mem::replace(&mut self.node_mut(number).contents, TrieContents::Vacant)
     }
 
     fn key(&self, entry: u32) -> TrieKey {
@@ -249,9 +251,9 @@ impl<V> RectangleIndex<V> {
         }
 
         let children = if key.bit(bit) == 0 { [entry, sibling] } else { [sibling, entry] };
-        let Node { ref rectangle, weight, parent, .. } = *self.node(sibling);
-        let contents = Contents::Branch { bit, children };
-        let branch = self.allocate(Node { rectangle: rectangle.clone(), weight, parent, contents });
+        let TrieNode { ref rectangle, weight, parent, .. } = *self.node(sibling);
+        let contents = TrieContents::Branch { bit, children };
+        let branch = self.allocate(TrieNode { rectangle: rectangle.clone(), weight, parent, contents });
         self.replace_child(parent, sibling, branch);
         children.into_iter().for_each(|child| self.node_mut(child).parent = branch);
         self.refit(branch);
@@ -270,7 +272,7 @@ impl<V> RectangleIndex<V> {
     fn replace_child(&mut self, parent: u32, old: u32, new: u32) {
         self.node_mut(new).parent = parent;
         match self.nodes.get_mut(parent as usize).map(|node| &mut node.contents) {
-            Some(Contents::Branch { children, .. }) => children[usize::from(children[1] == old)] = new,
+            Some(TrieContents::Branch { children, .. }) => children[usize::from(children[1] == old)] = new,
             _ => self.root = new,
         }
     }

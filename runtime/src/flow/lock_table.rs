@@ -66,10 +66,10 @@ struct Lock {
     /// The task that has the datum. That may be one which has reserved it, and still lacks others.
     holder: Option<u64>,
     /// Most data are wanted by no other task, and a task may have thousands. So this is made only when it is needed.
-    queues: Option<Box<Queues>>,
+    queues: Option<Box<LockQueues>>,
 }
 
-struct Queues {
+struct LockQueues {
     /// The tasks that have reserved the datum, and get it before any waiter.
     line: VecDeque<u64>,
     /// The cohorts that are waiting here, by their data.
@@ -79,13 +79,13 @@ struct Queues {
 }
 
 impl Lock {
-    fn queues(&mut self) -> &mut Queues {
-        let empty = || Box::new(Queues { line: VecDeque::new(), waiters: VecDeque::new(), has_woken: false });
+    fn queues(&mut self) -> &mut LockQueues {
+        let empty = || Box::new(LockQueues { line: VecDeque::new(), waiters: VecDeque::new(), has_woken: false });
         self.queues.get_or_insert_with(empty)
     }
 }
 
-struct Reservation<T> {
+struct DataReservation<T> {
     task: T,
     data: Commuted,
     /// How many of its data others still have.
@@ -104,7 +104,7 @@ pub(super) struct LockTable<T> {
     cohorts: FxHashMap<Commuted, Cohort<T>>,
     /// These two are by task.
     woken: FxHashMap<u64, Woken>,
-    reservations: FxHashMap<u64, Reservation<T>>,
+    reservations: FxHashMap<u64, DataReservation<T>>,
     /// Whether a task that runs elsewhere has waited since the table was last empty (rule 3).
     hands_over: bool,
 }
@@ -157,11 +157,11 @@ impl<T: Contender> LockTable<T> {
         while let Some(&datum) = freed.get(index) {
             index += 1;
             match self.pass_down_line(datum) {
-                Some(Reservation { task, data, .. }) if task.is_obstructed() => {
+                Some(DataReservation { task, data, .. }) if task.is_obstructed() => {
                     freed.extend(data);
                     resumed.push(Resumed::Unlocked(task));
                 }
-                Some(Reservation { task, .. }) => resumed.push(Resumed::Locked(task)),
+                Some(DataReservation { task, .. }) => resumed.push(Resumed::Locked(task)),
                 None => {}
             }
         }
@@ -175,7 +175,7 @@ impl<T: Contender> LockTable<T> {
     /// Makes the tasks that have reserved data give those up, and ask again.
     pub(super) fn cancel_reservations(&mut self, resumed: &mut ResumedTasks<T>) {
         let mut freed = Vec::new();
-        for (id, Reservation { task, data, .. }) in mem::take(&mut self.reservations) {
+        for (id, DataReservation { task, data, .. }) in mem::take(&mut self.reservations) {
             for datum in data {
                 let lock = self.lock_of(datum);
                 if let Some(queues) = &mut lock.queues {
@@ -244,11 +244,11 @@ impl<T: Contender> LockTable<T> {
                 missing += 1;
             }
         }
-        self.reservations.insert(id, Reservation { task, data, missing });
+        self.reservations.insert(id, DataReservation { task, data, missing });
     }
 
     /// Takes a datum from its holder, and gives it to the first task in its line. Returns that task if it lacks no other.
-    fn pass_down_line(&mut self, datum: usize) -> Option<Reservation<T>> {
+    fn pass_down_line(&mut self, datum: usize) -> Option<DataReservation<T>> {
         let lock = self.lock_of(datum);
         lock.holder = lock.queues.as_mut().and_then(|queues| queues.line.pop_front());
         let next = lock.holder?;

@@ -7,11 +7,11 @@ use std::collections::BTreeMap;
 #[derive(Default)]
 pub(super) struct SequenceSet {
     /// By the index of the first word. They don't overlap, and two that touch have different bits.
-    runs: BTreeMap<u64, Run>,
+    runs: BTreeMap<u64, SequenceRun>,
 }
 
 #[derive(Clone, Copy)]
-struct Run {
+struct SequenceRun {
     /// The index after its last word.
     end: u64,
     bits: u64,
@@ -24,7 +24,8 @@ impl SequenceSet {
 
     pub(super) fn insert(&mut self, number: u64) {
         let word = number / 64;
-        let (mut start, mut run) = (word, Run { end: word + 1, bits: self.take_word(word) | 1 << (number % 64) });
+        let (mut start, mut run) =
+            (word, SequenceRun { end: word + 1, bits: self.take_word(word) | 1 << (number % 64) });
         if let Some((earlier, _)) =
             word.checked_sub(1).and_then(|before| self.run_at(before)).filter(|(_, before)| before.bits == run.bits)
         {
@@ -38,7 +39,7 @@ impl SequenceSet {
     }
 
     /// The run that has this word, with its start.
-    fn run_at(&self, word: u64) -> Option<(u64, Run)> {
+    fn run_at(&self, word: u64) -> Option<(u64, SequenceRun)> {
         self.runs.range(..=word).next_back().map(|(&start, &run)| (start, run)).filter(|(_, run)| word < run.end)
     }
 
@@ -46,7 +47,7 @@ impl SequenceSet {
     fn take_word(&mut self, word: u64) -> u64 {
         let Some((start, run)) = self.run_at(word) else { return 0 };
         if start < word {
-            self.runs.insert(start, Run { end: word, ..run });
+            self.runs.insert(start, SequenceRun { end: word, ..run });
         } else {
             self.runs.remove(&start);
         }

@@ -15,9 +15,8 @@ impl<'s> Flow<'s, '_> {
     /// Takes back a value that the flow [owns](Self::own) or has [declared](Self::declare), once the tasks submitted so far
     /// are done with it. The handle is stale from now on. A declared datum that no task has used is made first.
     ///
-    /// It waits and fails as [`update`](Self::update) does, and it refuses a part or a borrowed datum. The datum then stays in the flow.
-    /// In a
-    /// [distributed](crate::Runtime::scope_on) flow every rank calls it, and all get the value.
+    /// It waits and fails as [`update`](Self::update) does, and it refuses a part or a borrowed datum. The datum then
+    /// stays in the flow. In a [distributed](crate::Runtime::scope_on) flow every rank calls it, and all get the value.
     ///
     /// ```
     /// # let flow = tasklane::Runtime::new()?.flow();

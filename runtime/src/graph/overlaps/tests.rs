@@ -75,13 +75,13 @@ impl Nodes<Tasks> for Parts {
     }
 }
 
-struct Flow {
+struct Analysis {
     parts: Parts,
     overlaps: Overlaps,
     tasks: Tasks,
 }
 
-impl Flow {
+impl Analysis {
     fn new(whole: Rectangle, parts: impl IntoIterator<Item = Rectangle>) -> Self {
         let parts = parts.into_iter().map(|part| (part, History::default()));
         let parts = Parts([(whole, History::of_root())].into_iter().chain(parts).collect());
@@ -113,7 +113,7 @@ fn a_task_follows_exactly_the_unfinished_tasks_that_lead_to_a_conflict_with_it()
         let (columns, longest) = (rng.usize(1..8), rng.usize(2..30));
         let mut range = |len: usize| Some(rng.usize(..len)).map(|at| at..len.min(at + rng.usize(..longest))).unwrap();
         let parts = Vec::from_iter((0..40).map(|_| Rectangle { rows: range(40), columns: range(columns) }));
-        let mut flow = Flow::new(Rectangle::whole(40, columns), parts);
+        let mut analysis = Analysis::new(Rectangle::whole(40, columns), parts);
 
         // Each task's part, whether it writes, and all the tasks that it must follow.
         let mut model = Vec::<(usize, usize, bool, BTreeSet<usize>)>::new();
@@ -121,20 +121,20 @@ fn a_task_follows_exactly_the_unfinished_tasks_that_lead_to_a_conflict_with_it()
         for _ in 0..250 {
             match rng.u8(..40) {
                 0 => favourites = (0..rng.usize(1..12)).map(|_| rng.usize(..=40)).collect(),
-                1 => flow.tasks.finished = rng.usize(flow.tasks.finished..=flow.tasks.predecessors.len()),
-                2 if has_claims => flow.acquire(NodeId::numbered(rng.u32(..=40)), Intent::Claim),
+                1 => analysis.tasks.finished = rng.usize(analysis.tasks.finished..=analysis.tasks.predecessors.len()),
+                2 if has_claims => analysis.acquire(NodeId::numbered(rng.u32(..=40)), Intent::Claim),
                 _ => {}
             }
             let part = if rng.u8(..4) == 0 { rng.usize(..=40) } else { *rng.choice(&favourites).unwrap() };
             let writes = rng.u8(..if part % 2 == 0 { 2 } else { 12 }) == 0;
-            let task = flow.submit(part, writes);
+            let task = analysis.submit(part, writes);
 
-            model.retain(|&(earlier, ..)| earlier > flow.tasks.finished);
-            let shares = |other: usize| other == part || flow.parts.0[other].0.overlaps(&flow.parts.0[part].0);
+            model.retain(|&(earlier, ..)| earlier > analysis.tasks.finished);
+            let shares = |other: usize| other == part || analysis.parts.0[other].0.overlaps(&analysis.parts.0[part].0);
             let conflicts = model.iter().filter(|&&(_, other, is_written, _)| (writes || is_written) && shares(other));
             let expected: BTreeSet<_> =
                 conflicts.flat_map(|(other, .., before)| before.iter().chain([other])).copied().collect();
-            let actual = flow.tasks.ancestors(task);
+            let actual = analysis.tasks.ancestors(task);
             for (earlier, ..) in &model {
                 // A claim to write makes its part's later reads follow the earlier reads too.
                 let is_excused = has_claims && actual.contains(earlier);
@@ -174,20 +174,20 @@ fn an_access_takes_a_few_steps_even_if_no_task_ever_finishes() {
     for (name, pattern) in patterns {
         let (parts, accesses) = pattern(2000);
         let parts = parts.into_iter().map(|rows| Rectangle { rows, columns: 0..1 });
-        let mut flow = Flow::new(Rectangle::whole(10_000, 1), parts);
-        accesses.iter().for_each(|&(part, writes)| _ = flow.submit(part, writes));
-        assert!(flow.tasks.steps < 30 * accesses.len(), "{name}: {} steps", flow.tasks.steps);
+        let mut analysis = Analysis::new(Rectangle::whole(10_000, 1), parts);
+        accesses.iter().for_each(|&(part, writes)| _ = analysis.submit(part, writes));
+        assert!(analysis.tasks.steps < 30 * accesses.len(), "{name}: {} steps", analysis.tasks.steps);
     }
 }
 
 #[test]
 fn scattered_ranges_that_were_used_once_leave_the_index() {
-    let mut flow =
-        Flow::new(Rectangle::whole(1000, 1), (0..1000).map(|at| Rectangle { rows: at..at + 1, columns: 0..1 }));
+    let mut analysis =
+        Analysis::new(Rectangle::whole(1000, 1), (0..1000).map(|at| Rectangle { rows: at..at + 1, columns: 0..1 }));
     for part in 1..=1000 {
-        flow.tasks.finished = flow.submit(1 + part * 7 % 1000, true);
+        analysis.tasks.finished = analysis.submit(1 + part * 7 % 1000, true);
     }
-    let steps = flow.tasks.steps;
-    flow.submit(0, true);
-    assert!(flow.tasks.steps - steps < 4 * UNSWEPT);
+    let steps = analysis.tasks.steps;
+    analysis.submit(0, true);
+    assert!(analysis.tasks.steps - steps < 4 * UNSWEPT);
 }

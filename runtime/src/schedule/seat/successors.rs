@@ -12,8 +12,8 @@ use crate::schedule::{
 /// A seat keeps room for this many successors, which is more than most tasks have.
 const KEPT_CAPACITY: usize = 64;
 
-/// The successors of one task. They are added latest first.
-pub(super) struct Successors<'a> {
+/// The choice among one task's successors. They are added latest first.
+pub(super) struct SuccessorChoice<'a> {
     scheduler: &'a Scheduler,
     local: &'a mut LocalQueue,
     earliest: Option<Ready>,
@@ -23,7 +23,7 @@ pub(super) struct Successors<'a> {
     kept: &'a mut Vec<Ready>,
 }
 
-impl<'a> Successors<'a> {
+impl<'a> SuccessorChoice<'a> {
     #[inline(always)]
     pub(super) fn new(scheduler: &'a Scheduler, local: &'a mut LocalQueue, kept: &'a mut Vec<Ready>) -> Self {
         Self { scheduler, local, earliest: None, has_pushed: false, kept }

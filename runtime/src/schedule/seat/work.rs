@@ -2,7 +2,7 @@
 
 use std::{mem, ptr, sync::Arc};
 
-use super::{LocalQueue, WorkerState, successors::Successors};
+use super::{LocalQueue, WorkerState, successors::SuccessorChoice};
 use crate::{
     base::{Builtin, Parker},
     schedule::{
@@ -246,7 +246,7 @@ impl WorkerState {
         (self.streak, self.has_unreported_tasks) = (self.streak + 1, true);
 
         let Self { retired, local, worker, kept_successors, .. } = &mut *self;
-        let mut successors = Successors::new(scheduler, local, kept_successors);
+        let mut successors = SuccessorChoice::new(scheduler, local, kept_successors);
         done.finish(Some(*worker), retired, |task| successors.add(task));
         let next = successors.choose(retired.owner());
         if let Some(group) = retired.owner()
